@@ -1,0 +1,1 @@
+"""Attention over selected keys, and merging its parts."""

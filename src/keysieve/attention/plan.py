@@ -1,0 +1,65 @@
+"""The attention launch configuration, as a pure function of shapes and device facts."""
+
+import functools
+from dataclasses import dataclass
+
+from keysieve.runtime.device import Gpu
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+
+PARTIALS_BYTES = 256 << 20
+INVARIANT_KEYS_PER_SPLIT = 256
+INVARIANT_MAX_SPLITS = 16
+MAX_SPLITS = 65535
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """A program takes `head_block` heads of one row over `steps` tiles of `keys` keys."""
+
+    head_block: int
+    keys: int
+    steps: int
+    splits: int
+    rows_per_pass: int
+    warps: int
+    stages: int
+
+    def describe(self) -> str:
+        return f"{self.head_block} heads × {self.keys} keys a step, {self.splits} splits"
+
+
+def _tile(gpu: Gpu, group: int, latent: bool) -> tuple[int, int, int, int]:
+    """Heads, keys, warps and stages. They do not depend on the rows, which batch invariance relies on."""
+    if not gpu.tuned:
+        return 16, 32, 4, 1 if latent else 2
+    head_block = min(max(16, power_of_two_above(group)), 64)
+    if latent and head_block == 64:
+        return 64, 64, 8, 2
+    return head_block, 64, 4, 2
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_attention(
+    gpu: Gpu,
+    rows: int,
+    heads: int,
+    kv_heads: int,
+    value_dim: int,
+    widths: tuple[int, ...],
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+) -> AttentionPlan:
+    """`widths` holds each source's k. There are never more splits than tiles."""
+    head_block, keys, warps, stages = _tile(gpu, heads // kv_heads, value_dim > 256)
+    tiles = max(1, sum(ceil_div(width, keys) for width in widths))
+    if num_splits is not None:
+        wanted = num_splits
+    elif batch_invariant:
+        wanted = min(ceil_div(tiles * keys, INVARIANT_KEYS_PER_SPLIT), INVARIANT_MAX_SPLITS)
+    else:
+        programs = rows * kv_heads * ceil_div(heads // kv_heads, head_block)
+        wanted = (1 if warps == 8 else 2) * gpu.multiprocessors // programs
+    steps = ceil_div(tiles, max(1, min(wanted, MAX_SPLITS)))
+    splits = ceil_div(tiles, steps)
+    rows_per_pass = rows if splits == 1 else max(1, PARTIALS_BYTES // (splits * heads * (value_dim + 1) * 4))
+    return AttentionPlan(head_block, keys, steps, splits, min(rows, rows_per_pass), warps, stages)

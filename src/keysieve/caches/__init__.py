@@ -1,0 +1,1 @@
+"""Views of the engines' paged caches."""

@@ -1,0 +1,161 @@
+"""`index_scores` and `select_tokens`: checks, allocation, and taking long prompts a few rows at a time."""
+
+import torch
+from torch import Tensor
+
+from keysieve import checks, reference
+from keysieve.batch import Batch, batch_tensors, check_batch
+from keysieve.caches.index import IndexCache
+from keysieve.indexer.launch import launch_scores
+from keysieve.indexer.plan import DEFAULT_SCRATCH_BYTES, rows_per_pass, scratch_width
+from keysieve.indexer.queries import quantize_index_queries
+from keysieve.results import Selection
+from keysieve.runtime import device as devices
+from keysieve.runtime.ops import operator
+from keysieve.selection.api import select_rows
+from keysieve.selection.hints import HintBuffer
+from keysieve.selection.outputs import check_separate, prepare
+
+_FlatInputs = tuple[Tensor, Tensor, Tensor, float, Tensor, Tensor, Tensor | None, int | None, int, Tensor | None]
+
+
+def index_scores(
+    q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, *, fill: bool = True, out: Tensor | None = None
+) -> Tensor:
+    """Scores every key that each row sees: `sum over heads of weights[h] * relu(q[h] . key)`.
+
+    Args:
+        q: [rows, heads, dim], in the cache's dtype. For an FP8 cache it is e4m3 with its scale folded into
+            `weights`, or bf16 or fp16, which is quantised as `quantize_index_queries` does.
+        weights: [rows, heads], signed.
+        cache: the keys.
+        batch: which of them each row sees.
+        fill: write -inf for unseen keys. Without it they are left as they are.
+        out: an fp32 [rows, capacity] buffer to write.
+
+    Returns:
+        fp32 [rows, capacity], by position.
+    """
+    inputs = _checked(q, weights, cache, batch)
+    shape = (q.shape[0], batch.capacity(cache.page_size))
+    checks.optional_tensor("out", out, shape, (torch.float32,), q.device)
+    if out is None:
+        out = torch.empty(shape, dtype=torch.float32, device=q.device)
+    _index_scores(*inputs, fill, out)
+    return out
+
+
+def select_tokens(
+    q: Tensor,
+    weights: Tensor,
+    cache: IndexCache,
+    batch: Batch,
+    k: int,
+    *,
+    hint: Tensor | HintBuffer | None = None,
+    hint_shift: int | Tensor = 0,
+    return_scores: bool = False,
+    out: Selection | None = None,
+    scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+) -> Selection:
+    """The `topk` of `index_scores` over the keys that each row sees, with positions and slots.
+
+    It allocates at most `scratch_bytes` beyond its results, however many rows there are.
+    The other arguments are those of `index_scores` and `topk`.
+    """
+    inputs = _checked(q, weights, cache, batch)
+    checks.integer("scratch_bytes", scratch_bytes, 1)
+    prepared = prepare(
+        q.shape[0], k, torch.float32, q.device,
+        requests=batch.requests, hint=hint, hint_shift=hint_shift, return_scores=return_scores, out=out,
+    )  # fmt: skip
+    _select_tokens(*inputs, k, scratch_bytes, *prepared)
+    return prepared.selection
+
+
+def _is_fp8(cache: IndexCache) -> bool:
+    return cache.buffer.dtype not in checks.HALVES
+
+
+def _needs_quantizing(q: Tensor, cache: IndexCache) -> bool:
+    return _is_fp8(cache) and q.dtype != checks.FP8
+
+
+def _checked(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> _FlatInputs:
+    """The inputs as an operator can take them."""
+    checks.instance("cache", cache, IndexCache)
+    dtypes = (checks.FP8, *checks.HALVES) if _is_fp8(cache) else (cache.buffer.dtype,)
+    checks.tensor("q", q, ("rows", "heads", cache.dim), dtypes, cache.buffer.device)
+    checks.integer("q's heads", q.shape[1], 1)
+    checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
+    check_batch(batch, q, cache.page_size)
+    return (
+        q, weights, cache.buffer, cache.scale,
+        batch.page_table, batch.lengths, batch.query_starts, batch.max_queries, batch.compression, batch.visible,
+    )  # fmt: skip
+
+
+def _score_rows(
+    q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, part: slice, out: Tensor, fill: bool, found: Tensor | None
+) -> None:
+    """Scores the rows `part` into `out`, and leaves their requests and lengths in `found` [2, rows]."""
+    rows = len(q)
+    q, weights = q[part], weights[part]
+    if _needs_quantizing(q, cache):
+        q, weights = quantize_index_queries(q, weights)
+    gpu = devices.gpu_of(q.device)
+    if gpu is not None:
+        launch_scores(gpu, q, weights, cache, batch, part.start, rows, out, fill, found)
+        return
+    owners = reference.rows_of(batch, rows, cache.page_size)[part]
+    if found is not None:
+        found.copy_(torch.tensor(owners, device=q.device).T)
+    capacity = batch.capacity(cache.page_size)
+    step = max(1, (1 << 22) // max(capacity, 1))
+    for first in range(0, len(q), step):
+        some = slice(first, first + step)
+        scores = reference.index_scores(q[some], weights[some], cache, batch.page_table, owners[some])
+        for line, values, (_, seen) in zip(out[some], scores, owners[some], strict=True):
+            line[: capacity if fill else seen] = values[: capacity if fill else seen]
+
+
+@operator(writes=("out",))
+def _index_scores(
+    q: Tensor, weights: Tensor, keys: Tensor, key_scale: float,
+    table: Tensor, lengths: Tensor, starts: Tensor | None, max_queries: int | None, compression: int, visible: Tensor | None,
+    fill: bool, out: Tensor,
+) -> None:  # fmt: skip
+    batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
+    checks.separate({"out": out}, {"q": q, "weights": weights, "cache": keys, **batch_tensors(batch)})
+    if out.numel():
+        _score_rows(q, weights, IndexCache(keys, key_scale), batch, slice(0, len(q)), out, fill, None)
+
+
+@operator(writes=("positions", "slots", "chosen"))
+def _select_tokens(
+    q: Tensor, weights: Tensor, keys: Tensor, key_scale: float,
+    table: Tensor, lengths: Tensor, starts: Tensor | None, max_queries: int | None, compression: int, visible: Tensor | None,
+    k: int, scratch_bytes: int,
+    hint: Tensor | None, hint_shifts: Tensor | None, hint_shift: int,
+    positions: Tensor | None, slots: Tensor | None, chosen: Tensor | None,
+) -> None:  # fmt: skip
+    cache = IndexCache(keys, key_scale)
+    batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
+    out = Selection(positions, slots, chosen)
+    check_separate(out, {"q": q, "weights": weights, "cache": keys, **batch_tensors(batch)})
+    (rows, heads, dim), capacity = q.shape, batch.capacity(cache.page_size)
+    step = rows_per_pass(rows, capacity, heads * (dim + 4) if _needs_quantizing(q, cache) else 0, scratch_bytes)
+    if not rows or not k:
+        return
+    scratch = torch.empty(step, scratch_width(capacity), dtype=torch.float32, device=q.device)
+    owners = torch.empty(2, step, dtype=torch.int32, device=q.device)
+    for first in range(0, rows, step):
+        part, count = slice(first, first + step), min(step, rows - first)
+        scores, found = scratch[:count], owners[:, :count]
+        _score_rows(q, weights, cache, batch, part, scores, False, found)
+        select_rows(
+            scores, k, found[1], None, table, cache.page_size, found[0],
+            hint[part] if hint is not None and len(hint) == rows else hint,
+            None if hint_shifts is None else hint_shifts[part], hint_shift,
+            *(None if buffer is None else buffer[part] for buffer in out),
+        )  # fmt: skip

@@ -1,0 +1,102 @@
+// Named wrappers for the PTX that the kernels use. Nothing else holds inline assembly, so the
+// tests can run the kernels on a CPU by putting their own version of this one file first.
+#pragma once
+
+namespace ptx {
+
+template <class Layout>
+__device__ __forceinline__ Layout& shared_memory() {
+  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+// Loads of data that is read once: they leave L1 to the page table.
+__device__ __forceinline__ uint4 load_once(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+__device__ __forceinline__ uint2 load_once(const uint2* from) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  return v;
+}
+
+// A predicated store. Given an `if`, the compiler would sink the value's own loads behind the branch.
+__device__ __forceinline__ void store_if(bool wanted, int* to, int value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(int(wanted)), "l"(to), "r"(value));
+}
+
+__device__ __forceinline__ void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
+__device__ __forceinline__ float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// ---- Dependent launch (sm_90 and later) ----
+
+// Blocks until the kernels ahead in the stream have finished. No global memory may be touched before it.
+__device__ __forceinline__ void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel's blocks start, and run up to their own wait.
+__device__ __forceinline__ void release_later_kernels() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// ---- Clusters (sm_90 and later) ----
+
+// A mailbox is an mbarrier that opens once a stated number of bytes has landed in its block.
+using Mailbox = unsigned long long;
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ unsigned address_in_block(const void* pointer, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+__device__ __forceinline__ void mailbox_init(Mailbox* box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(box)) : "memory");
+}
+
+__device__ __forceinline__ void publish_mailboxes() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// One thread calls this once for each delivery; the bytes may land before or after it.
+__device__ __forceinline__ void mailbox_expect(Mailbox* box, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(box)), "r"(bytes)
+               : "memory");
+}
+
+// `parity` is the number of deliveries that this mailbox has already completed, modulo 2.
+__device__ __forceinline__ void mailbox_wait(Mailbox* box, int parity) {
+  unsigned open;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(open)
+        : "r"(shared_address(box)), "r"(parity)
+        : "memory");
+  } while (!open);
+}
+
+// Writes `value` to block `rank`'s copy of `slot`, and credits 8 bytes to its copy of `box`.
+__device__ __forceinline__ void send(int rank, unsigned long long* slot, unsigned long long value, Mailbox* box) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   address_in_block(slot, rank)),
+               "l"(value), "r"(address_in_block(box, rank))
+               : "memory");
+}
+
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+}  // namespace ptx

@@ -1,0 +1,94 @@
+// What plan.py fixes at compile time, and the parameters that launch.py packs for each call.
+#pragma once
+#include "ptx.cuh"
+#include "warp.cuh"
+
+enum class Format { fp32, bf16, fp16 };
+
+constexpr Format FORMAT = Format::KS_FORMAT;
+constexpr int THREADS = KS_THREADS;
+constexpr int CLUSTER = KS_CLUSTER;        // blocks that can work on one row together
+constexpr bool POOLED = KS_POOLED;         // a cluster owns CLUSTER rows, not one, and shares only the long ones
+constexpr int LIST = KS_LIST;              // survivors that a block can hold; 0 if no row is longer than a tile
+constexpr int SAMPLE_VECTORS = KS_SAMPLE;  // the most vectors that a thread samples
+constexpr int GUESSES = KS_GUESSES;        // gates to guess before finding the exact one
+constexpr bool PLAIN_ROWS = KS_PLAIN_ROWS;  // no `starts`, and `lengths` and `requests` are int32 if given
+constexpr bool HINTED = KS_HINTED;
+constexpr bool DEPENDENT_LAUNCH = KS_DEPENDENT_LAUNCH;
+constexpr bool WRITE_POSITIONS = KS_POSITIONS;
+constexpr bool WRITE_SLOTS = KS_SLOTS;
+constexpr bool WRITE_SCORES = KS_SCORES;
+using PageId = KS_PAGE_ID;
+
+constexpr int WARPS = THREADS / 32;
+constexpr int WARP_SPAN = 512;  // a warp holds this many consecutive scores: 4 vectors of 4 in each lane
+constexpr int TILE = WARPS * WARP_SPAN;
+constexpr int FINALISTS = THREADS < 256 ? THREADS : 256;  // the most entries ranked by comparing all pairs
+
+// An optional int32 or int64 value for each row.
+struct PerRow {
+  const char* data;
+  i64 stride_bytes;
+  i64 wide;
+
+  template <class T>
+  KS_INLINE T as(u32 row, T absent) const {
+    return data ? *reinterpret_cast<const T*>(data + row * stride_bytes) : absent;
+  }
+
+  // An int64 value saturates.
+  KS_INLINE int at(u32 row, int absent) const {
+    if (!wide) return as(row, absent);
+    const i64 value = as<i64>(row, absent);
+    return value == int(value) ? int(value) : int(value >> 63) ^ 0x7fffffff;
+  }
+};
+
+// A matrix with unit column stride.
+template <class T>
+struct Matrix {
+  T* data;
+  i64 stride;
+
+  KS_INLINE T* line(u32 row) const { return data + row * stride; }
+};
+
+template <Format>
+struct Storage {
+  using Bits = u16;
+  using Vector = uint2;
+};
+
+template <>
+struct Storage<Format::fp32> {
+  using Bits = u32;
+  using Vector = uint4;
+};
+
+using Bits = Storage<FORMAT>::Bits;      // one score
+using Vector = Storage<FORMAT>::Vector;  // four scores
+
+// A 32-bit value in a field of its own.
+struct alignas(8) Word {
+  int value;
+
+  KS_INLINE operator int() const { return value; }
+};
+
+// Every field is 8 bytes wide, so the host packs them without padding rules.
+struct Params {
+  Matrix<const Bits> scores;
+  Matrix<const PageId> table;
+  Matrix<const int> hint;
+  Matrix<int> positions;
+  Matrix<int> slots;
+  Matrix<Bits> selected_scores;
+  PerRow lengths, starts, requests, hint_shifts;
+  Word rows, width, k;
+  Word capacity;     // the most keys that a row may have
+  Word table_lines;  // 0 without a table
+  Word page_size, last_page;
+  Word page_multiplier, page_shift;  // division by page_size; see launch.py
+  Word hint_lines, hint_shift;
+  Word rows_per_hint;  // 0 if `requests` names the hint's line
+};

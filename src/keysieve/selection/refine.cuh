@@ -1,0 +1,54 @@
+// From a histogram's boundary bin to the exact cut. A source of entries is anything with
+// `each(visit)`, which calls `visit(score, position)` on this thread's share of them.
+#pragma once
+#include "team.cuh"
+
+template <class Team, class Source>
+KS_INLINE Boundary survey(Team& team, const Source& source, const Bins<Team::BINS>& bins, int rank) {
+  source.each([&](float score, int) { tally(bins.of(score)); });
+  return team.locate(rank);
+}
+
+// Finds the entry of rank `rank` in `source`, given its survey `at`. `begin` is this block's first position.
+//
+// A bin too crowded to rank directly is narrowed by a radix select on the keys, which takes its digits
+// from the range that the bin's members really span. Keys are unique, so this ends on any input, ties
+// included. It reads `again`, the same entries by a rolled loop, to keep rare code out of the registers.
+template <class Team, class Source, class Again>
+KS_INLINE Verdict refine(Team& team, const Source& source, const Again& again, const Bins<Team::BINS>& bins,
+                         Boundary at, int rank, int begin) {
+  const int first_bin = at.bin;
+  int earlier = at.above_earlier;
+  rank -= at.above;
+  if (__builtin_expect(at.members <= FINALISTS, 1)) {
+    source.each([&](float score, int position) {
+      if (bins.of(score) == first_bin) team.nominate(key_of(score, position), at);
+    });
+  } else {
+    Key low = 0, high = ~Key(0);
+    const auto each_member = [&](auto visit) {
+      again.each([&](float score, int position) {
+        if (bins.of(score) != first_bin) return;
+        const Key key = key_of(score, position);
+        if (low <= key && key <= high) visit(key);
+      });
+    };
+    do {
+      Key least = ~Key(0), most = 0;
+      each_member([&](Key key) { least = key < least ? key : least, most = key > most ? key : most; });
+      team.extremes(least, most);
+      low = least, high = most;
+      const int shift = max(0, __clzll(Team::BINS - 1) - __clzll(high - low));
+      each_member([&](Key key) { tally(int((high - key) >> shift)); });
+      at = team.locate(rank);
+      rank -= at.above;
+      earlier += at.above_earlier;
+      high -= Key(at.bin) << shift;
+      if ((high - low) >> shift) low = high - (Key(1) << shift) + 1;
+    } while (at.members > FINALISTS);
+    each_member([&](Key key) { team.nominate(key, at); });
+  }
+  Verdict verdict = team.decide(at.members, rank, begin);
+  verdict.earlier += earlier;
+  return verdict;
+}

@@ -1,0 +1,168 @@
+// One row in global memory: reading its scores and writing its selection.
+#pragma once
+#include "order.cuh"
+
+constexpr Bits MINUS_INFINITY_BITS = Bits(FORMAT == Format::fp32 ? 0xff800000u : FORMAT == Format::bf16 ? 0xff80u : 0xfc00u);
+
+KS_INLINE float decode(u32 bits) {
+  if constexpr (FORMAT == Format::fp32) return __uint_as_float(bits);
+  if constexpr (FORMAT == Format::bf16) return __uint_as_float(bits << 16);
+  return ptx::half_to_float(u16(bits));
+}
+
+KS_INLINE float element(const uint4& v, int i) { return decode(i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w); }
+KS_INLINE float element(const uint2& v, int i) { return decode((i < 2 ? v.x : v.y) >> (i % 2 * 16)); }
+KS_INLINE void pack(uint4& v, const u32 (&bits)[4]) { v = {bits[0], bits[1], bits[2], bits[3]}; }
+KS_INLINE void pack(uint2& v, const u32 (&bits)[4]) { v = {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}; }
+
+struct Row {
+  const Bits* scores;
+  int index, request, length;
+
+  KS_INLINE Row(const Params& p, int row) : index(row) {
+    const int wanted = PLAIN_ROWS ? p.lengths.as<int>(row, p.width) : p.lengths.at(row, p.width);
+    const int start = PLAIN_ROWS ? 0 : max(0, min(p.starts.at(row, 0), int(p.width)));
+    const int line = PLAIN_ROWS ? p.requests.as(row, row) : p.requests.at(row, row);
+    const bool has_line = p.table_lines == 0 || u32(line) < u32(p.table_lines);
+    scores = p.scores.line(row) + start;
+    request = has_line ? line : 0;
+    length = has_line ? max(0, min(wanted, min(int(p.capacity), p.width - start))) : 0;
+  }
+
+  KS_INLINE bool aligned() const { return reinterpret_cast<u64>(scores) % sizeof(Vector) == 0; }
+
+  // The four scores from `position`, a multiple of 4. From `end` on they read as -inf, so they
+  // rank after every real entry: a real -inf has a lower position.
+  KS_INLINE Vector vector(int position, int end) const {
+    if (aligned() && position + 4 <= end) return ptx::load_once(reinterpret_cast<const Vector*>(scores + position));
+    u32 bits[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bits[i] = position + i < end ? scores[position + i] : MINUS_INFINITY_BITS;
+    Vector v;
+    pack(v, bits);
+    return v;
+  }
+
+  template <class Visit>
+  KS_INLINE void each_in_vector(int position, int end, Visit visit) const {
+    const Vector v = vector(position, end);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (position + i < end) visit(element(v, i), position + i);
+    }
+  }
+};
+
+// Part of a row, read from memory on every visit.
+struct Segment {
+  const Row& row;
+  int begin, end;
+
+  template <class Visit>
+  KS_INLINE void each(Visit visit) const {
+#pragma unroll 1
+    for (int position = begin + 4 * threadIdx.x; position < end; position += 4 * THREADS) {
+      row.each_in_vector(position, end, visit);
+    }
+  }
+
+  KS_INLINE void prefetch_pages(const Params& p) const;
+};
+
+// A thread's 16 scores of the TILE that start at `base`. Vector j starts at `first + 128 * j`.
+struct Tile {
+  Vector vectors[4];
+  int first;
+
+  KS_INLINE Tile(const Row& row, int base, int end) {
+    const int warp_base = base + warp::index() * WARP_SPAN;
+    first = warp_base + 4 * warp::lane();
+    if (row.aligned() && warp_base + WARP_SPAN <= end) {
+      const Vector* from = reinterpret_cast<const Vector*>(row.scores + first);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) vectors[j] = ptx::load_once(from + 32 * j);
+    } else if (warp_base >= end) {
+      constexpr u32 NONE = MINUS_INFINITY_BITS;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pack(vectors[j], {NONE, NONE, NONE, NONE});
+    } else {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) vectors[j] = row.vector(first + 128 * j, end);
+    }
+  }
+
+  KS_INLINE float score(int j, int i) const { return element(vectors[j], i); }
+  KS_INLINE int position(int j, int i) const { return first + 128 * j + i; }
+  KS_INLINE bool warp_reaches(int end) const { return (first & -WARP_SPAN) < end; }
+
+  // Bit 8 j + i is set if score(j, i) passes `cut`, with `cut.last` rounded up to the end of its vector.
+  KS_INLINE u32 passing(Cut cut) const {
+    const float next = cut.next_score();
+    u32 mask = 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float least = position(j, 0) <= cut.last ? cut.score : next;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (score(j, i) >= least) mask |= 1u << (8 * j + i);
+      }
+      if (least == minus_infinity()) mask |= 15u << 8 * j;  // NaN too
+    }
+    return mask;
+  }
+};
+
+KS_INLINE u32 page_of(const Params& p, int position) {
+  return __umulhi(u32(position) << 10, u32(p.page_multiplier)) >> int(p.page_shift);
+}
+
+// Brings the segment's part of the page table near, if one request from each thread covers it.
+KS_INLINE void Segment::prefetch_pages(const Params& p) const {
+  if (!WRITE_SLOTS || begin >= end) return;
+  const u32 page = page_of(p, begin) + threadIdx.x * u32(32 / sizeof(PageId));
+  if (page <= page_of(p, end - 1)) ptx::prefetch(p.table.line(row.request) + page);
+}
+
+// Writes entries [offset, offset + count) of the row's outputs; `position_at(i)` gives the i-th of them.
+template <class Source>
+KS_INLINE void write_selection(const Params& p, const Row& row, int offset, int count, Source position_at) {
+  constexpr int AT_ONCE = 4;  // all of a round's loads go out before its first store
+  const PageId* table = p.table.line(row.request);
+  int* to_positions = p.positions.line(row.index) + offset;
+  int* to_slots = p.slots.line(row.index) + offset;
+  Bits* to_scores = p.selected_scores.line(row.index) + offset;
+#pragma unroll 1
+  for (int base = threadIdx.x; base < count; base += AT_ONCE * THREADS) {
+    int positions[AT_ONCE], slots[AT_ONCE];
+    Bits scores[AT_ONCE];
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; ++n) {
+      positions[n] = position_at(min(base + n * THREADS, count - 1));
+      if constexpr (WRITE_SCORES) scores[n] = row.scores[positions[n]];
+      if constexpr (WRITE_SLOTS) {
+        const u32 page = page_of(p, positions[n]);
+        const PageId id = table[page];
+        const bool has_slots = sizeof(PageId) == 4 ? u32(id) <= u32(p.last_page) : u64(id) <= u32(p.last_page);
+        slots[n] = has_slots ? (u32(id) - page) * p.page_size + positions[n] : -1;
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; ++n) {
+      const bool inside = n == 0 || base + n * THREADS < count;
+      if constexpr (WRITE_POSITIONS) ptx::store_if(inside, to_positions + base + n * THREADS, positions[n]);
+      if constexpr (WRITE_SLOTS) ptx::store_if(inside, to_slots + base + n * THREADS, slots[n]);
+      if (WRITE_SCORES && inside) to_scores[base + n * THREADS] = scores[n];
+    }
+  }
+}
+
+// A row of at most k entries selects them all.
+KS_INLINE void write_whole_row(const Params& p, const Row& row) {
+  write_selection(p, row, 0, row.length, [](int i) { return i; });
+#pragma unroll 1
+  for (int i = row.length + threadIdx.x; i < p.k; i += THREADS) {
+    if constexpr (WRITE_POSITIONS) p.positions.line(row.index)[i] = -1;
+    if constexpr (WRITE_SLOTS) p.slots.line(row.index)[i] = -1;
+    if constexpr (WRITE_SCORES) p.selected_scores.line(row.index)[i] = MINUS_INFINITY_BITS;
+  }
+}

@@ -1,0 +1,79 @@
+"""Fixtures that run one test body on every backend.
+
+    reference   CPU tensors, as users run them
+    emulated    the real kernels on CPU tensors (tests/emulator), where there is no GPU
+    cuda        the real kernels on a GPU
+
+The last two also run with the portable path forced. Each fixture makes its device torch's default.
+"""
+
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it at import
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-portable")]
+KERNELS = ["emulated", "emulated-portable", *GPU]
+
+
+def emulate(request, monkeypatch, portable):
+    from keysieve.runtime import device as devices
+    from keysieve.runtime import launcher
+    from tests.emulator import fibres, interpreter
+
+    if HAS_GPU:
+        pytest.skip("the kernels run on the GPU instead")
+    if not shutil.which(fibres.COMPILER):
+        pytest.skip(f"emulating CUDA needs {fibres.COMPILER}")
+    pretended = devices.Gpu((9, 0), 132, portable)
+    monkeypatch.setattr(devices, "gpu_of", lambda _: pretended)
+    monkeypatch.setattr(launcher, "launch", fibres.Launcher(request.node.nodeid))
+    interpreter.repair(monkeypatch)
+
+
+def backend(request, monkeypatch):
+    kind, _, portable = request.param.partition("-")
+    monkeypatch.setenv("KEYSIEVE_PORTABLE", "1" if portable else "0")
+    if kind == "cuda" and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if kind == "emulated":
+        emulate(request, monkeypatch, bool(portable))
+    torch.manual_seed(0)
+    if kind == "cuda":
+        with torch.device("cuda"):
+            yield request.param
+    else:
+        yield request.param
+
+
+@pytest.fixture(params=["reference", *KERNELS])
+def device(request, monkeypatch):
+    yield from backend(request, monkeypatch)
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request, monkeypatch):
+    """For what only the kernels have, and for comparisons that would set the reference against itself."""
+    yield from backend(request, monkeypatch)
+
+
+@pytest.fixture(params=GPU)
+def gpu(request, monkeypatch):
+    yield from backend(request, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *GPU])
+def real_device(request, monkeypatch):
+    """For inputs too large to emulate."""
+    yield from backend(request, monkeypatch)

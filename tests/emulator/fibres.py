@@ -1,0 +1,48 @@
+"""A stand-in for `launcher.launch` that builds a CUDA kernel with the host's C++ compiler."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+from keysieve.runtime import compiler
+
+HERE = Path(__file__).parent
+RUNTIME = Path(compiler.__file__).parent
+BUILDS = HERE.parents[1] / "build" / "emulator"
+COMPILER = os.environ.get("CXX", "g++")
+
+
+@functools.cache
+def build(program):
+    sources = sorted([*HERE.glob("*.c*"), *RUNTIME.glob("*.cuh"), *program.source.parent.glob("*.cu*")])
+    digest = hashlib.sha256(repr((program, [path.read_bytes() for path in sources])).encode()).hexdigest()
+    library = BUILDS / f"{digest[:24]}.so"
+    if not library.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        draft = library.with_suffix(f".{os.getpid()}")
+        options = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()
+        kernel = [f'-DKERNEL_FILE="{program.source}"', f"-DKERNEL_NAME={program.entry}", *program.flags]
+        subprocess.run([COMPILER, *options, f"-I{HERE}", f"-I{RUNTIME}", *kernel, HERE / "main.cpp", "-o", draft], check=True)
+        draft.replace(library)
+    emulate = ctypes.CDLL(str(library)).emulate
+    emulate.restype = ctypes.c_char_p
+    return emulate
+
+
+class Launcher:
+    """Each launch gets the next of a sequence of schedules, which `name` seeds."""
+
+    def __init__(self, name):
+        self.seed = zlib.crc32(name.encode()) >> 2
+
+    def __call__(self, kernel, device, blocks, shared_bytes, fields):
+        assert shared_bytes <= kernel.max_shared_bytes
+        self.seed += 1
+        params = struct.pack(f"{kernel.fields}q", *fields)
+        fault = build(kernel.program)(params, blocks, kernel.cluster, kernel.threads, shared_bytes, self.seed)
+        assert fault is None, fault.decode()

@@ -1,0 +1,35 @@
+"""Repairs for Triton's interpreter, which gets arithmetic on bf16 and e4m3 silently wrong."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+# Types that the interpreter holds as raw bits.
+RAW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+def widened(value):
+    if value.dtype.scalar not in RAW:
+        return value.data.astype(np.float32)
+    return torch.from_numpy(value.data.copy()).view(RAW[value.dtype.scalar][0]).float().numpy()
+
+
+def repair(monkeypatch):
+    plain_cast = InterpreterBuilder.cast_impl
+
+    def cast(builder, value, dtype, rounding=None):
+        if dtype.scalar in RAW:
+            narrow, bits = RAW[dtype.scalar]
+            return TensorHandle(torch.from_numpy(widened(value)).to(narrow).view(bits).numpy(), dtype.scalar)
+        if value.dtype.scalar in RAW:
+            value = TensorHandle(widened(value), tl.float32)
+        return plain_cast(builder, value, dtype)
+
+    def dot(builder, a, b, total, *_):
+        product = widened(a).astype(np.float64) @ widened(b).astype(np.float64)
+        return TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)

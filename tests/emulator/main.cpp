@@ -1,0 +1,9 @@
+// The entry point of an emulated kernel. KERNEL_FILE and KERNEL_NAME say which.
+#include "ptx.cuh"
+#include KERNEL_FILE
+
+extern "C" __attribute__((visibility("default"))) const char* emulate(const Params* params, int blocks, int cluster,
+                                                                      int threads, int shared_bytes, unsigned seed) {
+  emulator::kernel = [params] { KERNEL_NAME(*params); };
+  return emulator::run_grid(blocks, cluster, threads, shared_bytes, seed);
+}

@@ -1,0 +1,283 @@
+// Stands in for src/keysieve/runtime/ptx.cuh and for CUDA's built-ins, so that the kernels compile as host C++.
+//
+// Each thread of a cluster is a fibre. The scheduler runs one warp at a time, picked at random, until it
+// blocks, and delivers messages between blocks late and out of order. So a warp can run far ahead of the
+// others, as on a GPU, and a missing barrier shows. Shared memory starts as garbage and ends in a guard.
+#pragma once
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Index { unsigned x; };
+inline Index threadIdx, blockIdx;
+using std::max;
+using std::min;
+
+namespace emulator {
+
+constexpr size_t STACK_BYTES = 32 << 10, GUARD_BYTES = 1024;
+inline const char* fault;
+
+struct Barrier {
+  int arrived = 0;
+  unsigned generation = 0;
+};
+
+struct Fibre {
+  ucontext_t context;
+  std::function<bool()> ready;
+  bool done = false;
+};
+
+struct Warp {
+  Barrier barrier;
+  unsigned values[2][32];
+};
+
+struct Message {
+  unsigned long long *slot, value, *box;
+};
+
+// The fields of an mbarrier.
+struct Mailbox {
+  int32_t bytes_due;
+  uint8_t expected, parity;
+  uint16_t signature;
+
+  void settle() {
+    if (signature != 0x600d) fault = "a mailbox was used before it was initialised";
+    if (expected && bytes_due == 0) expected = 0, parity ^= 1;
+  }
+};
+
+struct Machine {
+  int threads, blocks, first_block, shared_bytes, running = 0, cluster_arrivals = 0;
+  std::vector<Fibre> fibres;
+  std::vector<Warp> warps;
+  std::vector<Barrier> barriers;
+  std::vector<std::vector<uint4>> memory;
+  std::vector<Message> in_flight;
+  std::vector<int> alive;
+  ucontext_t scheduler;
+
+  int rank() const { return running / threads; }
+  char* shared(int block) { return reinterpret_cast<char*>(memory[block].data()); }
+
+  template <class T>
+  T* in_block(T* pointer, int block) {
+    return reinterpret_cast<T*>(shared(block) + (reinterpret_cast<char*>(pointer) - shared(rank())));
+  }
+};
+
+inline Machine* machine;
+inline std::function<void()> kernel;
+
+inline void wait_until(std::function<bool()> ready) {
+  Fibre& self = machine->fibres[machine->running];
+  self.ready = std::move(ready);
+  swapcontext(&self.context, &machine->scheduler);
+}
+
+inline void meet(Barrier& barrier, int count) {
+  const unsigned generation = barrier.generation;
+  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.generation;
+  wait_until([&barrier, generation] { return barrier.generation != generation; });
+}
+
+// Every lane's value.
+inline const unsigned* share(unsigned value) {
+  Warp& warp = machine->warps[machine->running / 32];
+  unsigned* values = warp.values[warp.barrier.generation & 1];
+  values[machine->running % 32] = value;
+  meet(warp.barrier, 32);
+  return values;
+}
+
+inline void fibre_main() {
+  kernel();
+  machine->fibres[machine->running].done = true;
+  --machine->alive[machine->rank()];
+}
+
+// Runs a warp's lanes, from a random one on, until none can go on. Returns whether any did.
+inline bool run_warp(Machine& m, int warp, std::mt19937& random) {
+  bool any = false;
+  for (bool moved = true; moved; any |= moved) {
+    moved = false;
+    const unsigned start = random(), step = random() | 1;
+    for (unsigned i = 0; i < 32; ++i) {
+      m.running = warp * 32 + (start + i * step) % 32;
+      Fibre& fibre = m.fibres[m.running];
+      if (fibre.done || (fibre.ready && !fibre.ready())) continue;
+      threadIdx.x = m.running % m.threads, blockIdx.x = m.first_block + m.rank();
+      swapcontext(&m.scheduler, &fibre.context);
+      moved = true;
+    }
+  }
+  return any;
+}
+
+inline void deliver_some(Machine& m, std::mt19937& random) {
+  std::shuffle(m.in_flight.begin(), m.in_flight.end(), random);
+  for (size_t count = 1 + random() % m.in_flight.size(); count; --count, m.in_flight.pop_back()) {
+    const Message& message = m.in_flight.back();
+    for (int block = 0; block < m.blocks; ++block) {
+      const size_t offset = reinterpret_cast<char*>(message.slot) - m.shared(block);
+      if (offset < size_t(m.shared_bytes) && !m.alive[block]) fault = "a message reached a block that had exited";
+    }
+    *message.slot = message.value;
+    Mailbox& box = *reinterpret_cast<Mailbox*>(message.box);
+    box.bytes_due -= 8;
+    box.settle();
+  }
+}
+
+inline void run_cluster(int first_block, int blocks, int threads, int shared_bytes, char* stacks, std::mt19937& random) {
+  Machine m{threads, blocks, first_block, shared_bytes};
+  machine = &m;
+  m.fibres.resize(blocks * threads), m.warps.resize(blocks * threads / 32), m.barriers.resize(blocks);
+  m.alive.assign(blocks, threads);
+  m.memory.assign(blocks, std::vector<uint4>((shared_bytes + GUARD_BYTES) / 16 + 1, {0xabababab, 0xabababab, 0xabababab, 0xabababab}));
+  for (size_t i = 0; i < m.fibres.size(); ++i) {
+    ucontext_t& context = m.fibres[i].context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = stacks + i * STACK_BYTES, .ss_size = STACK_BYTES};
+    context.uc_link = &m.scheduler;
+    makecontext(&context, fibre_main, 0);
+  }
+  std::vector<int> order(m.warps.size());
+  std::iota(order.begin(), order.end(), 0);
+  while (!fault && (std::accumulate(m.alive.begin(), m.alive.end(), 0) || !m.in_flight.empty())) {
+    bool moved = !m.in_flight.empty();
+    if (moved) deliver_some(m, random);
+    std::shuffle(order.begin(), order.end(), random);
+    for (int warp : order) moved |= run_warp(m, warp, random);
+    if (!moved) fault = "deadlock: threads wait at a barrier or mailbox that will never open";
+  }
+  for (int block = 0; block < blocks; ++block) {
+    const char* guard = m.shared(block) + shared_bytes;
+    if (std::count(guard, guard + GUARD_BYTES, char(0xab)) != GUARD_BYTES) fault = "a write past shared memory";
+  }
+}
+
+// Returns what went wrong, or null.
+inline const char* run_grid(int blocks, int cluster, int threads, int shared_bytes, unsigned seed) {
+  std::mt19937 random(seed);
+  const std::unique_ptr<char[]> stacks(new char[cluster * threads * STACK_BYTES]);
+  fault = nullptr;
+  for (int first = 0; first < blocks && !fault; first += cluster) run_cluster(first, cluster, threads, shared_bytes, stacks.get(), random);
+  return fault;
+}
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::meet(emulator::machine->barriers[emulator::machine->rank()], emulator::machine->threads); }
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
+
+inline unsigned __shfl_up_sync(unsigned, unsigned value, int step) {
+  const unsigned* values = emulator::share(value);
+  const int lane = threadIdx.x % 32;
+  return values[lane < step ? lane : lane - step];
+}
+
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const unsigned* values = emulator::share(value);
+  return std::accumulate(values, values + 32, 0u);
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* values = emulator::share(value);
+  return *std::max_element(values, values + 32);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool yes) { return __reduce_add_sync(mask, unsigned(yes) << threadIdx.x % 32); }
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+inline void atomicOr(unsigned* to, unsigned value) { *to |= value; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
+inline float rsqrtf(float value) { return 1.0f / std::sqrt(value); }
+
+// The C library's versions turn a signalling NaN into a quiet one; the GPU's return the other operand.
+#define fmaxf(a, b) [](float x, float y) { return x != x || y > x ? y : x; }(a, b)
+#define fminf(a, b) [](float x, float y) { return x != x || y < x ? y : x; }(a, b)
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
+
+namespace ptx {
+
+using Mailbox = unsigned long long;
+inline emulator::Mailbox& fields(Mailbox* box) { return *reinterpret_cast<emulator::Mailbox*>(box); }
+
+template <class Layout>
+Layout& shared_memory() { return *reinterpret_cast<Layout*>(emulator::machine->shared(emulator::machine->rank())); }
+
+template <class Vector>
+Vector load_once(const Vector* from) {
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0) return *from;
+  emulator::fault = "a misaligned vector load";
+  return {};
+}
+
+inline float half_to_float(unsigned short bits) { return emulator::bit_cast<_Float16>(bits); }
+inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
+inline void prefetch(const void*) {}
+inline void wait_for_earlier_kernels() {}
+inline void release_later_kernels() {}
+inline void publish_mailboxes() {}
+inline void mailbox_init(Mailbox* box) { fields(box) = {0, 0, 0, 0x600d}; }
+
+inline void mailbox_expect(Mailbox* box, int bytes) {
+  if (fields(box).expected++) emulator::fault = "a mailbox was armed twice";
+  fields(box).bytes_due += bytes;
+  fields(box).settle();
+}
+
+inline void mailbox_wait(Mailbox* box, int parity) {
+  emulator::wait_until([box, parity] { return fields(box).parity != parity; });
+}
+
+inline void send(int rank, unsigned long long* slot, unsigned long long value, Mailbox* box) {
+  emulator::Machine& m = *emulator::machine;
+  m.in_flight.push_back({m.in_block(slot, rank), value, m.in_block(box, rank)});
+}
+
+inline void cluster_arrive() { ++emulator::machine->cluster_arrivals; }
+
+inline void cluster_wait() {
+  emulator::wait_until([] { return size_t(emulator::machine->cluster_arrivals) == emulator::machine->fibres.size(); });
+}
+
+}  // namespace ptx
