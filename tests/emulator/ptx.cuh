@@ -197,12 +197,6 @@ To bit_cast(From from) {
 inline void __syncthreads() { emulator::meet(emulator::machine->barriers[emulator::machine->rank()], emulator::machine->threads); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
 
-inline unsigned __shfl_up_sync(unsigned, unsigned value, int step) {
-  const unsigned* values = emulator::share(value);
-  const int lane = threadIdx.x % 32;
-  return values[lane < step ? lane : lane - step];
-}
-
 inline unsigned __reduce_add_sync(unsigned, unsigned value) {
   const unsigned* values = emulator::share(value);
   return std::accumulate(values, values + 32, 0u);
@@ -215,14 +209,18 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
 
 inline unsigned __ballot_sync(unsigned mask, bool yes) { return __reduce_add_sync(mask, unsigned(yes) << threadIdx.x % 32); }
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+inline unsigned atomicInc(unsigned* to, unsigned) { return (*to)++; }
 inline void atomicOr(unsigned* to, unsigned value) { *to |= value; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }
 inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b == a - b ? a - b : __uint_as_float(0x7fffffff); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int shift) { return high << shift | low >> (32 - shift); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
 inline float rsqrtf(float value) { return 1.0f / std::sqrt(value); }
@@ -252,6 +250,22 @@ Vector load_once(const Vector* from) {
 }
 
 inline float half_to_float(unsigned short bits) { return emulator::bit_cast<_Float16>(bits); }
+inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_memory<char>(); }
+
+template <class... Words>
+void push_if(unsigned wanted, unsigned& address, Words... values) {
+  const unsigned words[] = {unsigned(values)...};
+  if (wanted) std::memcpy(&shared_memory<char>() + address, words, sizeof words), address += sizeof words;
+}
+
+inline void add_from_below(unsigned& value, int step) {
+  const unsigned* values = emulator::share(value);
+  if (int(threadIdx.x % 32) >= step) value += values[threadIdx.x % 32 - step];
+}
+
+template <class T>
+T* pinned(T* pointer) { return pointer; }
+
 inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
 inline void prefetch(const void*) {}
 inline void wait_for_earlier_kernels() {}

@@ -13,13 +13,13 @@ PORTABLE_STRATEGIES = {
     "resident": TopkPlan(512),
     "streamed": TopkPlan(256, 4096, sample_vectors=4),
     "hinted": TopkPlan(512, 8192, sample_vectors=2, hinted=True),
-    "no guess": TopkPlan(128, 2048, guesses=0),
+    "no guess": TopkPlan(128, 2048, guess=False),
 }
 STRATEGIES = {
     **PORTABLE_STRATEGIES,
     "cluster of 2": TopkPlan(512, 8192, cluster=2, dependent=True),
     "cluster of 16": TopkPlan(128, 2048, cluster=16, dependent=True),
-    "cluster, no guess": TopkPlan(128, 2048, cluster=4, guesses=0),
+    "cluster, no guess": TopkPlan(128, 2048, cluster=4, guess=False),
     "pooled": TopkPlan(128, 2048, cluster=4, pooled=True, hinted=True),
 }
 

@@ -10,6 +10,41 @@ __device__ __forceinline__ Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// If `wanted`, stores one or two words at a shared address and advances it. Written as C++, each push
+// would take twice the instructions.
+__device__ __forceinline__ void push_if(unsigned wanted, unsigned& address, unsigned word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], %2; @p add.u32 %0, %0, 4; }"
+               : "+r"(address)
+               : "r"(wanted), "r"(word)
+               : "memory");
+}
+
+__device__ __forceinline__ void push_if(unsigned wanted, unsigned& address, unsigned first, unsigned second) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v2.u32 [%0], {%2, %3}; @p add.u32 %0, %0, 8; }"
+               : "+r"(address)
+               : "r"(wanted), "r"(first), "r"(second)
+               : "memory");
+}
+
+// Adds the value of the lane `step` below, if there is one.
+__device__ __forceinline__ void add_from_below(unsigned& value, int step) {
+  asm volatile("{ .reg .pred p; .reg .u32 v; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v; }"
+               : "+r"(value)
+               : "r"(step));
+}
+
+// Keeps a global pointer in registers, where the compiler would recompute it for each use.
+template <class T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // Loads of data that is read once: they leave L1 to the page table.
 __device__ __forceinline__ uint4 load_once(const uint4* from) {
   uint4 v;
@@ -50,10 +85,6 @@ __device__ __forceinline__ void release_later_kernels() { asm volatile("griddepc
 
 // A mailbox is an mbarrier that opens once a stated number of bytes has landed in its block.
 using Mailbox = unsigned long long;
-
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-}
 
 __device__ __forceinline__ unsigned address_in_block(const void* pointer, int rank) {
   unsigned address;

@@ -1,5 +1,6 @@
 // Integer types and warp-wide arithmetic. All 32 lanes must call each of these together.
 #pragma once
+#include <ptx.cuh>
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -28,10 +29,7 @@ KS_INLINE u64 largest(u64 value) {
 // The sum over this lane and those below it.
 KS_INLINE u32 running_sum(u32 value) {
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const u32 below = __shfl_up_sync(ALL, value, step);
-    if (lane() >= step) value += below;
-  }
+  for (int step = 1; step < 32; step *= 2) ptx::add_from_below(value, step);
   return value;
 }
 

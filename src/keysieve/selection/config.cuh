@@ -1,6 +1,5 @@
 // What plan.py fixes at compile time, and the parameters that launch.py packs for each call.
 #pragma once
-#include "ptx.cuh"
 #include "warp.cuh"
 
 enum class Format { fp32, bf16, fp16 };
@@ -11,7 +10,7 @@ constexpr int CLUSTER = KS_CLUSTER;        // blocks that can work on one row to
 constexpr bool POOLED = KS_POOLED;         // a cluster owns CLUSTER rows, not one, and shares only the long ones
 constexpr int LIST = KS_LIST;              // survivors that a block can hold; 0 if no row is longer than a tile
 constexpr int SAMPLE_VECTORS = KS_SAMPLE;  // the most vectors that a thread samples
-constexpr int GUESSES = KS_GUESSES;        // gates to guess before finding the exact one
+constexpr bool GUESS = KS_GUESS;           // without it, every long row takes the full radix select
 constexpr bool PLAIN_ROWS = KS_PLAIN_ROWS;  // no `starts`, and `lengths` and `requests` are int32 if given
 constexpr bool HINTED = KS_HINTED;
 constexpr bool DEPENDENT_LAUNCH = KS_DEPENDENT_LAUNCH;

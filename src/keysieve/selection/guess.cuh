@@ -54,7 +54,7 @@ struct Drawn {
   KS_INLINE Drawn(const Sample& sample_) : sample(sample_) {
 #pragma unroll
     for (int j = 0; j < SAMPLE_VECTORS; ++j) {
-      if (j < sample.per_thread()) vectors[j] = sample.row.vector(sample.position(sample.stratum(j)), sample.row.length);
+      if (j < sample.per_thread()) vectors[j] = sample.row.vector(sample.position(sample.stratum(j)));
     }
   }
 
@@ -68,13 +68,14 @@ struct Drawn {
       for (int i = 0; i < 4; ++i) visit(element(vectors[j], i), 4 * sample.stratum(j) + i);
     }
   }
-
-  KS_INLINE Extent extent(Block& block) const {
-    Extent mine;
-    each([&](float score, int) { mine.add(score); });
-    return block.extent(mine);
-  }
 };
+
+template <class Source>
+KS_INLINE Extent extent_of(Block& block, const Source& source) {
+  Extent mine;
+  source.each([&](float score, int) { mine.add(score); });
+  return block.extent(mine);
+}
 
 struct Guess {
   Cut gate;
@@ -121,34 +122,29 @@ KS_INLINE void tally_with_hint(const Params& p, const Drawn& drawn, const Bins<B
   });
 }
 
-// The gate that `rank` of the sampled scores pass. `detour()` is called after the rare, slow way to it.
-template <class Detour>
-KS_INLINE Guess guess_gate(const Params& p, Block& block, const Drawn& drawn, Extent extent, int rank, bool use_hint,
-                           Detour detour) {
+// Guesses the gate that `rank` of the sampled scores pass, as the lower edge of a histogram bin.
+// Returns false if that bin is too crowded for its edge to do.
+KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, int rank, bool use_hint, Guess& guess) {
   const Sample& sample = drawn.sample;
+  const Extent extent = extent_of(block, drawn);
   const Bins<Block::BINS> bins(extent.low, extent.high);
-  const float winners = sample.expected_winners(p.k);
-  const int sure_rank = max(1, min(int(winners) / 4, rank));
-
-  // A bin's lower edge will do, unless the bin is crowded.
-  const auto edge_will_do = [&](const Boundary& at, u32 weight) {
-    return at.total >= rank * weight && at.members <= (rank / 8 + 2) * weight && at.bin < Block::BINS - 1;
-  };
-  const auto edge_of = [&](const Boundary& at) {
-    const float gate = bins.score_at(at.bin + 0.55f), sure = bins.score_at(shared().marked_bin - 0.5f);
-    return Guess{{gate, sample.row.length}, winners < 8.0f ? fmaf(sure - gate, 0.5f, sure) : sure};
-  };
-
+  const u32 weight = use_hint ? (sample.row.length + sample.size() / 2) / sample.size() : 1;
   if (use_hint) {
-    const u32 weight = (sample.row.length + sample.size() / 2) / sample.size();
     tally_with_hint(p, drawn, bins, weight);
-    const Boundary at = block.locate(rank * weight, sure_rank * weight);
-    if (edge_will_do(at, weight)) return edge_of(at);
+  } else {
+    drawn.each([&](float score, int) { tally(bins.of(score)); });
   }
-  drawn.each([&](float score, int) { tally(bins.of(score)); });
-  const Boundary at = block.locate(rank, sure_rank);
-  if (__builtin_expect(edge_will_do(at, 1), 1)) return edge_of(at);
-  const Cut gate = refine(block, sample, sample, bins, at, rank, 0).cut;
-  detour();
-  return {gate, extent.high};
+  const float winners = sample.expected_winners(p.k);
+  const Boundary at = block.locate(rank * weight, max(1, min(int(winners) / 4, rank)) * weight);
+  if (at.total < rank * weight || at.members > (rank / 8 + 2) * weight || at.bin == Block::BINS - 1) return false;
+  const float gate = bins.score_at(at.bin + 0.55f), sure = bins.score_at(shared().marked_bin - 0.5f);
+  guess = {{gate, sample.row.length}, winners < 8.0f ? fmaf(sure - gate, 0.5f, sure) : sure};
+  return true;
+}
+
+// The exact cut of rank `rank` in a source, through bins that span `extent`.
+template <class Team, class Source>
+KS_INLINE Guess guess_exactly(Team& team, const Source& source, Extent extent, int rank, int begin) {
+  const Bins<Team::BINS> bins(extent.low, extent.high);
+  return {refine(team, source, bins, survey(team, source, bins, rank), rank, begin).cut, extent.high};
 }

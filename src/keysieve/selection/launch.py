@@ -31,7 +31,7 @@ def topk_kernel(
         "POOLED": int(plan.pooled),
         "LIST": plan.survivors,
         "SAMPLE": plan.sample_vectors,
-        "GUESSES": plan.guesses,
+        "GUESS": int(plan.guess),
         "PLAIN_ROWS": int(plain_rows),
         "HINTED": int(plan.hinted),
         "DEPENDENT_LAUNCH": int(plan.dependent),

@@ -26,12 +26,9 @@ struct Cut {
 
   static KS_INLINE Cut at(Key key) { return {from_sortable(u32(key >> 32)), position_of(key)}; }
 
-  // The least score that passes beyond `last`. After +inf it is NaN, which nothing reaches.
-  KS_INLINE float next_score() const { return from_sortable(sortable(score) + 1); }
-
   // `value` must not be NaN.
   KS_INLINE bool passes(float value, int position) const {
-    return value > score || (value == score && position <= last);
+    return (value > score) | ((value == score) & (position <= last));
   }
 };
 
@@ -47,7 +44,7 @@ struct Bins {
     if (!(scale > 0.0f && scale < 3e38f && fabsf(offset) < 3e38f)) low = offset = 0.0f, range = scale = 1.0f;
   }
 
-  KS_INLINE int of(float score) const {
+  KS_INLINE u32 of(float score) const {
     constexpr float LAST = (COUNT - 1) * 0x1p-149f;                // a subnormal's bits count steps of 2^-149
     const float height = __saturatef(fmaf(score, scale, offset));  // NaN saturates to 0, like -inf
     return __float_as_uint(fmaf(height, -LAST, LAST));

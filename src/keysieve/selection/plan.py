@@ -24,7 +24,7 @@ class TopkPlan:
     cluster: int = 1
     pooled: bool = False
     sample_vectors: int = 1
-    guesses: int = 2
+    guess: bool = True
     hinted: bool = False
     dependent: bool = False
     threads_per_sm: int = 1024

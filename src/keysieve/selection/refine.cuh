@@ -10,24 +10,23 @@ KS_INLINE Boundary survey(Team& team, const Source& source, const Bins<Team::BIN
 }
 
 // Finds the entry of rank `rank` in `source`, given its survey `at`. `begin` is this block's first position.
+// `each_in_bin(visit)` visits the boundary bin's entries, by whatever way is fastest for the source.
 //
 // A bin too crowded to rank directly is narrowed by a radix select on the keys, which takes its digits
 // from the range that the bin's members really span. Keys are unique, so this ends on any input, ties
-// included. It reads `again`, the same entries by a rolled loop, to keep rare code out of the registers.
-template <class Team, class Source, class Again>
-KS_INLINE Verdict refine(Team& team, const Source& source, const Again& again, const Bins<Team::BINS>& bins,
-                         Boundary at, int rank, int begin) {
-  const int first_bin = at.bin;
+// included.
+template <class Team, class Source, class EachInBin>
+KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank, int begin,
+                         EachInBin each_in_bin) {
+  const u32 first_bin = at.bin;
   int earlier = at.above_earlier;
   rank -= at.above;
   if (__builtin_expect(at.members <= FINALISTS, 1)) {
-    source.each([&](float score, int position) {
-      if (bins.of(score) == first_bin) team.nominate(key_of(score, position), at);
-    });
+    each_in_bin([&](float score, int position) { team.nominate(key_of(score, position), at); });
   } else {
     Key low = 0, high = ~Key(0);
     const auto each_member = [&](auto visit) {
-      again.each([&](float score, int position) {
+      source.each([&](float score, int position) {
         if (bins.of(score) != first_bin) return;
         const Key key = key_of(score, position);
         if (low <= key && key <= high) visit(key);
@@ -51,4 +50,13 @@ KS_INLINE Verdict refine(Team& team, const Source& source, const Again& again, c
   Verdict verdict = team.decide(at.members, rank, begin);
   verdict.earlier += earlier;
   return verdict;
+}
+
+template <class Team, class Source>
+KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank, int begin) {
+  return refine(team, source, bins, at, rank, begin, [&](auto visit) {
+    source.each([&](float score, int position) {
+      if (bins.of(score) == at.bin) visit(score, position);
+    });
+  });
 }

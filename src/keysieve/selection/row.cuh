@@ -2,7 +2,7 @@
 #pragma once
 #include "order.cuh"
 
-constexpr Bits MINUS_INFINITY_BITS = Bits(FORMAT == Format::fp32 ? 0xff800000u : FORMAT == Format::bf16 ? 0xff80u : 0xfc00u);
+constexpr Bits MINUS_INFINITY_BITS = FORMAT == Format::fp32 ? Bits(0xff800000u) : FORMAT == Format::bf16 ? 0xff80 : 0xfc00;
 
 KS_INLINE float decode(u32 bits) {
   if constexpr (FORMAT == Format::fp32) return __uint_as_float(bits);
@@ -15,6 +15,23 @@ KS_INLINE float element(const uint2& v, int i) { return decode((i < 2 ? v.x : v.
 KS_INLINE void pack(uint4& v, const u32 (&bits)[4]) { v = {bits[0], bits[1], bits[2], bits[3]}; }
 KS_INLINE void pack(uint2& v, const u32 (&bits)[4]) { v = {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}; }
 
+// Up to four scores from any address, followed by -inf.
+KS_INLINE Vector load_some(const Bits* from, int count) {
+  u32 bits[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) bits[i] = i < count ? from[i] : MINUS_INFINITY_BITS;
+  Vector v;
+  pack(v, bits);
+  return v;
+}
+
+// One of four values, by the low two bits of `index`.
+template <class T>
+KS_INLINE T pick(int index, T a, T b, T c, T d) {
+  const T low = index & 1 ? b : a, high = index & 1 ? d : c;
+  return index & 2 ? high : low;
+}
+
 struct Row {
   const Bits* scores;
   int index, request, length;
@@ -24,28 +41,21 @@ struct Row {
     const int start = PLAIN_ROWS ? 0 : max(0, min(p.starts.at(row, 0), int(p.width)));
     const int line = PLAIN_ROWS ? p.requests.as(row, row) : p.requests.at(row, row);
     const bool has_line = p.table_lines == 0 || u32(line) < u32(p.table_lines);
-    scores = p.scores.line(row) + start;
+    scores = ptx::pinned(p.scores.line(row) + start);
     request = has_line ? line : 0;
     length = has_line ? max(0, min(wanted, min(int(p.capacity), p.width - start))) : 0;
   }
 
   KS_INLINE bool aligned() const { return reinterpret_cast<u64>(scores) % sizeof(Vector) == 0; }
 
-  // The four scores from `position`, a multiple of 4. From `end` on they read as -inf, so they
-  // rank after every real entry: a real -inf has a lower position.
-  KS_INLINE Vector vector(int position, int end) const {
-    if (aligned() && position + 4 <= end) return ptx::load_once(reinterpret_cast<const Vector*>(scores + position));
-    u32 bits[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = position + i < end ? scores[position + i] : MINUS_INFINITY_BITS;
-    Vector v;
-    pack(v, bits);
-    return v;
+  // The four scores from `position`, a multiple of 4. All must be live.
+  KS_INLINE Vector vector(int position) const {
+    return aligned() ? ptx::load_once(reinterpret_cast<const Vector*>(scores + position)) : load_some(scores + position, 4);
   }
 
   template <class Visit>
   KS_INLINE void each_in_vector(int position, int end, Visit visit) const {
-    const Vector v = vector(position, end);
+    const Vector v = position + 4 <= end ? vector(position) : load_some(scores + position, end - position);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (position + i < end) visit(element(v, i), position + i);
@@ -69,25 +79,31 @@ struct Segment {
   KS_INLINE void prefetch_pages(const Params& p) const;
 };
 
-// A thread's 16 scores of the TILE that start at `base`. Vector j starts at `first + 128 * j`.
+// A mask over a thread's 16 scores has bit 8 j + i for score i of vector j: a byte for each vector.
+// This gathers one from the top bit of each `word(j, i)`, with a single shift each.
+template <class WordOf>
+KS_INLINE u32 mask_of_signs(WordOf word) {
+  u32 mask = 0;
+#pragma unroll
+  for (int n = 15; n >= 0; --n) mask = __funnelshift_l(word(n / 4, n % 4), mask, n % 4 == 0 && n > 0 ? 5 : 1);
+  return mask & 0x0f0f0f0fu;
+}
+
+// A thread's 16 scores of the TILE that starts at `base`. From `end` on they read as -inf, so they rank
+// after every real entry: a real -inf has a lower position.
 struct Tile {
   Vector vectors[4];
   int first;
 
   KS_INLINE Tile(const Row& row, int base, int end) {
-    const int warp_base = base + warp::index() * WARP_SPAN;
-    first = warp_base + 4 * warp::lane();
-    if (row.aligned() && warp_base + WARP_SPAN <= end) {
-      const Vector* from = reinterpret_cast<const Vector*>(row.scores + first);
+    first = base + warp::index() * WARP_SPAN + 4 * warp::lane();
+    const Bits* from = row.scores + first;
+    if (__builtin_expect(row.aligned() && (first | (WARP_SPAN - 1)) < end, 1)) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) vectors[j] = ptx::load_once(from + 32 * j);
-    } else if (warp_base >= end) {
-      constexpr u32 NONE = MINUS_INFINITY_BITS;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) pack(vectors[j], {NONE, NONE, NONE, NONE});
+      for (int j = 0; j < 4; ++j) vectors[j] = ptx::load_once(reinterpret_cast<const Vector*>(from) + 32 * j);
     } else {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) vectors[j] = row.vector(first + 128 * j, end);
+      for (int j = 0; j < 4; ++j) vectors[j] = load_some(from + 128 * j, end - first - 128 * j);
     }
   }
 
@@ -95,20 +111,18 @@ struct Tile {
   KS_INLINE int position(int j, int i) const { return first + 128 * j + i; }
   KS_INLINE bool warp_reaches(int end) const { return (first & -WARP_SPAN) < end; }
 
-  // Bit 8 j + i is set if score(j, i) passes `cut`, with `cut.last` rounded up to the end of its vector.
-  KS_INLINE u32 passing(Cut cut) const {
-    const float next = cut.next_score();
-    u32 mask = 0;
+  // Calls `visit(score, position, bit)` for each bit of a sparse mask.
+  template <class Visit>
+  KS_INLINE void each_of(u32 mask, Visit visit) const {
+#pragma unroll 1
+    while (mask) {
+      const int bit = 31 - __clz(mask);
+      float of_vector[4];  // by selects, since registers cannot be indexed
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float least = position(j, 0) <= cut.last ? cut.score : next;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (score(j, i) >= least) mask |= 1u << (8 * j + i);
-      }
-      if (least == minus_infinity()) mask |= 15u << 8 * j;  // NaN too
+      for (int j = 0; j < 4; ++j) of_vector[j] = pick(bit, score(j, 0), score(j, 1), score(j, 2), score(j, 3));
+      visit(pick(bit >> 3, of_vector[0], of_vector[1], of_vector[2], of_vector[3]), position(bit >> 3, bit & 3), 1u << bit);
+      mask ^= 1u << bit;
     }
-    return mask;
   }
 };
 
@@ -127,7 +141,7 @@ KS_INLINE void Segment::prefetch_pages(const Params& p) const {
 template <class Source>
 KS_INLINE void write_selection(const Params& p, const Row& row, int offset, int count, Source position_at) {
   constexpr int AT_ONCE = 4;  // all of a round's loads go out before its first store
-  const PageId* table = p.table.line(row.request);
+  const PageId* table = WRITE_SLOTS ? ptx::pinned(p.table.line(row.request)) : nullptr;
   int* to_positions = p.positions.line(row.index) + offset;
   int* to_slots = p.slots.line(row.index) + offset;
   Bits* to_scores = p.selected_scores.line(row.index) + offset;
@@ -142,8 +156,8 @@ KS_INLINE void write_selection(const Params& p, const Row& row, int offset, int 
       if constexpr (WRITE_SLOTS) {
         const u32 page = page_of(p, positions[n]);
         const PageId id = table[page];
-        const bool has_slots = sizeof(PageId) == 4 ? u32(id) <= u32(p.last_page) : u64(id) <= u32(p.last_page);
-        slots[n] = has_slots ? (u32(id) - page) * p.page_size + positions[n] : -1;
+        const bool has_slots = sizeof(PageId) == 4 ? u32(id) <= u32(p.last_page) : u64(id) <= u64(p.last_page);
+        slots[n] = has_slots ? int((u32(id) - page) * p.page_size + positions[n]) : -1;
       }
     }
 #pragma unroll

@@ -4,14 +4,14 @@
 #include "row.cuh"
 
 constexpr int CLUSTER_BINS = 128;  // 256 bytes from each block to each block; more would cost more than they save
-constexpr u32 SATURATED = 0xffff;  // counts travel between blocks in 16 bits
+constexpr u32 SATURATED = 8191;    // counts travel in 16 bits, where eight must add without a carry
 
-// The histogram bin that holds the wanted rank.
+// The histogram bin that holds the wanted rank. If `total` is under that rank, nothing else is valid.
 struct alignas(16) Boundary {
   u32 bin;
   u32 above;            // entries in better bins
-  u32 members;          // entries in this bin
-  u32 total;            // entries in all bins; if it is under the rank, nothing else here is valid
+  u32 members;          // entries in this bin; inexact above FINALISTS
+  u32 total;            // entries in all bins, or at least SATURATED if one block has so many
   u32 above_earlier;    // how many of `above` belong to earlier blocks of the cluster
   u32 members_earlier;  // likewise for `members`
 };
@@ -54,8 +54,6 @@ KS_INLINE int bin_of_four(uint4 counts, u32 rank) {
   return (rank > counts.x) + (rank > counts.x + counts.y) + (rank > counts.x + counts.y + counts.z);
 }
 
-KS_INLINE u32 one_of_four(uint4 counts, int i) { return i == 0 ? counts.x : i == 1 ? counts.y : i == 2 ? counts.z : counts.w; }
-
 KS_INLINE u32 first_of_four(uint4 counts, int n) {
   return (n > 0 ? counts.x : 0) + (n > 1 ? counts.y : 0) + (n > 2 ? counts.z : 0) + (n > 3 ? counts.w : 0);
 }
@@ -92,7 +90,7 @@ struct Block {
 
   KS_INLINE int rank() const { return 0; }
 
-  // Sums one value for each warp: over the earlier warps, and over all.
+  // Sums the value of each warp's last lane: over the earlier warps, and over all.
   KS_INLINE Prefix sum_warps(u32 value) {
     u32* slots = reinterpret_cast<u32*>(shared().per_warp[turn ^= 1]);
     if (warp::lane() == 31) slots[warp::index()] = value;
@@ -130,7 +128,7 @@ struct Block {
       const int i = bin_of_four(counts, rank - before);
       s.boundary.bin = 4 * threadIdx.x + i;
       s.boundary.above = before + first_of_four(counts, i);
-      s.boundary.members = one_of_four(counts, i);
+      s.boundary.members = pick(i, counts.x, counts.y, counts.z, counts.w);
       s.nominated = 0;
     }
     if (mark && mark - before - 1 < mine) s.marked_bin = 4 * threadIdx.x + bin_of_four(counts, mark - before);
@@ -138,30 +136,30 @@ struct Block {
     return {s.boundary.bin, s.boundary.above, s.boundary.members, warps.total, 0, 0};
   }
 
-  KS_INLINE void nominate(Key key, const Boundary&) { shared().finalists[atomicAdd(&shared().nominated, 1u)] = key; }
+  KS_INLINE void nominate(Key key, const Boundary&) { shared().finalists[atomicInc(&shared().nominated, ~0u)] = key; }
 
   KS_INLINE Verdict decide(int count, int rank, int) {
     __syncthreads();
     return rank_finalists(count, rank, 0);
   }
 
-  // Calls `place(index, j, i)` for each bit 8 j + i of a tile's mask, with indices that count from
-  // `base` in position order. Places nothing if they would pass `room`. Returns the number of bits.
-  template <class Place>
-  KS_INLINE int compact(u32 mask, int base, int room, Place place) {
+  // Appends an item to `list` for each bit of a tile's mask, in position order, through
+  // `push(wanted, address, j, i)`. Appends nothing if they exceed `room`. Returns the number of bits.
+  template <class Item, class Push>
+  KS_INLINE int compact(u32 mask, Item* list, int room, Push push) {
     u32 counts = mask - (mask >> 1 & 0x05050505u);
-    counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);  // a byte for each vector
+    counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);
     const u32 running = warp::running_sum(counts), totals = warp::from_lane(running, 31);
-    const Prefix warps = sum_warps(__dp4a(totals, 0x01010101u, 0u));
-    if (base + int(warps.total) <= room) {
+    const Prefix warps = sum_warps(__dp4a(running, 0x01010101u, 0u));
+    if (totals && int(warps.total) <= room) {
+      constexpr u32 SIZES = sizeof(Item) * 0x01010101u;
+      const u32 start = ptx::shared_address(list) + warps.before * sizeof(Item);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const u32 earlier_vectors = __dp4a(totals, 0x01010101u & ((1u << 8 * j) - 1), base + warps.before);
-        u32 index = __dp4a(running - counts, 1u << 8 * j, earlier_vectors);
+        const u32 earlier_vectors = j ? __dp4a(totals, SIZES >> (32 - 8 * max(j, 1)), start) : start;
+        u32 address = __dp4a(running - counts, u32(sizeof(Item)) << 8 * j, earlier_vectors);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (mask >> (8 * j + i) & 1) place(index++, j, i);
-        }
+        for (int i = 0; i < 4; ++i) push(mask & 1u << (8 * j + i), address, j, i);
       }
     }
     return warps.total;
@@ -190,20 +188,23 @@ struct Cluster {
     ptx::cluster_arrive();
   }
 
-  // Warp 0 sends a word from each lane to every block, and runs `read` on the [CLUSTER][32] words that it gets.
+  // Sends a word from each lane to every block, and has warp 0 `read` the [CLUSTER][32] words that arrive.
   template <class Write, class Read>
   KS_INLINE void exchange(Write write, Read read) {
-    if (exchanges == 0) ptx::cluster_wait();  // from here on, every block's mailboxes exist
+    constexpr int SENDERS = CLUSTER < 4 ? CLUSTER : 4;  // warps, one on each scheduler
+    if (exchanges == 0) ptx::cluster_wait();            // from here on, every block's mailboxes exist
     __syncthreads();
-    if (warp::index() == 0) {
+    if (warp::index() < SENDERS) {
       u64* inbox = shared().inbox + (exchanges & 1) * CLUSTER * 32;
       ptx::Mailbox* mail = &shared().inbox_mail[exchanges & 1];
+      if (threadIdx.x == 0) ptx::mailbox_expect(mail, CLUSTER * 32 * sizeof(u64));
       const u64 word = write();
-      if (warp::lane() == 0) ptx::mailbox_expect(mail, CLUSTER * 32 * sizeof(u64));
 #pragma unroll
-      for (int to = 0; to < CLUSTER; ++to) ptx::send(to, inbox + rank() * 32 + warp::lane(), word, mail);
-      ptx::mailbox_wait(mail, exchanges >> 1 & 1);
-      read(inbox);
+      for (int to = 0; to < CLUSTER; to += SENDERS) ptx::send(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, mail);
+      if (warp::index() == 0) {
+        ptx::mailbox_wait(mail, exchanges >> 1 & 1);
+        read(inbox);
+      }
     }
     ++exchanges;
     __syncthreads();
@@ -219,40 +220,45 @@ struct Cluster {
     block.extremes(least, most);  // warp 0 now holds every block's pair
   }
 
+  // Each block sends the running totals of its bins, four to a lane.
   KS_INLINE Boundary locate(u32 wanted) {
     Shared& s = shared();
     const auto write = [&] {
-      const uint4 c = s.histogram[warp::lane()];
-      s.histogram[warp::lane()] = {0, 0, 0, 0};
-      return u64(min(c.z, SATURATED) | min(c.w, SATURATED) << 16) << 32 | (min(c.x, SATURATED) | min(c.y, SATURATED) << 16);
+      const uint4 counts = s.histogram[warp::lane()];
+      const u32 w = warp::running_sum(first_of_four(counts, 4)), z = w - counts.w, y = z - counts.z, x = y - counts.y;
+      return u64(min(z, SATURATED) | min(w, SATURATED) << 16) << 32 | (min(x, SATURATED) | min(y, SATURATED) << 16);
     };
     const auto read = [&](const u64* inbox) {
-      uint4 counts = {0, 0, 0, 0}, earlier = counts;
+      const u64* mine = inbox + warp::lane();
+      u32 sums[4] = {0, 0, 0, 0};
 #pragma unroll
-      for (int from = 0; from < CLUSTER; ++from) {
-        if (from == rank()) earlier = counts;
-        const u64 word = inbox[from * 32 + warp::lane()];
-        counts.x += u32(word) & 0xffff, counts.y += u32(word) >> 16;
-        counts.z += u32(word >> 32) & 0xffff, counts.w += u32(word >> 48);
+      for (int group = 0; group < CLUSTER; group += 8) {
+        u32 low = 0, high = 0;
+#pragma unroll
+        for (int from = group; from < min(group + 8, CLUSTER); ++from) low += u32(mine[32 * from]), high += mine[32 * from] >> 32;
+        sums[0] += low & 0xffff, sums[1] += low >> 16, sums[2] += high & 0xffff, sums[3] += high >> 16;
       }
-      const u32 mine = first_of_four(counts, 4), running = warp::running_sum(mine), before = running - mine;
-      const u32 all_earlier = first_of_four(earlier, 4), before_earlier = warp::running_sum(all_earlier) - all_earlier;
-      if (wanted - before - 1 < mine) {
-        const int i = bin_of_four(counts, wanted - before);
-        s.boundary.bin = 4 * warp::lane() + i;
-        s.boundary.above = before + first_of_four(counts, i);
-        s.boundary.members = one_of_four(counts, i);
-        s.boundary.above_earlier = before_earlier + first_of_four(earlier, i);
-        s.boundary.members_earlier = one_of_four(earlier, i);
+      const u32 short_of = (sums[0] < wanted) + (sums[1] < wanted) + (sums[2] < wanted) + (sums[3] < wanted);
+      const u32 bin = min(warp::sum(short_of), BINS - 1u);
+
+      // Now a lane speaks for a block. Sums go in the low half, and the earlier blocks' in the high half.
+      const u16* totals = reinterpret_cast<const u16*>(inbox) + warp::lane() % CLUSTER * BINS;
+      const u32 halves = warp::lane() < rank() ? 0x10001 : warp::lane() < CLUSTER;
+      const u32 before = bin ? totals[bin - 1] : 0, last = totals[BINS - 1];
+      const u32 above = warp::sum(before * halves), members = warp::sum(min(totals[bin] - before, FINALISTS + 1u) * halves);
+      const u32 total = max(warp::largest(last), min(warp::from_lane(sums[3], 31), SATURATED - 1));
+      if (warp::lane() == 0) {
+        s.boundary = {bin, above & 0xffff, members & 0xffff, total, above >> 16, members >> 16};
+        s.nominated = 0;
       }
-      if (warp::lane() == 31) s.boundary.total = running, s.nominated = 0;
     };
     exchange(write, read);
+    if (warp::index() == 0) s.histogram[warp::lane()] = {0, 0, 0, 0};  // a barrier precedes the next tally
     return s.boundary;
   }
 
   KS_INLINE void nominate(Key key, const Boundary& at) {
-    Key* slot = shared().finalists + at.members_earlier + atomicAdd(&shared().nominated, 1u);
+    Key* slot = shared().finalists + at.members_earlier + atomicInc(&shared().nominated, ~0u);
 #pragma unroll
     for (int to = 0; to < CLUSTER; ++to) ptx::send(to, slot, key, &shared().finalist_mail);
   }

@@ -1,0 +1,59 @@
+"""python -m benchmarks [SUITE...] [--json FILE] [--trace FILE]"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks import attention, indexer, topk, topk_inputs
+from benchmarks.timing import Case, microseconds
+
+SUITES = {
+    "topk": lambda _: topk.cases(),
+    "indexer": lambda _: indexer.cases(),
+    "attention": lambda _: attention.cases(),
+    "topk-inputs": topk_inputs.input_cases,
+    "topk-lengths": lambda _: topk_inputs.length_cases(),
+    "topk-hints": topk_inputs.hint_cases,
+}
+
+
+def measure(case: Case) -> dict:
+    case.check()
+    row = {"shape": case.shape, "keysieve": microseconds(case.calls)}
+    if case.floor is not None:
+        row["floor"] = round(case.floor, 1)
+    for name, make_calls in case.others.items():
+        try:
+            row[name] = microseconds(make_calls())
+        except ImportError:
+            continue  # this peer is not installed
+    return row
+
+
+def main(
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, all.")] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
+    trace: Annotated[Path | None, typer.Option(exists=True, help="A layer's tensors, for real score rows.")] = None,
+) -> None:
+    """Check each result, then time it in microseconds beside the floor and any peer that imports."""
+    if unknown := set(suites or ()) - set(SUITES):
+        raise typer.BadParameter(f"no suite is named {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    torch.set_default_device("cuda")
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    rows = []
+    for suite in suites or SUITES:
+        torch.manual_seed(0)
+        for case in SUITES[suite](trace):
+            rows.append({"suite": suite, **measure(case)})
+            print(*(value if isinstance(value, str) else f"{key}={value}" for key, value in rows[-1].items()), sep="  ", flush=True)
+            if json_file is not None:  # after every row, so that an interrupted run keeps what it measured
+                json_file.write_text("[\n" + ",\n".join(f" {json.dumps(row)}" for row in rows) + "\n]\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)

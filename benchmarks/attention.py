@@ -1,0 +1,95 @@
+"""`sparse_attention` over the latent caches."""
+
+from collections.abc import Iterator
+
+import torch
+
+import keysieve as ks
+from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, filled, require, rotation
+from keysieve.cli.outcome import LIMITS, Outcome, check_attention
+
+# rows, heads, k
+DECODE = [(1, 16, 2048), (1, 128, 2048), (8, 16, 2048), (32, 16, 2048), (32, 64, 2048), (128, 16, 2048), (128, 128, 2048)]
+DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
+PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
+WINDOW = 128
+
+
+def cache_of(tokens: int, width: int) -> ks.LatentCache:
+    return filled(ks.LatentCache.empty(tokens // PAGE_SIZE, PAGE_SIZE, width))
+
+
+def picks(rows: int, length: int, k: int, shared: bool = False) -> torch.Tensor:
+    """k distinct slots for each row, in random order, from its own run of `length` or from a shared one."""
+    chosen = torch.topk(torch.rand(rows, length), k).indices
+    return (chosen if shared else chosen + length * torch.arange(rows)[:, None]).int()
+
+
+class Problem:
+    """`copies` holds lists of one or two (cache, slots) pairs."""
+
+    def __init__(self, rows: int, heads: int, copies: list, with_sinks: bool) -> None:
+        self.copies, dim = copies, copies[0][0][0].dim
+        self.q, self.scale = torch.randn(rows, heads, dim, dtype=torch.bfloat16), dim**-0.5
+        self.sinks = torch.randn(heads) if with_sinks else None
+
+    def run(self, sources: list) -> ks.AttentionState:
+        extra = sources[1] if len(sources) > 1 else None
+        return ks.sparse_attention(self.q, *sources[0], scale=self.scale, sinks=self.sinks, extra=extra)
+
+    def check(self) -> None:
+        found = Outcome("")
+        check_attention(found, self.q, self.copies[0], self.scale, self.sinks, self.run(self.copies[0]).out)
+        require(found.errors["attention_error"] <= LIMITS["attention_error"], str(found.errors))
+
+    def flashmla_decode(self) -> Calls:
+        """Its decode takes 64 or 128 heads, so fewer are padded, as the engines pad them."""
+        from vllm.third_party.flashmla import flash_mla_interface as peer
+
+        rows, heads, dim = self.q.shape
+        q, sinks = torch.randn(rows, 1, max(heads, 64), dim, dtype=torch.bfloat16), torch.randn(max(heads, 64))
+        work, _ = peer.get_mla_metadata()
+
+        def run(sources: list) -> None:
+            (cache, slots), *rest = sources
+            options = {"is_fp8_kvcache": True, "indices": slots[:, None], "attn_sink": sinks}
+            for other, other_slots in rest:
+                options |= {"extra_k_cache": other.buffer, "extra_indices_in_kvcache": other_slots[:, None]}
+            peer.flash_mla_with_kvcache(q, cache.buffer, None, None, 512, work, **options)
+
+        return each(run, self.copies)
+
+    def flashmla_prefill(self) -> Calls:
+        from vllm.third_party.flashmla import flash_mla_interface as peer
+
+        ((cache, slots),) = self.copies[0]
+        return [lambda: peer.flash_mla_sparse_fwd(self.q, cache.buffer.view(-1, 1, 576), slots[:, None], self.scale)]
+
+    def case(self, name: str, floor: float, peer) -> Case:
+        return Case(name, each(self.run, self.copies), self.check, floor, {"flashmla": peer})
+
+
+def decode_case(rows: int, heads: int, k: int) -> Case:
+    slots = picks(rows, 8192, k)
+    problem = Problem(rows, heads, [[(cache_of(rows * 8192, 656), slots)] for _ in rotation(rows * k * 656)], True)
+    floor = rows * k * max(656 / BYTES, 2 * heads * (576 + 512) / BF16_FLOP)
+    return problem.case(f"decode fp8 {rows} h={heads} k={k}", floor, problem.flashmla_decode)
+
+
+def v4_case(rows: int, heads: int, k: int) -> Case:
+    window, slots = torch.arange(rows * WINDOW, dtype=torch.int32).view(rows, WINDOW), picks(rows, 4096, k)
+    keys = rows * (WINDOW + k)
+    copies = [[(cache_of(rows * WINDOW, 584), window), (cache_of(rows * 4096, 584), slots)] for _ in rotation(keys * 584)]
+    problem, floor = Problem(rows, heads, copies, True), keys * max(584 / BYTES, 2 * heads * (512 + 512) / BF16_FLOP)
+    return problem.case(f"decode v4 {rows} h={heads} k={WINDOW}+{k}", floor, problem.flashmla_decode)
+
+
+def prefill_case(rows: int, heads: int, k: int) -> Case:
+    problem = Problem(rows, heads, [[(cache_of(32768, 576), picks(rows, 32768, k, shared=True))]], False)
+    floor = 2 * rows * heads * k * (576 + 512) / BF16_FLOP
+    return problem.case(f"prefill bf16 {rows} h={heads} k={k}", floor, problem.flashmla_prefill)
+
+
+def cases() -> Iterator[Case]:
+    for make, shapes in ((decode_case, DECODE), (v4_case, DECODE_V4), (prefill_case, PREFILL)):
+        yield from (make(*shape) for shape in shapes)

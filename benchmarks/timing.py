@@ -1,0 +1,71 @@
+"""A benchmark case, and how it is timed."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+Calls = Sequence[Callable[[], object]]
+
+# Ceilings measured on an H100 SXM, per microsecond: a device copy, and large bf16 and FP8 matrix products.
+BYTES, BF16_FLOP, FP8_FLOP = 3.0e6, 0.8e9, 1.39e9
+PAGE_SIZE = 64
+
+
+@dataclass
+class Case:
+    """`check` raises if our result is wrong. Each of `others` makes its calls, or raises ImportError."""
+
+    shape: str
+    calls: Calls
+    check: Callable[[], None]
+    floor: float | None = None
+    others: dict[str, Callable[[], Calls]] = field(default_factory=dict)
+
+
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise AssertionError(f"wrong result: {what}")
+
+
+def _elapsed_us(call: Callable[[], object]) -> float:
+    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    before.record()
+    call()
+    after.record()
+    after.synchronize()
+    return 1000 * before.elapsed_time(after)
+
+
+def microseconds(calls: Calls) -> float:
+    """The time of one call: the median of 7 replays, after 2 warm ones, of a graph that cycles through `calls`."""
+    for call in calls:
+        call()
+    repeats = max(len(calls), 20 if _elapsed_us(calls[0]) <= 1000 else 2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for turn in range(repeats):
+            calls[turn % len(calls)]()
+    replays = [_elapsed_us(graph.replay) for _ in range(9)]
+    return round(statistics.median(replays[2:]) / repeats, 1)
+
+
+def rotation(bytes_read: int) -> range:
+    """Enough copies of a cache that 200 MB are read before one comes round again, so L2 does not hold it."""
+    return range(min(48, int(200e6 // bytes_read) + 1))
+
+
+def shuffled_table(requests: int, length: int) -> torch.Tensor:
+    return torch.randperm(requests * -(-length // PAGE_SIZE), dtype=torch.int32).view(requests, -1)
+
+
+def filled(cache):
+    """The cache, with unit-normal keys in every slot."""
+    for slots in torch.arange(len(cache.buffer) * cache.page_size).split(1 << 20):
+        cache.write(slots, torch.randn(len(slots), cache.dim, dtype=torch.bfloat16))
+    return cache
+
+
+def each(function: Callable, items: Sequence) -> Calls:
+    return [lambda item=item: function(item) for item in items]

@@ -1,0 +1,3 @@
+from keysieve.cli.main import app
+
+app(prog_name="keysieve")

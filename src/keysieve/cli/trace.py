@@ -1,0 +1,76 @@
+"""One layer on a user's own tensors, set against dense attention."""
+
+import math
+
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+import keysieve as ks
+from keysieve.caches.index import PACKED_DIM
+from keysieve.cli.describe import kernel_names
+from keysieve.cli.outcome import Outcome, check_attention, check_selection, relative_error, timed
+from keysieve.cli.trace_file import Trace
+from keysieve.runtime.sizes import ceil_div
+
+PAGE_SIZE = 64
+_DENSE_LOGITS_AT_ONCE = 1 << 24
+
+
+def _dense(trace: Trace, positions: Tensor, progress: Progress) -> tuple[Tensor, float]:
+    """Dense causal attention in fp32, and the mean share of its weight that falls on `positions`."""
+    (rows, heads, _), (tokens, kv_heads, _) = trace.q.shape, trace.k.shape
+    keys, values, outs, kept = trace.k.float(), trace.v.float(), [], 0.0
+    step = max(1, _DENSE_LOGITS_AT_ONCE // (heads * tokens))
+    for first in progress.track(range(0, rows, step), description="Dense attention"):
+        q = trace.q[first : first + step].float().unflatten(1, (kv_heads, -1))
+        future = torch.arange(tokens) > (tokens - rows + first + torch.arange(len(q)))[:, None, None, None]
+        weights = (trace.scale * torch.einsum("rghd,tgd->rght", q, keys)).masked_fill(future, -math.inf).softmax(-1)
+        outs.append(torch.einsum("rght,tgd->rghd", weights, values).flatten(1, 2))
+        chosen = positions[first : first + step, None].long().expand(-1, heads, -1)
+        kept += float((weights.flatten(1, 2).gather(2, chosen.clamp(min=0)) * (chosen >= 0)).sum())
+    return torch.cat(outs), kept / (rows * heads)
+
+
+def index_of(trace: Trace) -> tuple[Tensor, ks.IndexCache, ks.Batch]:
+    """The indexer's queries, its filled cache and the batch. Keys of 128 dims go in the engines' FP8 cache."""
+    (tokens, dim), device = trace.index_k.shape, trace.index_k.device
+    pages = ceil_div(tokens, PAGE_SIZE)
+    cache = ks.IndexCache.empty(pages, PAGE_SIZE, dim, dtype=torch.uint8 if dim == PACKED_DIM else torch.bfloat16, device=device)
+    cache.write(torch.arange(tokens, device=device), trace.index_k)
+    table = torch.arange(pages, dtype=torch.int32, device=device)[None]
+    return trace.index_q.bfloat16(), cache, ks.Batch(table, table.new_tensor([tokens]))
+
+
+def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
+    (rows, heads, _), (tokens, kv_heads, value_dim), device = trace.q.shape, trace.v.shape, trace.q.device
+    outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}")
+    index_q, index, batch = index_of(trace)
+    outcome.kernels = kernel_names(
+        device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE), index_shape=(index_q.shape[1], index.dim),
+        k=k, attention_shape=(heads, kv_heads, value_dim),
+    )  # fmt: skip
+    dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
+    q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])
+
+    with device:
+        task = progress.add_task("Sparse attention", total=3)
+        (positions, slots, _), outcome.microseconds["score and select"] = timed(
+            lambda: ks.select_tokens(index_q, trace.index_weights, index, batch, k), device
+        )
+        assert positions is not None
+        assert slots is not None
+        progress.advance(task)
+        state, outcome.microseconds["attend and reduce"] = timed(
+            lambda: ks.sparse_attention(q, cache, slots, scale=trace.scale), device
+        )
+        progress.advance(task)
+        check_selection(outcome, index_q, trace.index_weights, index, batch, positions)
+        check_attention(outcome, q, [(cache, slots)], trace.scale, None, state.out)
+        progress.advance(task)
+        dense, mass = _dense(trace, positions, progress)
+
+    error = relative_error(state.out, dense if trace.dense_out is None else trace.dense_out)
+    outcome.figures = {"mass_kept": mass, "dense_error": error}
+    outcome.tensors = {"positions": positions, "out": state.out, "lse": state.lse}
+    return outcome
