@@ -72,8 +72,8 @@ def from_trace(path: Path, rows: int, width: int) -> torch.Tensor:
     Wider rows repeat those scores with noise of a tenth of their spread, the same for every row.
     """
     trace = load_trace(path, torch.device("cuda"))
-    q, cache, batch = index_of(trace)
+    q, weights, cache, batch = index_of(trace)
     seen = len(trace.index_k) - len(q) + 1
-    scores = ks.index_scores(q, trace.index_weights, cache, batch)[torch.arange(rows) % len(q), :seen]
+    scores = ks.index_scores(q, weights, cache, batch)[torch.arange(rows) % len(q), :seen]
     noise = torch.randn(width) * (torch.arange(width) >= seen)
     return scores[:, torch.arange(width) % seen] + 0.1 * scores.std(1, keepdim=True) * noise

@@ -32,20 +32,24 @@ def _dense(trace: Trace, positions: Tensor, progress: Progress) -> tuple[Tensor,
     return torch.cat(outs), kept / (rows * heads)
 
 
-def index_of(trace: Trace) -> tuple[Tensor, ks.IndexCache, ks.Batch]:
-    """The indexer's queries, its filled cache and the batch. Keys of 128 dims go in the engines' FP8 cache."""
+def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
+    """The arguments of `index_scores`. A dim of 128 is quantised as vLLM serves it; any other runs in bf16."""
     (tokens, dim), device = trace.index_k.shape, trace.index_k.device
     pages = ceil_div(tokens, PAGE_SIZE)
     cache = ks.IndexCache.empty(pages, PAGE_SIZE, dim, dtype=torch.uint8 if dim == PACKED_DIM else torch.bfloat16, device=device)
-    cache.write(torch.arange(tokens, device=device), trace.index_k)
+    cache.write(torch.arange(tokens, device=device), trace.index_k, power_of_two_scales=True)
     table = torch.arange(pages, dtype=torch.int32, device=device)[None]
-    return trace.index_q.bfloat16(), cache, ks.Batch(table, table.new_tensor([tokens]))
+    if dim == PACKED_DIM:
+        q, weights = ks.quantize_index_queries(trace.index_q, trace.index_weights, power_of_two_scales=True)
+    else:
+        q, weights = trace.index_q.bfloat16(), trace.index_weights
+    return q, weights, cache, ks.Batch(table, table.new_tensor([tokens]))
 
 
 def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
     (rows, heads, _), (tokens, kv_heads, value_dim), device = trace.q.shape, trace.v.shape, trace.q.device
     outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}")
-    index_q, index, batch = index_of(trace)
+    index_q, weights, index, batch = index_of(trace)
     outcome.kernels = kernel_names(
         device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE), index_shape=(index_q.shape[1], index.dim),
         k=k, attention_shape=(heads, kv_heads, value_dim),
@@ -56,7 +60,7 @@ def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
     with device:
         task = progress.add_task("Sparse attention", total=3)
         (positions, slots, _), outcome.microseconds["score and select"] = timed(
-            lambda: ks.select_tokens(index_q, trace.index_weights, index, batch, k), device
+            lambda: ks.select_tokens(index_q, weights, index, batch, k), device
         )
         assert positions is not None
         assert slots is not None
@@ -65,7 +69,7 @@ def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
             lambda: ks.sparse_attention(q, cache, slots, scale=trace.scale), device
         )
         progress.advance(task)
-        check_selection(outcome, index_q, trace.index_weights, index, batch, positions)
+        check_selection(outcome, index_q, weights, index, batch, positions)
         check_attention(outcome, q, [(cache, slots)], trace.scale, None, state.out)
         progress.advance(task)
         dense, mass = _dense(trace, positions, progress)

@@ -1,0 +1,123 @@
+"""Every kernel compiles for every supported GPU, which needs none of them."""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from keysieve.runtime import compiler
+from keysieve.runtime.device import Gpu
+from keysieve.selection.launch import topk_kernel
+from keysieve.selection.plan import TopkPlan, plan_topk
+
+ROOT = Path(__file__).parents[2]
+OTHER_GPUS = [(8, 0), (8, 9), (10, 0), (12, 0)]
+PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
+ENGINE_OUTPUTS = (True, True, False)
+
+
+def plans_on(gpu):
+    rows = (1, 8, 16, 32, 64, 128, 256, 1024, 8192)
+    shapes = itertools.product(rows, (1 << n for n in range(9, 23)), (16, 512, 1024, 2048, 4096), (False, True))
+    return sorted({plan_topk(gpu, *shape) for shape in shapes}, key=repr)
+
+
+def spilled_bytes(plan, arch, dtype=torch.float32, outputs=ENGINE_OUTPUTS, wide_table=False, plain_rows=True):
+    _, log = compiler.build(topk_kernel(plan, dtype, outputs, wide_table, plain_rows).program, arch)
+    assert "warning" not in log
+    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+
+
+@pytest.mark.parametrize("plan", plans_on(Gpu((9, 0), 132)), ids=repr)
+def test_each_tuned_topk_plan_compiles_without_spills(plan):
+    assert spilled_bytes(plan, "sm_90a") == 0
+
+
+@pytest.mark.parametrize("capability", OTHER_GPUS)
+def test_each_portable_topk_plan_compiles(capability):
+    gpu = Gpu(capability, 108)
+    for plan in plans_on(gpu):
+        assert spilled_bytes(plan, gpu.arch) <= 256
+
+
+@pytest.mark.parametrize("outputs", [wanted for wanted in itertools.product((False, True), repeat=3) if any(wanted)])
+def test_each_dtype_and_set_of_outputs_compiles(outputs):
+    for dtype, wide in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True)):
+        plan = plan_topk(Gpu((9, 0), 132), 128, 65536, 2048)
+        assert spilled_bytes(plan, "sm_90a", dtype, outputs, wide, not wide) == 0
+
+
+def python(*arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **variables}
+    return subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def output_of(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return output
+
+
+@pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
+def test_the_triton_kernels_compile_and_fit(capability):
+    output = output_of(python("-m", "tests.runtime.compile_triton", "{}{}".format(*capability)))
+    compiled = [json.loads(line) for line in output.splitlines()]
+    assert len({kernel["name"] for kernel in compiled}) == 6
+    for kernel in compiled:
+        assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
+        assert kernel["mma"] == (kernel["name"] in ("score_kernel", "attention_kernel")), kernel
+        assert capability != (9, 0) or kernel["stack"] == 0, kernel
+
+
+SMALL = topk_kernel(TopkPlan(32), torch.float32, ENGINE_OUTPUTS, False, True).program
+PRINT_CUBIN = f"""
+from pathlib import PosixPath
+from keysieve.runtime.compiler import Program, cubin_of
+print(cubin_of({SMALL!r}, "sm_90a").hex())
+"""
+
+
+def test_eight_processes_share_one_empty_cache(tmp_path):
+    racers = [python("-c", PRINT_CUBIN, KEYSIEVE_CACHE_DIR=str(tmp_path / "new")) for _ in range(8)]
+    assert {output_of(racer).strip() for racer in racers} == {compiler.build(SMALL, "sm_90a")[0].hex()}
+    assert len(list((tmp_path / "new").iterdir())) == 1
+
+
+def test_an_entry_is_reused_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEYSIEVE_CACHE_DIR", str(tmp_path))
+    cubin = compiler.cubin_of(SMALL, "sm_90a")
+    (entry,) = tmp_path.iterdir()
+    whole = entry.read_bytes()
+    for damaged in (whole[:-100], b"", whole[:500] + b"x" + whole[501:]):
+        entry.write_bytes(damaged)
+        assert compiler.cubin_of(SMALL, "sm_90a") == cubin
+        assert entry.read_bytes() == whole
+    assert compiler.cubin_of(SMALL, "sm_80") != cubin
+    monkeypatch.setattr(compiler, "build", lambda *_: pytest.fail("compiled again"))
+    assert compiler.cubin_of(SMALL, "sm_90a") == cubin
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
+    (tmp_path / "read-only").mkdir(mode=0o555)
+    (tmp_path / "file").touch()  # stops root too
+    for folder in ("read-only", "file/cache"):
+        monkeypatch.setenv("KEYSIEVE_CACHE_DIR", str(tmp_path / folder))
+        assert compiler.cubin_of(SMALL, "sm_90a").startswith(b"\x7fELF")
+
+
+def test_a_compile_error_carries_the_log(tmp_path):
+    (tmp_path / "broken.cu").write_text("__global__ void kernel() { undeclared(); }")
+    with pytest.raises(RuntimeError, match=r"(?s)broken\.cu.*undeclared"):
+        compiler.build(compiler.Program(tmp_path / "broken.cu", "kernel", ()), "sm_90a")
+
+
+def test_importing_keysieve_needs_none_of_the_commands_libraries():
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['typer', 'rich', 'matplotlib', 'safetensors']))"
+    assert output_of(python("-c", f"{blocked}; import keysieve; print(keysieve.topk.__name__)")) == "topk\n"

@@ -1,0 +1,92 @@
+"""Living inside PyTorch: torch.compile, graphs, streams, threads and autograd."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import keysieve as ks
+from tests.helpers import captured, filled, ints, same_bits, shuffled_table
+
+
+class Layer:
+    """Every operation, in one function."""
+
+    def __init__(self):
+        self.index, self.latents = filled(ks.IndexCache.empty(4, 64)), filled(ks.LatentCache.empty(4, 64, 584))
+        self.kv, self.hints = filled(ks.KVCache.empty(4, 64, 2, 64)), ks.HintBuffer(4, 32)
+        self.table = shuffled_table(2, 2)
+
+    def inputs(self, requests):
+        shapes = [(32, 128), (32,), (8, 512), (512,)]
+        return [torch.randn(requests, *shape).bfloat16() for shape in shapes] + [ints(100, 17)[:requests]]
+
+    def __call__(self, index_q, weights, q, keys, lengths):
+        batch = ks.Batch(self.table[: lengths.shape[0]], lengths)
+        new = batch.page_table[:, 0] * 64
+        self.index.write(new, keys[:, :128])
+        self.latents.write(new, keys)
+        self.kv.write(new, keys[:, :128].view(-1, 2, 64), keys[:, 128:256].view(-1, 2, 64))
+        scores = ks.index_scores(*ks.quantize_index_queries(index_q, weights), self.index, batch)
+        best = ks.topk(scores, 32, lengths=lengths, return_scores=True)
+        chosen = ks.select_tokens(index_q, weights, self.index, batch, 32, hint=self.hints)
+        one = ks.sparse_attention(q, self.latents, chosen.slots, scale=0.04, extra=(self.latents, new[:, None]))
+        two = ks.sparse_attention(q[..., :64], self.kv, chosen.slots, scale=0.1, sinks=weights[0, :8])
+        merged = ks.merge_states(torch.stack([one.out[..., :64], two.out]), torch.stack([one.lse, two.lse]))
+        return [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_whole_layer_compiles_as_one_graph(real_device, dynamic):
+    torch.compiler.reset()
+    eager, traced = Layer(), Layer()
+    traced.table = eager.table
+    for name in ("index", "latents"):
+        getattr(traced, name).buffer.copy_(getattr(eager, name).buffer)
+    traced.kv.k.copy_(eager.kv.k), traced.kv.v.copy_(eager.kv.v)
+    compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic)
+    for requests in (2, 2, 1):
+        inputs = eager.inputs(requests)
+        for got, wanted in zip(compiled(*inputs), eager(*inputs), strict=True):
+            assert same_bits(got, wanted)
+    assert same_bits(traced.latents.buffer, eager.latents.buffer)
+    assert same_bits(traced.hints.positions, eager.hints.positions)
+
+
+def test_a_whole_layer_replays_from_a_graph(gpu):
+    layer = Layer()
+    inputs = layer.inputs(2)
+    graph, results = captured(lambda: layer(*inputs))
+    for buffer, fresh in zip(inputs, [*layer.inputs(2)[:-1], ints(3, 128)], strict=True):
+        buffer.copy_(fresh)
+    graph.replay()
+    assert all(same_bits(got, wanted) for got, wanted in zip(results, layer(*inputs), strict=True))
+
+
+def test_launches_follow_the_current_stream_in_any_thread(gpu):
+    def select(seed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            scores = torch.zeros(4, 50_000, device="cuda")
+            torch.cuda._sleep(20_000_000)
+            scores[:, 1000 + seed] = 1.0
+            return ks.topk(scores, 1).positions.flatten().tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(select, range(8))) == [[1000 + seed] * 4 for seed in range(8)]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_launches_go_to_the_tensors_own_device():
+    with torch.device("cuda:1"):
+        layer = Layer()
+        inputs = layer.inputs(2)
+        got = layer(*inputs)
+        with torch.cuda.device(1):
+            assert all(same_bits(a, b) for a, b in zip(got, layer(*inputs), strict=True))
+
+
+def test_inputs_that_require_gradients_are_read_as_data(real_device):
+    layer = Layer()
+    inputs = [value.requires_grad_(value.is_floating_point()) for value in layer.inputs(2)]
+    assert not any(result.requires_grad for result in layer(*inputs))

@@ -1,0 +1,83 @@
+"""The launch plans, as pure functions."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keysieve.attention.plan import PARTIALS_BYTES, plan_attention
+from keysieve.indexer.plan import plan_scores, rows_per_pass, scratch_width
+from keysieve.runtime.device import Gpu
+from keysieve.selection.launch import page_divider
+from keysieve.selection.plan import plan_topk
+
+H100 = Gpu((9, 0), 132)
+GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), Gpu((12, 0), 170)])
+ROWS = st.one_of(st.integers(1, 300), st.integers(1, 100_000))
+WIDTHS = st.one_of(st.integers(0, 20_000), st.integers(0, 1 << 22))
+
+
+@settings(max_examples=1000)
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 4096), st.booleans())
+def test_a_topk_plan_covers_its_shape_and_fits_its_gpu(gpu, rows, width, k, hinted):
+    plan = plan_topk(gpu, rows, width, k, hinted)
+    assert width <= plan.tile or 1.5 * k <= plan.survivors <= 32 * plan.threads
+    assert plan.blocks(rows) >= rows
+    assert plan.blocks(rows) % plan.cluster == 0
+    assert hinted or not plan.hinted
+    assert plan.shared_bytes(k) <= (227 if gpu.tuned else 99) << 10
+    assert gpu.tuned or (plan.cluster == 1 and not plan.dependent)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "k", "strategy"),
+    [
+        (8192, 2048, 512, "resident, 128 threads a row"),
+        (4096, 131072, 2048, "streamed, 512 threads a row"),
+        (1, 131072, 2048, "streamed, clusters of 16"),
+        (128, 1 << 20, 2048, "streamed, pooled clusters of 8"),
+    ],
+)
+def test_each_regime_gets_its_strategy(rows, width, k, strategy):
+    assert plan_topk(H100, rows, width, k).describe() == strategy
+
+
+@given(st.one_of(st.integers(1, 300), st.integers(1, 2**31 - 1)), st.integers(0, 2**22 - 1))
+def test_the_page_divider_is_exact(page_size, position):
+    multiplier, shift = page_divider(page_size)
+    assert multiplier < 2**31
+    for at in (position, max(position // page_size * page_size - 1, 0), 2**22 - 1):
+        assert (at << 10) * multiplier >> (32 + shift) == at // page_size
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 200))
+def test_the_order_of_the_head_sum_depends_on_the_heads_alone(gpu, rows, capacity, heads):
+    plan, alone = plan_scores(gpu, rows, rows, capacity, heads, 128), plan_scores(gpu, 1, 1, 64, heads, 128)
+    assert plan.head_block == alone.head_block
+    assert 1 <= plan.splits <= 65535
+
+
+def test_a_short_turn_over_a_long_prefix_fills_the_gpu():
+    plan = plan_scores(H100, 305, 305, 80832, 64, 128)
+    assert 305 // plan.rows * plan.splits >= 4 * H100.multiprocessors
+
+
+@given(ROWS, WIDTHS, st.integers(17 << 20, 1 << 30))
+def test_scratch_stays_within_its_limit(rows, capacity, limit):
+    step = rows_per_pass(rows, capacity, 8448, limit)
+    assert step >= 1
+    assert step * (4 * scratch_width(capacity) + 8448 + 8) <= limit
+
+
+@given(GPUS, ROWS, st.integers(1, 128), st.lists(st.integers(0, 5000), min_size=1, max_size=2), st.none() | st.integers(1, 99))
+def test_attention_splits_cover_the_keys_in_bounded_memory(gpu, rows, heads, widths, wanted):
+    plan = plan_attention(gpu, rows, heads, 1, 512, tuple(widths), wanted)
+    tiles = sum(-(-width // plan.keys) for width in widths)
+    assert (plan.splits - 1) * plan.steps < max(tiles, 1) <= plan.splits * plan.steps
+    assert plan.splits <= (wanted or plan.splits)
+    assert plan.splits == 1 or plan.rows_per_pass * plan.splits * heads * 513 * 4 <= PARTIALS_BYTES
+
+
+@given(ROWS)
+def test_a_batch_invariant_plan_ignores_the_rows(rows):
+    many, one = (plan_attention(H100, count, 16, 1, 512, (2048,), None, True) for count in (rows, 1))
+    assert (many.head_block, many.keys, many.steps, many.warps) == (one.head_block, one.keys, one.steps, one.warps)
