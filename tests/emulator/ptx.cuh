@@ -267,7 +267,6 @@ template <class T>
 T* pinned(T* pointer) { return pointer; }
 
 inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
-inline void prefetch(const void*) {}
 inline void wait_for_earlier_kernels() {}
 inline void release_later_kernels() {}
 inline void publish_mailboxes() {}

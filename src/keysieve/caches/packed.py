@@ -60,7 +60,7 @@ def _regions(buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     layout, page_size, pages = LAYOUTS[buffer.shape[3]], buffer.shape[1], buffer.flatten(1)
 
     def plane(start: int, stride: int) -> Tensor:
-        return pages[:, start * page_size : (start + stride) * page_size].unflatten(1, (page_size, stride))
+        return pages[:, start * page_size : (start + stride) * page_size].view(-1, page_size, stride)
 
     records = plane(0, layout.record)
     scale_bytes = layout.quantized // layout.group * (1 if layout.exponent_scales else 4)
@@ -73,7 +73,7 @@ def read(buffer: Tensor, slots: Tensor) -> Tensor:
     codes, scales, tail = (gather(region, slots) for region in _regions(buffer))
     if layout.exponent_scales:
         scales = (scales.int() << 23).clamp(min=1 << 22)  # 2 ** -127 is subnormal
-    groups = codes.view(checks.FP8).float().unflatten(-1, (layout.quantized // layout.group, layout.group))
+    groups = codes.view(checks.FP8).float().view(*slots.shape, layout.quantized // layout.group, layout.group)
     values = (groups * scales.view(torch.float32)[..., None]).flatten(-2)
     return torch.cat([values, tail.view(torch.bfloat16).float()], -1) if layout.tail else values
 

@@ -3,6 +3,9 @@
 #pragma once
 #include "refine.cuh"
 
+// The survivors that a guess may plan for. In a cluster they seldom all fall to one block.
+constexpr int ROOM = CLUSTER > 1 && !POOLED ? 2 * LIST : LIST;
+
 // The row is cut into equal strata, and one vector is drawn from each. Its place in the stratum is a
 // fixed hash, so that periodic rows do not fool it and every block of a cluster draws the same sample.
 struct Sample {
@@ -10,8 +13,8 @@ struct Sample {
   int per_thread_log2 = 0;
 
   KS_INLINE Sample(const Row& row_, int k) : row(row_) {
-    // Sample densely enough that the guess's error fits in the list's room beyond k.
-    const int sparsest = (LIST - k) / 48 * 4 * THREADS;
+    // Sample densely enough that the guess's error fits in the room beyond k.
+    const int sparsest = (ROOM - k) / 48 * 4 * THREADS;
     if (SAMPLE_VECTORS > 1 && row.length > sparsest) per_thread_log2 = 1;
     if (SAMPLE_VECTORS > 2 && row.length > 2 * sparsest) per_thread_log2 = 2;
   }
@@ -37,12 +40,12 @@ struct Sample {
   }
 
   // The sample's rank to gate at: four standard deviations past the winners that it should hold,
-  // or half way to the list's end if that is nearer.
+  // or half way to the room's end if that is nearer.
   KS_INLINE float expected_winners(int k) const { return __fdividef(float(k) * size(), row.length); }
 
   KS_INLINE int gate_rank(int k) const {
     const float mean = expected_winners(k);
-    return int(fminf(mean + 4.0f * mean * rsqrtf(mean) + 3.0f, __fdividef(mean * 0.48f * (k + LIST), k) + 1.0f));
+    return int(fminf(mean + 4.0f * mean * rsqrtf(mean) + 3.0f, __fdividef(mean * 0.48f * (k + ROOM), k) + 1.0f));
   }
 };
 
@@ -144,7 +147,7 @@ KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, 
 
 // The exact cut of rank `rank` in a source, through bins that span `extent`.
 template <class Team, class Source>
-KS_INLINE Guess guess_exactly(Team& team, const Source& source, Extent extent, int rank, int begin) {
+KS_INLINE Guess guess_exactly(Team& team, const Source& source, Extent extent, int rank) {
   const Bins<Team::BINS> bins(extent.low, extent.high);
-  return {refine(team, source, bins, survey(team, source, bins, rank), rank, begin).cut, extent.high};
+  return {refine(team, source, bins, survey(team, source, bins, rank), rank).cut, extent.high};
 }

@@ -12,7 +12,7 @@ constexpr int WORTH_SHARING = 65536;
 template <bool MAY_STREAM>
 KS_INLINE void select_alone(const Params& p, Block& block, const Row& row) {
   if (row.length <= p.k) {
-    write_whole_row(p, row);
+    Outputs(p, row).write_whole_row();
   } else if (!MAY_STREAM || row.length <= TILE) {
     select_resident(p, block, row);
   } else if constexpr (MAY_STREAM) {
@@ -34,8 +34,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM) keysieve
   shared().histogram[threadIdx.x] = {0, 0, 0, 0};  // a barrier precedes every strategy's first tally
   if constexpr (CLUSTER > 1) Cluster::open_mailboxes();
   if constexpr (DEPENDENT_LAUNCH) {
+    // The parameters' first reads miss the constant cache. Take that wait while the earlier kernel still runs.
+    const u32* words = reinterpret_cast<const u32*>(&p);
+    u32 sum = 0;
+#pragma unroll
+    for (int i = 0; i < sizeof(Params) / sizeof(u32); i += 14) sum += words[i];
+    if (threadIdx.x == 0) shared().unused[0] = sum;
     ptx::wait_for_earlier_kernels();
-    ptx::release_later_kernels();
+    if constexpr (CLUSTER > 1) ptx::release_later_kernels();
   }
 
   Block block;

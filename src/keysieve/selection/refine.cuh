@@ -3,20 +3,27 @@
 #pragma once
 #include "team.cuh"
 
+// The last entry selected, and what the earlier blocks of a cluster hold.
+struct Verdict {
+  Cut cut;
+  int winners_earlier;    // selected without being finalists
+  int finalists_earlier;  // at the start of the finalists' list; the cut says which are selected
+};
+
 template <class Team, class Source>
 KS_INLINE Boundary survey(Team& team, const Source& source, const Bins<Team::BINS>& bins, int rank) {
   source.each([&](float score, int) { tally(bins.of(score)); });
   return team.locate(rank);
 }
 
-// Finds the entry of rank `rank` in `source`, given its survey `at`. `begin` is this block's first position.
+// Finds the entry of rank `rank` in `source`, given its survey `at`.
 // `each_in_bin(visit)` visits the boundary bin's entries, by whatever way is fastest for the source.
 //
 // A bin too crowded to rank directly is narrowed by a radix select on the keys, which takes its digits
 // from the range that the bin's members really span. Keys are unique, so this ends on any input, ties
 // included.
 template <class Team, class Source, class EachInBin>
-KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank, int begin,
+KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank,
                          EachInBin each_in_bin) {
   const u32 first_bin = at.bin;
   int earlier = at.above_earlier;
@@ -47,14 +54,12 @@ KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS
     } while (at.members > FINALISTS);
     each_member([&](Key key) { team.nominate(key, at); });
   }
-  Verdict verdict = team.decide(at.members, rank, begin);
-  verdict.earlier += earlier;
-  return verdict;
+  return {team.decide(at.members, rank), earlier, int(at.members_earlier)};
 }
 
 template <class Team, class Source>
-KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank, int begin) {
-  return refine(team, source, bins, at, rank, begin, [&](auto visit) {
+KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank) {
+  return refine(team, source, bins, at, rank, [&](auto visit) {
     source.each([&](float score, int position) {
       if (bins.of(score) == at.bin) visit(score, position);
     });

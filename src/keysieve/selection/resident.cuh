@@ -1,12 +1,11 @@
 // Rows of at most one tile: one block reads the row into its registers and selects there.
 #pragma once
+#include "outputs.cuh"
 #include "refine.cuh"
 
 KS_INLINE void select_resident(const Params& p, Block& block, const Row& row) {
   const int k = p.k;
   const Tile tile(row, 0, row.length);
-  const Segment whole{row, 0, row.length};
-  whole.prefetch_pages(p);
 
   Extent extent;  // of a quarter of the scores: the end bins take the rest
 #pragma unroll
@@ -25,12 +24,12 @@ KS_INLINE void select_resident(const Params& p, Block& block, const Row& row) {
   const auto before_bin = [&](u32 bin) { return mask_of_signs([&](int j, int i) { return bins.of(tile.score(j, i)) - bin; }); };
   u32 winning = 0, undecided = 0;
   if (live) winning = before_bin(at.bin), undecided = before_bin(at.bin + 1) ^ winning;
-  const auto each_in_bin = [&](auto visit) { tile.each_of(undecided, [&](float score, int position, u32) { visit(score, position); }); };
-  const Cut cut = refine(block, whole, bins, at, k, 0, each_in_bin).cut;
-  tile.each_of(undecided, [&](float score, int position, u32 bit) { winning |= cut.passes(without_nan(score), position) ? bit : 0; });
+  const auto each_in_bin = [&](auto visit) { tile.each_of(undecided, [&](float score, int position, int) { visit(score, position); }); };
+  const Cut cut = refine(block, Segment{row, 0, row.length}, bins, at, k, each_in_bin).cut;
+  tile.each_of(undecided, [&](float score, int position, int bit) { winning |= u32(cut.passes(without_nan(score), position)) << bit; });
 
   int* winners = shared().winners();
-  block.compact(winning, winners, k, [&](u32 wanted, u32& address, int j, int i) { ptx::push_if(wanted, address, tile.position(j, i)); });
+  block.place(winning).fill(winners, [&](u32 wanted, u32& address, int j, int i) { ptx::push_if(wanted, address, tile.position(j, i)); });
   __syncthreads();
-  write_selection(p, row, 0, k, [&](int i) { return winners[i]; });
+  Outputs(p, row).write_all(k, [&](int i) { return winners[i]; });
 }

@@ -1,4 +1,4 @@
-// One row in global memory: reading its scores and writing its selection.
+// One row of scores in global memory, and the ways to read it.
 #pragma once
 #include "order.cuh"
 
@@ -50,7 +50,7 @@ struct Row {
 
   // The four scores from `position`, a multiple of 4. All must be live.
   KS_INLINE Vector vector(int position) const {
-    return aligned() ? ptx::load_once(reinterpret_cast<const Vector*>(scores + position)) : load_some(scores + position, 4);
+    return aligned() ? *reinterpret_cast<const Vector*>(scores + position) : load_some(scores + position, 4);
   }
 
   template <class Visit>
@@ -75,8 +75,6 @@ struct Segment {
       row.each_in_vector(position, end, visit);
     }
   }
-
-  KS_INLINE void prefetch_pages(const Params& p) const;
 };
 
 // A mask over a thread's 16 scores has bit 8 j + i for score i of vector j: a byte for each vector.
@@ -120,63 +118,8 @@ struct Tile {
       float of_vector[4];  // by selects, since registers cannot be indexed
 #pragma unroll
       for (int j = 0; j < 4; ++j) of_vector[j] = pick(bit, score(j, 0), score(j, 1), score(j, 2), score(j, 3));
-      visit(pick(bit >> 3, of_vector[0], of_vector[1], of_vector[2], of_vector[3]), position(bit >> 3, bit & 3), 1u << bit);
+      visit(pick(bit >> 3, of_vector[0], of_vector[1], of_vector[2], of_vector[3]), position(bit >> 3, bit & 3), bit);
       mask ^= 1u << bit;
     }
   }
 };
-
-KS_INLINE u32 page_of(const Params& p, int position) {
-  return __umulhi(u32(position) << 10, u32(p.page_multiplier)) >> int(p.page_shift);
-}
-
-// Brings the segment's part of the page table near, if one request from each thread covers it.
-KS_INLINE void Segment::prefetch_pages(const Params& p) const {
-  if (!WRITE_SLOTS || begin >= end) return;
-  const u32 page = page_of(p, begin) + threadIdx.x * u32(32 / sizeof(PageId));
-  if (page <= page_of(p, end - 1)) ptx::prefetch(p.table.line(row.request) + page);
-}
-
-// Writes entries [offset, offset + count) of the row's outputs; `position_at(i)` gives the i-th of them.
-template <class Source>
-KS_INLINE void write_selection(const Params& p, const Row& row, int offset, int count, Source position_at) {
-  constexpr int AT_ONCE = 4;  // all of a round's loads go out before its first store
-  const PageId* table = WRITE_SLOTS ? ptx::pinned(p.table.line(row.request)) : nullptr;
-  int* to_positions = p.positions.line(row.index) + offset;
-  int* to_slots = p.slots.line(row.index) + offset;
-  Bits* to_scores = p.selected_scores.line(row.index) + offset;
-#pragma unroll 1
-  for (int base = threadIdx.x; base < count; base += AT_ONCE * THREADS) {
-    int positions[AT_ONCE], slots[AT_ONCE];
-    Bits scores[AT_ONCE];
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; ++n) {
-      positions[n] = position_at(min(base + n * THREADS, count - 1));
-      if constexpr (WRITE_SCORES) scores[n] = row.scores[positions[n]];
-      if constexpr (WRITE_SLOTS) {
-        const u32 page = page_of(p, positions[n]);
-        const PageId id = table[page];
-        const bool has_slots = sizeof(PageId) == 4 ? u32(id) <= u32(p.last_page) : u64(id) <= u64(p.last_page);
-        slots[n] = has_slots ? int((u32(id) - page) * p.page_size + positions[n]) : -1;
-      }
-    }
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; ++n) {
-      const bool inside = n == 0 || base + n * THREADS < count;
-      if constexpr (WRITE_POSITIONS) ptx::store_if(inside, to_positions + base + n * THREADS, positions[n]);
-      if constexpr (WRITE_SLOTS) ptx::store_if(inside, to_slots + base + n * THREADS, slots[n]);
-      if (WRITE_SCORES && inside) to_scores[base + n * THREADS] = scores[n];
-    }
-  }
-}
-
-// A row of at most k entries selects them all.
-KS_INLINE void write_whole_row(const Params& p, const Row& row) {
-  write_selection(p, row, 0, row.length, [](int i) { return i; });
-#pragma unroll 1
-  for (int i = row.length + threadIdx.x; i < p.k; i += THREADS) {
-    if constexpr (WRITE_POSITIONS) p.positions.line(row.index)[i] = -1;
-    if constexpr (WRITE_SLOTS) p.slots.line(row.index)[i] = -1;
-    if constexpr (WRITE_SCORES) p.selected_scores.line(row.index)[i] = MINUS_INFINITY_BITS;
-  }
-}

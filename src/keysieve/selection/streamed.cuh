@@ -2,6 +2,7 @@
 // count, and select exactly among those survivors.
 #pragma once
 #include "guess.cuh"
+#include "outputs.cuh"
 
 // This block's survivors, in position order. Each warp visits one contiguous run of them.
 struct Survivors {
@@ -22,47 +23,96 @@ struct Survivors {
     }
   }
 
-  // Copies the positions that pass `cut` to the winners' list, and returns how many there are.
-  KS_INLINE int keep(Block& block, Cut cut) const {
-    static_assert(LIST <= 32 * THREADS, "a thread's verdicts must fit in a word");
+  // A lone block collects its k winners first, to write them in full warps. The blocks of a cluster
+  // have about one survivor a thread, and write theirs directly.
+  template <class Team>
+  KS_INLINE void write_winners(const Outputs& outputs, Block& block, const Verdict& verdict) const {
+    static_assert(LIST <= 32 * THREADS, "a thread's results must fit in a word");
+    const Entry* mine = shared().list + warp::lane();
+    Outputs::Record record;
+    if (Team::SIZE > 1 && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
+
     u32 wins = 0, bit = 1;
-    each([&](float score, int position) { wins |= cut.passes(without_nan(score), position) ? bit : 0, bit *= 2; });
-    const Block::Prefix warps = block.sum_warps(warp::sum(__popc(wins)));
-    u32 next = warps.before;
+    each([&](float score, int position) { wins |= verdict.cut.passes(without_nan(score), position) ? bit : 0, bit *= 2; });
+    u32 counts = __popc(wins);  // the high half counts the earlier blocks' winning finalists
+    if (Team::SIZE > 1 && int(threadIdx.x) < verdict.finalists_earlier) {
+      counts |= (shared().finalists[threadIdx.x] >= key_of(verdict.cut.score, verdict.cut.last)) << 16;
+    }
+    const Block::Prefix warps = block.sum_warps(warp::sum(counts));
+
+    u32 next = verdict.winners_earlier + (warps.total >> 16) + (warps.before & 0xffff);
 #pragma unroll 1
     for (int base = begin; base < end; base += 32, wins >>= 1) {
       const u32 votes = warp::vote(wins & 1), index = next + __popc(votes & ((1u << warp::lane()) - 1));
-      if (wins & 1) shared().winners()[index] = shared().list[base + warp::lane()].position;
       next += __popc(votes);
+      if (!(wins & 1)) continue;
+      if constexpr (Team::SIZE == 1) {
+        shared().winners()[index] = mine[base].position;
+      } else {
+        outputs.write_if(true, index, base == begin ? record : outputs.look_up(mine[base].position));
+      }
     }
-    __syncthreads();
-    return warps.total;
+    if constexpr (Team::SIZE == 1) {
+      __syncthreads();
+      outputs.write_all(warps.total, [](int i) { return shared().winners()[i]; });
+    }
   }
 };
 
-// A cut as the pass over memory applies it: one subtraction a score. Ties pass to the end of the vector
-// that holds `last`, which is a cut too, so what passes is always the head of the order.
-struct Gate {
-  float under, score;  // the greatest scores that fail, up to `last` and after it; never -0.0
+// The gates that a pass over memory applies, with one subtraction a score. A difference that is NaN has a
+// clear sign bit, so NaN fails, as does an infinity against itself. -0.0 as the minuend would let 0.0 through.
+struct PlainGate {
+  float score;
+
+  KS_INLINE PlainGate(Cut cut, int) : score(__fadd_rn(cut.score, 0.0f)) {}
+
+  KS_INLINE u32 passing(const Tile& tile) const {
+    return mask_of_signs([&](int j, int i) { return __float_as_uint(__fsub_rn(score, tile.score(j, i))); });
+  }
+};
+
+// Ties pass to the end of the vector that holds `last`. That is a cut too, so what passes is the head of the order.
+struct TieGate {
+  float under, score;  // the greatest scores that fail, up to `last` and after it
   int last;
 
-  KS_INLINE Gate(Cut cut, int end)
+  KS_INLINE TieGate(Cut cut, int end)
       : under(from_sortable(sortable(cut.score) - (cut.score == 0.0f ? 2 : 1))),  // steps over -0.0
         score(from_sortable(sortable(cut.score))),
         last(min(cut.last, end - 1)) {}  // keeps the padding out
 
-  // A difference that is NaN has a clear sign bit, so NaN fails, as does an infinity against itself.
   KS_INLINE u32 passing(const Tile& tile) const {
     u32 mask = mask_of_signs([&](int j, int i) {
       return __float_as_uint(__fsub_rn(tile.position(j, 0) <= last ? under : score, tile.score(j, i)));
     });
-    if (__builtin_expect(score == minus_infinity(), 0)) {
+    if (score == minus_infinity()) {
 #pragma unroll 1
       for (int j = 0; j < 4; ++j) mask |= tile.position(j, 0) <= last ? 15u << 8 * j : 0;
     }
     return mask;
   }
 };
+
+constexpr u32 FEW_IN_WARP = 12;
+
+// Appends the tile's masked entries to the list after `count` others, if they fit. Returns the new count.
+KS_INLINE int append(Block& block, const Tile& tile, u32 mask, int count) {
+  const Places places = block.place(mask);
+  Entry* list = shared().list + count;
+  count += places.all_warps;
+  if (count > LIST) return count;
+  if (places.in_warp() <= FEW_IN_WARP) {
+    tile.each_of(mask, [&](float score, int position, int bit) {
+      u32 address = places.of_vector(list, bit >> 3) + __popc(mask & ((1u << bit) - (1u << (bit & 24)))) * sizeof(Entry);
+      ptx::push_if(true, address, __float_as_uint(score), position);
+    });
+  } else {
+    places.fill(list, [&](u32 wanted, u32& address, int j, int i) {
+      ptx::push_if(wanted, address, __float_as_uint(tile.score(j, i)), tile.position(j, i));
+    });
+  }
+  return count;
+}
 
 // One pass with one gate, and the histogram of what passed.
 template <class Team>
@@ -76,13 +126,10 @@ struct Pass {
   KS_INLINE bool holds_the_best(int k) const { return !too_few(k) && at.total < SATURATED; }
 
   // `even` is the segment's first tile. Two tiles take turns, so that one is always in flight.
+  template <class Gate>
   KS_INLINE void run(const Params& p, Team& team, Block& block, const Segment& segment, Tile even) {
     const Gate gate(guess.gate, segment.end);
-    const auto sift = [&](const Tile& tile) {
-      count += block.compact(gate.passing(tile), shared().list + count, LIST - count, [&](u32 wanted, u32& address, int j, int i) {
-        ptx::push_if(wanted, address, __float_as_uint(tile.score(j, i)), tile.position(j, i));
-      });
-    };
+    const auto sift = [&](const Tile& tile) { count = append(block, tile, gate.passing(tile), count); };
     count = 0;
     int base = segment.begin;
 #pragma unroll 1
@@ -93,7 +140,6 @@ struct Pass {
       sift(odd);
     }
     if (base < segment.end) sift(even);
-    segment.prefetch_pages(p);
     __syncthreads();
     if (count > LIST && threadIdx.x == 0) tally(0, SATURATED);  // tells the whole team
     at = survey(team, Survivors(count <= LIST ? count : 0), bins(), p.k);
@@ -115,7 +161,7 @@ KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const 
     const Tile first(row, segment.begin, segment.end);  // in flight while the gate is guessed
     // The blocks of a cluster must agree on the gate, and another row may be overwriting the hint.
     tried = guess_by_bins(p, block, drawn, sample.gate_rank(k), HINTED && Team::SIZE == 1, pass.guess);
-    if (__builtin_expect(tried, 1)) pass.run(p, team, block, segment, first);
+    if (__builtin_expect(tried, 1)) pass.template run<PlainGate>(p, team, block, segment, first);
   }
 
   if (__builtin_expect(!tried || !pass.holds_the_best(k), 0)) {
@@ -127,17 +173,16 @@ KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const 
       const Sample sample(row, k);
       const Extent extent = extent_of(block, sample);
       if (guessing) {
-        pass.guess = guess_exactly(block, sample, extent, min((sample.gate_rank(k) * fifths + 4) / 5, sample.size()), 0);
+        pass.guess = guess_exactly(block, sample, extent, min((sample.gate_rank(k) * fifths + 4) / 5, sample.size()));
       } else {
-        pass.guess = guess_exactly(team, segment, extent, k, begin);
+        pass.guess = guess_exactly(team, segment, extent, k);
       }
-      pass.run(p, team, block, segment, Tile(row, segment.begin, segment.end));
+      pass.template run<TieGate>(p, team, block, segment, Tile(row, segment.begin, segment.end));
       if (pass.holds_the_best(k)) break;
     }
   }
 
   const Survivors survivors(pass.count);
-  const Verdict verdict = refine(team, survivors, pass.bins(), pass.at, k, begin);
-  const int kept = survivors.keep(block, verdict.cut);
-  write_selection(p, row, verdict.earlier, kept, [](int i) { return shared().winners()[i]; });
+  const Verdict verdict = refine(team, survivors, pass.bins(), pass.at, k);
+  survivors.write_winners<Team>(Outputs(p, row), block, verdict);
 }

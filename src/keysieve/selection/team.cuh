@@ -16,12 +16,6 @@ struct alignas(16) Boundary {
   u32 members_earlier;  // likewise for `members`
 };
 
-// The last entry selected, and how many selected entries belong to earlier blocks.
-struct Verdict {
-  Cut cut;
-  int earlier;
-};
-
 struct alignas(8) Entry {
   float score;
   int position;
@@ -37,9 +31,9 @@ struct Shared {
   Entry list[LIST + 2];
   Boundary boundary;
   ptx::Mailbox inbox_mail[2], finalist_mail;
-  Verdict verdict;
+  Cut cut;
   u32 nominated, marked_bin;
-  u32 unused;
+  u32 unused[2];
 
   // The winners' positions, in order: k entries behind the fixed part.
   KS_INLINE int* winners() { return reinterpret_cast<int*>(this + 1); }
@@ -58,24 +52,53 @@ KS_INLINE u32 first_of_four(uint4 counts, int n) {
   return (n > 0 ? counts.x : 0) + (n > 1 ? counts.y : 0) + (n > 2 ? counts.z : 0) + (n > 3 ? counts.w : 0);
 }
 
-// Finds the finalist of rank `rank`, and counts those up to it that lie before position `begin`.
-KS_INLINE Verdict rank_finalists(int count, int rank, int begin) {
+// Finds the finalist of rank `rank`. Eight lanes share each finalist's comparisons.
+KS_INLINE Cut rank_finalists(int count, int rank) {
   Shared& s = shared();
 #pragma unroll 1
-  for (int i = warp::index(); i < count; i += WARPS) {
-    const Key key = s.finalists[i];
-    u32 counts = 0;  // at least as good in the low half; of those, earlier in the high half
+  for (int first = 4 * warp::index(); first < count; first += 4 * WARPS) {
+    const int mine = first + warp::lane() / 8;
+    const Key key = s.finalists[mine];
+    int as_good = 0;
 #pragma unroll 1
-    for (int other = warp::lane(); other < count; other += 32) {
-      const Key rival = s.finalists[other];
-      if (rival >= key) counts += position_of(rival) < begin ? 0x10001 : 1;
+    for (int other = warp::lane() % 8; other < count; other += 32) {
+#pragma unroll
+      for (int n = 0; n < 32; n += 8) as_good += (other < count - n) & (s.finalists[other + n] >= key);
     }
-    counts = warp::sum(counts);
-    if (int(counts & 0xffff) == rank && warp::lane() == 0) s.verdict = {Cut::at(key), int(counts >> 16)};
+#pragma unroll
+    for (int step = 1; step < 8; step *= 2) as_good += warp::from_lane(as_good, warp::lane() ^ step);
+    if (as_good == rank && mine < count && warp::lane() % 8 == 0) s.cut = Cut::at(key);
   }
   __syncthreads();
-  return s.verdict;
+  return s.cut;
 }
+
+// Where the bits of a tile's mask go in a list that is in position order.
+struct Places {
+  u32 mask;
+  u32 earlier_lanes, all_lanes;  // the warp's counts, a byte for each vector
+  u32 earlier_warps, all_warps;
+
+  KS_INLINE u32 in_warp() const { return __dp4a(all_lanes, 0x01010101u, 0u); }
+
+  // The shared address for this thread's first bit of vector j.
+  template <class Item>
+  KS_INLINE u32 of_vector(Item* list, int j) const {
+    const u32 size = u32(sizeof(Item)) << 8 * j, sizes_before = sizeof(Item) * 0x01010101u & ((1u << 8 * j) - 1);
+    return __dp4a(earlier_lanes, size, __dp4a(all_lanes, sizes_before, ptx::shared_address(list) + earlier_warps * u32(sizeof(Item))));
+  }
+
+  // Calls `push(wanted, address, j, i)` for each of the 16 bits.
+  template <class Item, class Push>
+  KS_INLINE void fill(Item* list, Push push) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      u32 address = of_vector(list, j);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) push(mask & 1u << (8 * j + i), address, j, i);
+    }
+  }
+};
 
 struct Block {
   static constexpr int SIZE = 1;
@@ -138,31 +161,17 @@ struct Block {
 
   KS_INLINE void nominate(Key key, const Boundary&) { shared().finalists[atomicInc(&shared().nominated, ~0u)] = key; }
 
-  KS_INLINE Verdict decide(int count, int rank, int) {
+  KS_INLINE Cut decide(int count, int rank) {
     __syncthreads();
-    return rank_finalists(count, rank, 0);
+    return rank_finalists(count, rank);
   }
 
-  // Appends an item to `list` for each bit of a tile's mask, in position order, through
-  // `push(wanted, address, j, i)`. Appends nothing if they exceed `room`. Returns the number of bits.
-  template <class Item, class Push>
-  KS_INLINE int compact(u32 mask, Item* list, int room, Push push) {
+  KS_INLINE Places place(u32 mask) {
     u32 counts = mask - (mask >> 1 & 0x05050505u);
     counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);
     const u32 running = warp::running_sum(counts), totals = warp::from_lane(running, 31);
     const Prefix warps = sum_warps(__dp4a(running, 0x01010101u, 0u));
-    if (totals && int(warps.total) <= room) {
-      constexpr u32 SIZES = sizeof(Item) * 0x01010101u;
-      const u32 start = ptx::shared_address(list) + warps.before * sizeof(Item);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const u32 earlier_vectors = j ? __dp4a(totals, SIZES >> (32 - 8 * max(j, 1)), start) : start;
-        u32 address = __dp4a(running - counts, u32(sizeof(Item)) << 8 * j, earlier_vectors);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) push(mask & 1u << (8 * j + i), address, j, i);
-      }
-    }
-    return warps.total;
+    return {mask, running - counts, totals, warps.before, warps.total};
   }
 };
 
@@ -263,9 +272,9 @@ struct Cluster {
     for (int to = 0; to < CLUSTER; ++to) ptx::send(to, slot, key, &shared().finalist_mail);
   }
 
-  KS_INLINE Verdict decide(int count, int wanted, int begin) {
+  KS_INLINE Cut decide(int count, int wanted) {
     if (threadIdx.x == 0) ptx::mailbox_expect(&shared().finalist_mail, count * sizeof(Key));
     ptx::mailbox_wait(&shared().finalist_mail, decisions++ & 1);
-    return rank_finalists(count, wanted, begin);
+    return rank_finalists(count, wanted);
   }
 };
