@@ -58,6 +58,7 @@ def case(rows: int, length: int, k: int) -> Case:
     problem = Problem(torch.randn(rows, length), k)
     others = {
         "keysieve_positions_only": lambda: [lambda: problem.run(ks.Selection(problem.out.positions))],
+        "keysieve_slots_only": lambda: [lambda: problem.run(ks.Selection(slots=problem.out.slots))],
         "sglang": problem.sglang,
         "deepselect": problem.deepselect,
         "torch": lambda: [lambda: torch.topk(problem.scores, k, sorted=False)],

@@ -21,11 +21,12 @@ WIDTHS = st.one_of(st.integers(0, 20_000), st.integers(0, 1 << 22))
 def test_a_topk_plan_covers_its_shape_and_fits_its_gpu(gpu, rows, width, k, hinted):
     plan = plan_topk(gpu, rows, width, k, hinted)
     assert width <= plan.tile or 1.5 * k <= plan.survivors <= 32 * plan.threads
-    assert plan.blocks(rows) >= rows
-    assert plan.blocks(rows) % plan.cluster == 0
+    assert plan.cluster == 1 or (rows * plan.cluster <= gpu.multiprocessors and not plan.hinted)
+    assert plan.outliers is None or plan.outliers.floor > max(k, plan.outliers.plan.tile)
+    assert plan.outliers is None or rows * width // plan.outliers.divisor < 2**31
     assert hinted or not plan.hinted
     assert plan.shared_bytes(k) <= (227 if gpu.tuned else 99) << 10
-    assert gpu.tuned or (plan.cluster == 1 and not plan.dependent)
+    assert gpu.tuned or (plan.cluster == 1 and not plan.dependent and not plan.outliers)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_a_topk_plan_covers_its_shape_and_fits_its_gpu(gpu, rows, width, k, hint
         (8192, 2048, 512, "resident, 128 threads a row"),
         (4096, 131072, 2048, "streamed, 512 threads a row"),
         (1, 131072, 2048, "streamed, clusters of 16"),
-        (128, 1 << 20, 2048, "streamed, pooled clusters of 8"),
+        (128, 1 << 20, 2048, "streamed, 512 threads a row, outliers in clusters of 16"),
     ],
 )
 def test_each_regime_gets_its_strategy(rows, width, k, strategy):

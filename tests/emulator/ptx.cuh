@@ -25,7 +25,7 @@
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Index { unsigned x; };
-inline Index threadIdx, blockIdx;
+inline Index threadIdx, blockIdx, gridDim;
 using std::max;
 using std::min;
 
@@ -180,7 +180,7 @@ inline void run_cluster(int first_block, int blocks, int threads, int shared_byt
 inline const char* run_grid(int blocks, int cluster, int threads, int shared_bytes, unsigned seed) {
   std::mt19937 random(seed);
   const std::unique_ptr<char[]> stacks(new char[cluster * threads * STACK_BYTES]);
-  fault = nullptr;
+  fault = nullptr, gridDim.x = blocks;
   for (int first = 0; first < blocks && !fault; first += cluster) run_cluster(first, cluster, threads, shared_bytes, stacks.get(), random);
   return fault;
 }

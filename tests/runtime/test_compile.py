@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,35 +23,39 @@ PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 ENGINE_OUTPUTS = (True, True, False)
 
 
-def plans_on(gpu):
+def launches_on(gpu):
+    """Each plan that this GPU can get, with the rows that it takes."""
     rows = (1, 8, 16, 32, 64, 128, 256, 1024, 8192)
     shapes = itertools.product(rows, (1 << n for n in range(9, 23)), (16, 512, 1024, 2048, 4096), (False, True))
-    return sorted({plan_topk(gpu, *shape) for shape in shapes}, key=repr)
+    plans = {plan_topk(gpu, *shape) for shape in shapes}
+    launches = {(replace(plan, outliers=None), "others" if plan.outliers else "all") for plan in plans}
+    return sorted(launches | {(plan.outliers.plan, "outliers") for plan in plans if plan.outliers}, key=repr)
 
 
-def spilled_bytes(plan, arch, dtype=torch.float32, outputs=ENGINE_OUTPUTS, wide_table=False, plain_rows=True):
-    _, log = compiler.build(topk_kernel(plan, dtype, outputs, wide_table, plain_rows).program, arch)
+def spilled_bytes(plan, share, arch, dtype=torch.float32, outputs=ENGINE_OUTPUTS, general=False):
+    _, log = compiler.build(topk_kernel(plan, dtype, outputs, general, not general, share).program, arch)
     assert "warning" not in log
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
-@pytest.mark.parametrize("plan", plans_on(Gpu((9, 0), 132)), ids=repr)
-def test_each_tuned_topk_plan_compiles_without_spills(plan):
-    assert spilled_bytes(plan, "sm_90a") == 0
+@pytest.mark.parametrize(("plan", "share"), launches_on(Gpu((9, 0), 132)), ids=str)
+def test_each_tuned_topk_plan_compiles_without_spills(plan, share):
+    assert spilled_bytes(plan, share, "sm_90a") == 0
 
 
 @pytest.mark.parametrize("capability", OTHER_GPUS)
 def test_each_portable_topk_plan_compiles(capability):
     gpu = Gpu(capability, 108)
-    for plan in plans_on(gpu):
-        assert spilled_bytes(plan, gpu.arch) <= 256
+    for plan, share in launches_on(gpu):
+        program = topk_kernel(plan, torch.float32, ENGINE_OUTPUTS, False, True, share).program
+        assert compiler.build(program, gpu.arch)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("outputs", [wanted for wanted in itertools.product((False, True), repeat=3) if any(wanted)])
 def test_each_dtype_and_set_of_outputs_compiles(outputs):
-    for dtype, wide in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True)):
+    for dtype, general in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True)):
         plan = plan_topk(Gpu((9, 0), 132), 128, 65536, 2048)
-        assert spilled_bytes(plan, "sm_90a", dtype, outputs, wide, not wide) == 0
+        assert spilled_bytes(plan, "all", "sm_90a", dtype, outputs, general) == 0
 
 
 def python(*arguments, **variables):

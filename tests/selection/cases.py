@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from keysieve.selection.plan import TopkPlan
+from keysieve.selection.plan import Outliers, TopkPlan
 from tests.helpers import shuffled_table
 
 PORTABLE_STRATEGIES = {
@@ -20,7 +20,7 @@ STRATEGIES = {
     "cluster of 2": TopkPlan(512, 8192, cluster=2, dependent=True),
     "cluster of 16": TopkPlan(128, 2048, cluster=16, dependent=True),
     "cluster, no guess": TopkPlan(128, 2048, cluster=4, guess=False),
-    "pooled": TopkPlan(128, 2048, cluster=4, pooled=True, hinted=True),
+    "outliers": TopkPlan(128, 2048, outliers=Outliers(TopkPlan(128, 2048, cluster=4), 2, 5000, 8)),
 }
 
 

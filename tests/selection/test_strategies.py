@@ -25,10 +25,10 @@ def force(monkeypatch, kernels, name):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_random_cases_on_each_strategy(kernels, monkeypatch, name):
     plan = force(monkeypatch, kernels, name)
-    width = plan.tile if not plan.survivors else 200_000 if plan.pooled else 60_000
+    width = plan.tile if not plan.survivors else 60_000
     cases = int(os.environ.get("KEYSIEVE_TEST_CASES", 300 if kernels.startswith("cuda") else 30))
     for seed in range(cases):
-        scores, k, arguments = random_case(seed, width, plan.survivors // 2 or min(width, 4096), 6 if plan.pooled else 2)
+        scores, k, arguments = random_case(seed, width, plan.survivors // 2 or min(width, 4096), 6 if plan.outliers else 2)
         checked_topk(scores, k, **arguments)
 
 
@@ -41,9 +41,11 @@ def test_ten_thousand_random_cases(gpu, first_seed):
         checked_topk(scores, k, **arguments)
 
 
-def test_a_pooled_cluster_shares_several_long_rows(kernels, monkeypatch):
-    force(monkeypatch, kernels, "pooled")
-    checked_topk(torch.randn(7, 600_000), 512, lengths=ints(600_000, 10, 590_001, 3000, 0, 20_000, 300_000))
+def test_persistent_clusters_take_several_outliers_each(kernels, monkeypatch):
+    force(monkeypatch, kernels, "outliers")
+    lengths = torch.randint(600, (70,))
+    lengths[[0, 5, 31, 32, 69]] = ints(90_000, 70_001, 80_000, 89_999, 75_000).long()
+    checked_topk(torch.randn(70, 90_000), 512, lengths=lengths)
 
 
 @pytest.mark.parametrize("name", ["streamed", "hinted", "cluster of 2", "cluster of 16"])

@@ -4,10 +4,13 @@
 
 enum class Format { fp32, bf16, fp16 };
 
+// The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last.
+enum class Share { all, outliers, others };
+
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;
 constexpr int CLUSTER = KS_CLUSTER;        // blocks that can work on one row together
-constexpr bool POOLED = KS_POOLED;         // a cluster owns CLUSTER rows, not one, and shares only the long ones
+constexpr Share SHARE = Share::KS_SHARE;
 constexpr int LIST = KS_LIST;              // survivors that a block can hold; 0 if no row is longer than a tile
 constexpr int SAMPLE_VECTORS = KS_SAMPLE;  // the most vectors that a thread samples
 constexpr bool GUESS = KS_GUESS;           // without it, every long row takes the full radix select
@@ -83,6 +86,8 @@ struct Params {
   Matrix<int> slots;
   Matrix<Bits> selected_scores;
   PerRow lengths, starts, requests, hint_shifts;
+  int* outlier_length;  // the outliers' launch writes the length beyond which it takes a row
+  Word outlier_floor, outlier_divisor;
   Word rows, width, k;
   Word capacity;     // the most keys that a row may have
   Word table_lines;  // 0 without a table

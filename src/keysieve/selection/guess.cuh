@@ -4,7 +4,7 @@
 #include "refine.cuh"
 
 // The survivors that a guess may plan for. In a cluster they seldom all fall to one block.
-constexpr int ROOM = CLUSTER > 1 && !POOLED ? 2 * LIST : LIST;
+constexpr int ROOM = CLUSTER > 1 ? 2 * LIST : LIST;
 
 // The row is cut into equal strata, and one vector is drawn from each. Its place in the stratum is a
 // fixed hash, so that periodic rows do not fool it and every block of a cluster draws the same sample.
@@ -85,54 +85,44 @@ struct Guess {
   float ceiling;  // a score that the k-th best is unlikely to exceed
 };
 
-// Tallies each hinted score once, and each sampled score that the hint does not name `weight` times.
-// That estimates the row's histogram without bias whatever the hint holds, and the more winners the
-// hint names, the less is left to chance.
+// Tallies the hinted scores, and the sampled scores that the hint does not name, each for as many entries as
+// it stands for. That estimates the row's histogram whatever the hint holds, and the more winners the hint
+// names, the less is left to chance. Scattered reads are slow, so a thread reads one hinted score only.
 KS_INLINE void tally_with_hint(const Params& p, const Drawn& drawn, const Bins<Block::BINS>& bins, u32 weight) {
   const Sample& sample = drawn.sample;
   const Row& row = sample.row;
-  u32* hinted = shared().hinted;
-  if (threadIdx.x < THREADS / 2) hinted[threadIdx.x] = 0;
-  __syncthreads();
   const u32 line = p.rows_per_hint ? row.index / u32(p.rows_per_hint) : row.request;
-  const int count = line < u32(p.hint_lines) ? int(p.k) : 0;
-  const u32 shift = u32(p.hint_shifts.at(row.index, p.hint_shift));
+  const u32 count = line < u32(p.hint_lines) ? p.k : 0, run = (count + THREADS - 1) / THREADS;
+  const u32 shift = p.hint_shifts.at(row.index, p.hint_shift);
   const int* hint = p.hint.line(line);
-  constexpr int AT_ONCE = 4;
+
+  u32 named = 0;
+  Bits score = 0;
+  int previous = -1;
 #pragma unroll 1
-  for (int base = threadIdx.x; base < count; base += AT_ONCE * THREADS) {
-    u32 positions[AT_ONCE];
-    Bits scores[AT_ONCE];
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; ++n) {
-      const int i = min(base + n * THREADS, count - 1), entry = hint[i];
-      const bool fresh = base + n * THREADS < count && entry >= 0 && (i == 0 || entry != hint[i - 1]);
-      positions[n] = fresh ? entry + shift : ~0u;
-    }
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; ++n) scores[n] = positions[n] < u32(row.length) ? row.scores[positions[n]] : 0;
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; ++n) {
-      if (positions[n] >= u32(row.length)) continue;
-      tally(bins.of(decode(scores[n])));
-      const u32 stratum = sample.stratum_of(positions[n]), i = positions[n] - sample.position(stratum);
-      if (stratum < sample.strata() && i < 4) atomicOr(hinted + stratum / 8, 1u << (stratum % 8 * 4 + i));
-    }
+  for (u32 i = threadIdx.x * run; i < min((threadIdx.x + 1) * run, count); ++i) {
+    const int entry = hint[i];
+    const u32 position = entry + shift;
+    if (entry <= previous || position >= u32(row.length)) continue;  // padding, repeats and strays
+    previous = entry;
+    if (named++ == 0) score = row.scores[position];
+    const u32 stratum = sample.stratum_of(position), within = position - sample.position(stratum);
+    if (stratum < sample.strata() && within < 4) atomicOr(shared().hinted + stratum / 8, 1u << (stratum % 8 * 4 + within));
   }
+  if (named) tally(bins.of(decode(score)), named);
   __syncthreads();
-  drawn.each([&](float score, int index) {
-    if (!(hinted[index / 32] >> index % 32 & 1)) tally(bins.of(score), weight);
+  drawn.each([&](float value, int index) {
+    if (!(shared().hinted[index / 32] >> index % 32 & 1)) tally(bins.of(value), weight);
   });
 }
 
 // Guesses the gate that `rank` of the sampled scores pass, as the lower edge of a histogram bin.
 // Returns false if that bin is too crowded for its edge to do.
-KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, int rank, bool use_hint, Guess& guess) {
+KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, Extent extent, int rank, Guess& guess) {
   const Sample& sample = drawn.sample;
-  const Extent extent = extent_of(block, drawn);
   const Bins<Block::BINS> bins(extent.low, extent.high);
-  const u32 weight = use_hint ? (sample.row.length + sample.size() / 2) / sample.size() : 1;
-  if (use_hint) {
+  const u32 weight = HINTED ? (sample.row.length + sample.size() / 2) / sample.size() : 1;
+  if constexpr (HINTED) {
     tally_with_hint(p, drawn, bins, weight);
   } else {
     drawn.each([&](float score, int) { tally(bins.of(score)); });

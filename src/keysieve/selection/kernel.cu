@@ -6,58 +6,71 @@
 static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and team.cuh disagree on the shared memory layout");
 static_assert(sizeof(Params) == KS_PARAM_BYTES, "launch.py and config.cuh disagree on the parameters");
 
-// Below this many keys beyond its fair share, a row is not worth a pooled cluster's joint latency.
-constexpr int WORTH_SHARING = 65536;
+static_assert(!HINTED || CLUSTER == 1, "a cluster must agree on its gate, and another row may be overwriting the hint");
 
-template <bool MAY_STREAM>
-KS_INLINE void select_alone(const Params& p, Block& block, const Row& row) {
-  if (row.length <= p.k) {
-    Outputs(p, row).write_whole_row();
-  } else if (!MAY_STREAM || row.length <= TILE) {
-    select_resident(p, block, row);
-  } else if constexpr (MAY_STREAM) {
-    select_streamed(p, block, block, row);
+template <class Team>
+KS_INLINE void select_row(const Params& p, Team& team, Block& block, const Row& row) {
+  if (LIST > 0 && row.length > max(TILE, p.k)) {
+    if constexpr (LIST > 0) select_streamed(p, team, block, row);
+  } else if (team.rank() == 0) {
+    row.length > p.k ? select_resident(p, block, row) : Outputs(p, row).write_whole_row();
   }
 }
 
-// The cluster takes its unusually long rows together, one after another; then each block takes its own.
-KS_INLINE void select_pooled(const Params& p, Block& block, Cluster& cluster) {
-  const int first = blockIdx.x - cluster.rank(), peer = first + warp::lane();
-  const u32 length = warp::lane() < CLUSTER && peer < p.rows ? Row(p, peer).length : 0;
-  const u32 joint = warp::vote(length > warp::sum(length) * 3 / (2 * CLUSTER) + WORTH_SHARING);
+// A few persistent clusters find the batch's outliers and deal them out among themselves.
+KS_INLINE void select_outliers(const Params& p, Cluster& cluster, Block& block) {
+  u32 sum = 0, least = 0, longest = 0;  // `least` is not needed
 #pragma unroll 1
-  for (u32 left = joint; left; left &= left - 1) select_streamed(p, cluster, block, Row(p, first + __ffs(left) - 1));
-  if (blockIdx.x < p.rows && !(joint >> cluster.rank() & 1)) select_alone<true>(p, block, Row(p, blockIdx.x));
+  for (int row = threadIdx.x; row < p.rows; row += THREADS) {
+    const u32 length = Row(p, row).length;
+    sum += length / p.outlier_divisor, longest = max(longest, length);
+  }
+  const int limit = max(block.sum_warps(warp::sum(sum)).total, u32(p.outlier_floor));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.outlier_length = limit;
+  block.extremes(least, longest);
+  if (int(longest) <= limit) return;
+
+  u32 seen = 0;
+#pragma unroll 1
+  for (int first = 0; first < p.rows; first += 32) {
+    const int mine = first + warp::lane();
+#pragma unroll 1
+    for (u32 left = warp::vote(mine < p.rows && Row(p, mine).length > limit); left; left &= left - 1) {
+      const bool our_turn = seen++ % (gridDim.x / CLUSTER) == blockIdx.x / CLUSTER;
+      if (our_turn) select_streamed(p, cluster, block, Row(p, first + __ffs(left) - 1));
+    }
+  }
+}
+
+// The parameters' first reads miss the constant cache. This takes that wait while the earlier kernel still runs.
+KS_INLINE void touch(const Params& p) {
+  u32 sum = 0;
+#pragma unroll
+  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14) sum += reinterpret_cast<const u32*>(&p)[word];
+  if (threadIdx.x == 0) shared().unused[0] = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM) keysieve_topk(const __grid_constant__ Params p) {
   shared().histogram[threadIdx.x] = {0, 0, 0, 0};  // a barrier precedes every strategy's first tally
+  if (HINTED && threadIdx.x < THREADS / 2) shared().hinted[threadIdx.x] = 0;
   if constexpr (CLUSTER > 1) Cluster::open_mailboxes();
   if constexpr (DEPENDENT_LAUNCH) {
-    // The parameters' first reads miss the constant cache. Take that wait while the earlier kernel still runs.
-    const u32* words = reinterpret_cast<const u32*>(&p);
-    u32 sum = 0;
-#pragma unroll
-    for (int i = 0; i < sizeof(Params) / sizeof(u32); i += 14) sum += words[i];
-    if (threadIdx.x == 0) shared().unused[0] = sum;
+    touch(p);
     ptx::wait_for_earlier_kernels();
-    if constexpr (CLUSTER > 1) ptx::release_later_kernels();
+    if constexpr (CLUSTER > 1) ptx::release_later_kernels();  // with a full GPU, early blocks only get in the way
   }
 
   Block block;
-  if constexpr (CLUSTER == 1) {
-    select_alone<(LIST > 0)>(p, block, Row(p, blockIdx.x));
+  Cluster cluster{block};
+  if constexpr (SHARE == Share::outliers) {
+    select_outliers(p, cluster, block);
   } else {
-    Cluster cluster{block};
-    if constexpr (POOLED) {
-      select_pooled(p, block, cluster);
+    const Row row(p, blockIdx.x / CLUSTER);
+    if (SHARE == Share::others && row.length > *p.outlier_length) return;
+    if constexpr (CLUSTER > 1) {
+      select_row(p, cluster, block, row);
     } else {
-      const Row row(p, blockIdx.x / CLUSTER);
-      if (row.length > TILE) {
-        select_streamed(p, cluster, block, row);
-      } else if (cluster.rank() == 0) {
-        select_alone<false>(p, block, row);
-      }
+      select_row(p, block, block, row);
     }
   }
 }

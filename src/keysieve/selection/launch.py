@@ -15,20 +15,20 @@ from keysieve.selection.plan import TopkPlan
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_FIELDS = 36
+_FIELDS = 39
 
 
 @functools.cache
 def topk_kernel(
-    plan: TopkPlan, dtype: torch.dtype, outputs: tuple[bool, ...], wide_table: bool, plain_rows: bool
+    plan: TopkPlan, dtype: torch.dtype, outputs: tuple[bool, ...], wide_table: bool, plain_rows: bool, share: str = "all"
 ) -> launcher.Kernel:
-    """The variant for a plan; `outputs` says which of positions, slots and scores it writes."""
+    """The variant for a plan; `outputs` says which of positions, slots and scores it writes, and `share` which rows it takes."""
     defines: dict[str, int | str] = {
         "FORMAT": _FORMATS[dtype],
         "THREADS": plan.threads,
         "BLOCKS_PER_SM": min(16, plan.threads_per_sm // plan.threads),
         "CLUSTER": plan.cluster,
-        "POOLED": int(plan.pooled),
+        "SHARE": share,
         "LIST": plan.survivors,
         "SAMPLE": plan.sample_vectors,
         "GUESS": int(plan.guess),
@@ -91,18 +91,25 @@ def launch_topk(
     shifts, shift = (hint_shift, 0) if isinstance(hint_shift, Tensor) else (None, hint_shift)
     targets = [None if buffer is None else _dense(buffer) for buffer in out]
 
+    outliers, outlier_fields = plan.outliers, (0, 0, 0)
+    if outliers is not None:
+        limit = torch.empty(1, dtype=torch.int32, device=scores.device)
+        outlier_fields = (limit.data_ptr(), outliers.floor, outliers.divisor)
+
     fields = (
         *_matrix(scores), *_matrix(table), *_matrix(hint),
         *_matrix(targets[0]), *_matrix(targets[1]), *_matrix(targets[2]),
         *_per_row(lengths), *_per_row(starts), *_per_row(requests), *_per_row(shifts),
-        rows, width, k, capacity, 0 if table is None else table.shape[0],
+        *outlier_fields, rows, width, k, capacity, 0 if table is None else table.shape[0],
         page_size, MAX_SLOTS // page_size - 1, *page_divider(page_size),
         hint_lines, shift % (1 << 32), 0 if by_request else ceil_div(rows, max(hint_lines, 1)),
     )  # fmt: skip
     wide_table = table is not None and table.dtype == torch.int64
     plain_rows = starts is None and all(given is None or given.dtype == torch.int32 for given in (lengths, requests))
-    kernel = topk_kernel(plan, scores.dtype, tuple(buffer is not None for buffer in out), wide_table, plain_rows)
-    launcher.launch(kernel, scores.device, plan.blocks(rows), plan.shared_bytes(k), fields)
+    variant = (scores.dtype, tuple(buffer is not None for buffer in out), wide_table, plain_rows)
+    launches = [(plan, "all", rows)] if outliers is None else [(outliers.plan, "outliers", outliers.clusters), (plan, "others", rows)]
+    for one, share, teams in launches:
+        launcher.launch(topk_kernel(one, *variant, share), scores.device, teams * one.cluster, one.shared_bytes(k), fields)
     for buffer, target in zip(out, targets, strict=True):
         if buffer is not None and target is not None and target is not buffer:
             buffer.copy_(target)

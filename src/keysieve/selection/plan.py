@@ -8,26 +8,26 @@ from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_be
 
 SCORES_PER_THREAD = 16
 MAX_THREADS = 512
-MAX_CLUSTER = 16
-POOL = 8
-POOL_FROM_WIDTH = 262144
-POOL_UP_TO_ROWS = 1024
 HINT_FROM_WIDTH_PER_K = 16
+
+OUTLIER_KEYS_PER_BLOCK = 98304  # below this, a second launch costs more than it saves
+OUTLIER_SHARES = 3  # an outlier would give its blocks this many times an SM's share of the batch
+OUTLIER_MAX_ROWS = 1024
 
 
 @dataclass(frozen=True)
 class TopkPlan:
-    """The fields are the constants of the same meaning in config.cuh."""
+    """One launch. The fields are the constants of the same meaning in config.cuh."""
 
     threads: int
     survivors: int = 0
     cluster: int = 1
-    pooled: bool = False
     sample_vectors: int = 1
     guess: bool = True
     hinted: bool = False
     dependent: bool = False
     threads_per_sm: int = 1024
+    outliers: "Outliers | None" = None
 
     @property
     def tile(self) -> int:
@@ -40,44 +40,75 @@ class TopkPlan:
         return 18 * self.threads + 8 * min(self.threads, 256) + inbox + 8 * self.survivors + 1120
 
     def shared_bytes(self, k: int) -> int:
-        return self.fixed_shared_bytes + 4 * min(k, self.tile)
-
-    def blocks(self, rows: int) -> int:
-        return self.cluster * (ceil_div(rows, self.cluster) if self.pooled else rows)
+        return self.fixed_shared_bytes + 4 * k
 
     def describe(self) -> str:
         if not self.survivors:
             return f"resident, {self.threads} threads a row"
-        if self.cluster == 1:
-            return f"streamed, {self.threads} threads a row"
-        return f"streamed, {'pooled ' if self.pooled else ''}clusters of {self.cluster}"
+        team = f"{self.threads} threads a row" if self.cluster == 1 else f"clusters of {self.cluster}"
+        return f"streamed, {team}" + (f", outliers in clusters of {self.outliers.plan.cluster}" if self.outliers else "")
 
 
-def _sample_vectors(width: int, k: int, threads: int, survivors: int) -> int:
+@dataclass(frozen=True)
+class Outliers:
+    """An earlier launch of persistent clusters, for rows longer than `floor` and than the batch's keys / `divisor`."""
+
+    plan: TopkPlan
+    clusters: int
+    floor: int
+    divisor: int
+
+
+def _sample_vectors(width: int, k: int, threads: int, cluster: int) -> int:
     """The most that `Sample` in guess.cuh asks for on a row of this width."""
-    sparsest = (survivors - k) // 48 * 4 * threads
-    return min(4, power_of_two_above(ceil_div(width, sparsest)))
+    room = threads * SCORES_PER_THREAD * min(cluster, 2)
+    return min(4, power_of_two_above(ceil_div(width, (room - k) // 48 * 4 * threads)))
+
+
+def _widest_cluster(gpu: Gpu) -> tuple[int, int]:
+    """Its size, and how many run at once with an SM for each block. Only a full chip is sure to have 16 SMs in a GPC."""
+    size = 16 if gpu.multiprocessors >= 128 else 8
+    return size, max(1, gpu.multiprocessors // size - 1)
+
+
+def _team(gpu: Gpu, rows: int, width: int, k: int) -> tuple[int, int]:
+    """The blocks for a row, and their threads."""
+    if rows > 2 * gpu.multiprocessors:
+        # Small blocks overlap each other's serial steps, if their list is still well above k.
+        return 1, 128 if k <= 512 and width <= 16384 else 256 if k <= 1024 else MAX_THREADS
+    if not gpu.tuned:
+        return 1, MAX_THREADS
+    widest, at_once = _widest_cluster(gpu)
+    cluster = min(power_of_two_below(gpu.multiprocessors // rows), widest if rows <= at_once else 8)
+    cluster = min(cluster, power_of_two_above(ceil_div(width, 2048)))
+    doubled_up = cluster > 2 and rows * cluster > widest * at_once  # some SMs will hold two blocks
+    small = cluster > 1 and k <= 2048 and width <= cluster * (8192 if doubled_up else 4096)
+    return cluster, 256 if small else MAX_THREADS
+
+
+def _outliers(gpu: Gpu, rows: int, width: int, cluster: int) -> Outliers | None:
+    floor = OUTLIER_KEYS_PER_BLOCK * cluster
+    if not gpu.tuned or cluster > 2 or rows > OUTLIER_MAX_ROWS or width <= 2 * floor:
+        return None
+    size, at_once = _widest_cluster(gpu)
+    plan = TopkPlan(MAX_THREADS, MAX_THREADS * SCORES_PER_THREAD, size, 4, dependent=True, threads_per_sm=MAX_THREADS)
+    return Outliers(plan, at_once, floor, max(2, gpu.multiprocessors // (OUTLIER_SHARES * cluster)))
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -> TopkPlan:
     """`width` is the longest that a row can be; the live lengths stay on the device."""
+    cluster, threads = _team(gpu, rows, width, k)
     one_tile = max(32, power_of_two_above(ceil_div(width, SCORES_PER_THREAD)))
-    if one_tile <= MAX_THREADS:
+    gating_pays = rows > 2 * gpu.multiprocessors and one_tile > threads and width >= 8 * k
+    if one_tile <= MAX_THREADS and not gating_pays:
         return TopkPlan(one_tile, dependent=gpu.tuned)
-
-    # Small blocks overlap each other's serial steps, but need enough rows, and a list well above k.
-    many = rows > 2 * gpu.multiprocessors
-    threads = 256 if many and k <= 1024 and width <= 65536 else MAX_THREADS
-    survivors = threads * SCORES_PER_THREAD
-
-    cluster, pooled = 1, False
-    if gpu.tuned:
-        by_work = power_of_two_above(ceil_div(width, threads * SCORES_PER_THREAD))
-        cluster = min(power_of_two_below(gpu.multiprocessors // rows), by_work, MAX_CLUSTER)
-        if cluster == 1 and width >= POOL_FROM_WIDTH and rows <= POOL_UP_TO_ROWS:
-            cluster, pooled = POOL, True
-
-    hinted = has_hint and (cluster == 1 or pooled) and width >= HINT_FROM_WIDTH_PER_K * k
-    vectors = _sample_vectors(width, k, threads, survivors)
-    return TopkPlan(threads, survivors, cluster, pooled, vectors, hinted=hinted, dependent=gpu.tuned)
+    return TopkPlan(
+        threads,
+        threads * SCORES_PER_THREAD,
+        cluster,
+        _sample_vectors(width, k, threads, cluster),
+        hinted=has_hint and cluster == 1 and width >= HINT_FROM_WIDTH_PER_K * k,
+        dependent=gpu.tuned,
+        outliers=_outliers(gpu, rows, width, cluster),
+    )

@@ -158,9 +158,13 @@ KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const 
   if constexpr (GUESS) {
     const Sample sample(row, k);
     const Drawn drawn(sample);
-    const Tile first(row, segment.begin, segment.end);  // in flight while the gate is guessed
-    // The blocks of a cluster must agree on the gate, and another row may be overwriting the hint.
-    tried = guess_by_bins(p, block, drawn, sample.gate_rank(k), HINTED && Team::SIZE == 1, pass.guess);
+    // The first tile is in flight while the gate is guessed. A cluster, short of time rather than
+    // bandwidth, lets the sample arrive first.
+    Extent extent;
+    if constexpr (Team::SIZE > 1) extent = extent_of(block, drawn);
+    const Tile first(row, segment.begin, segment.end);
+    if constexpr (Team::SIZE == 1) extent = extent_of(block, drawn);
+    tried = guess_by_bins(p, block, drawn, extent, sample.gate_rank(k), pass.guess);
     if (__builtin_expect(tried, 1)) pass.template run<PlainGate>(p, team, block, segment, first);
   }
 
