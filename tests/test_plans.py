@@ -71,7 +71,7 @@ def test_scratch_stays_within_its_limit(rows, capacity, limit):
 
 @given(GPUS, ROWS, st.integers(1, 128), st.lists(st.integers(0, 5000), min_size=1, max_size=2), st.none() | st.integers(1, 99))
 def test_attention_splits_cover_the_keys_in_bounded_memory(gpu, rows, heads, widths, wanted):
-    plan = plan_attention(gpu, rows, heads, 1, 512, tuple(widths), wanted)
+    plan = plan_attention(gpu, rows, heads, 1, 512, True, tuple(widths), wanted)
     tiles = sum(-(-width // plan.keys) for width in widths)
     assert (plan.splits - 1) * plan.steps < max(tiles, 1) <= plan.splits * plan.steps
     assert plan.splits <= (wanted or plan.splits)
@@ -80,5 +80,5 @@ def test_attention_splits_cover_the_keys_in_bounded_memory(gpu, rows, heads, wid
 
 @given(ROWS)
 def test_a_batch_invariant_plan_ignores_the_rows(rows):
-    many, one = (plan_attention(H100, count, 16, 1, 512, (2048,), None, True) for count in (rows, 1))
+    many, one = (plan_attention(H100, count, 16, 1, 512, True, (2048,), None, True) for count in (rows, 1))
     assert (many.head_block, many.keys, many.steps, many.warps) == (one.head_block, one.keys, one.steps, one.warps)

@@ -266,6 +266,7 @@ inline void add_from_below(unsigned& value, int step) {
 template <class T>
 T* pinned(T* pointer) { return pointer; }
 
+inline int opaque(int value) { return value; }
 inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
 inline void wait_for_earlier_kernels() {}
 inline void release_later_kernels() {}

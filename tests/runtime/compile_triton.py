@@ -71,6 +71,9 @@ def launch_everything():
         cache = ks.KVCache.empty(4, 16, 2, 256, dtype=dtype)
         cache.write(slots, *torch.zeros(2, 2, 2, 256))
         ks.sparse_attention(torch.zeros(1, 16, 256).half(), cache, picks, scale=0.1, sinks=sinks, num_splits=1)
+    ks.sparse_attention(torch.zeros(1, 128, 256).half(), cache, picks, scale=0.1)
+    latents, extra = ks.LatentCache.empty(4, 64, 576), (ks.LatentCache.empty(4, 64, 656), picks)
+    ks.sparse_attention(torch.zeros(1, 64, 576).bfloat16(), latents, picks, scale=0.1, extra=extra)
 
 
 if __name__ == "__main__":

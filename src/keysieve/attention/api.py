@@ -113,7 +113,8 @@ def _sparse_attention(
             out[row], lse[row] = reference.attend(q[row], sources(row), scale, sinks)
         return
     widths = tuple(chosen.shape[1] for chosen in slots)
-    plan = plan_attention(gpu, rows, heads, kv_heads_of(caches[0]), value_dim, widths, num_splits, batch_invariant)
+    packed = any(buffer.dtype == torch.uint8 for buffer in buffers)
+    plan = plan_attention(gpu, rows, heads, kv_heads_of(caches[0]), value_dim, packed, widths, num_splits, batch_invariant)
     for first in range(0, rows, plan.rows_per_pass):
         part = slice(first, first + plan.rows_per_pass)
         launch_attention(gpu, plan, q[part], sources(part), scale, sinks, AttentionState(out[part], lse[part]))

@@ -3,8 +3,9 @@
 import functools
 from dataclasses import dataclass
 
+from keysieve.checks import MAX_HEAD_DIM
 from keysieve.runtime.device import Gpu
-from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.sizes import ceil_div
 
 PARTIALS_BYTES = 256 << 20
 INVARIANT_KEYS_PER_SPLIT = 256
@@ -28,14 +29,13 @@ class AttentionPlan:
         return f"{self.head_block} heads × {self.keys} keys a step, {self.splits} splits"
 
 
-def _tile(gpu: Gpu, group: int, latent: bool) -> tuple[int, int, int, int]:
+def _tile(gpu: Gpu, group: int, latent: bool, packed: bool) -> tuple[int, int, int, int]:
     """Heads, keys, warps and stages. They do not depend on the rows, which batch invariance relies on."""
     if not gpu.tuned:
         return 16, 32, 4, 1 if latent else 2
-    head_block = min(max(16, power_of_two_above(group)), 64)
-    if latent and head_block == 64:
-        return 64, 64, 8, 2
-    return head_block, 64, 4, 2
+    if group > 32:
+        return 64, 64, 8, 3 if latent else 2
+    return (16, 32, 4, 3) if packed else (16, 64, 4, 2)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,12 +45,13 @@ def plan_attention(
     heads: int,
     kv_heads: int,
     value_dim: int,
+    packed: bool,
     widths: tuple[int, ...],
     num_splits: int | None = None,
     batch_invariant: bool = False,
 ) -> AttentionPlan:
-    """`widths` holds each source's k. There are never more splits than tiles."""
-    head_block, keys, warps, stages = _tile(gpu, heads // kv_heads, value_dim > 256)
+    """`packed` says whether a source needs dequantising, and `widths` holds each one's k. There are never more splits than tiles."""
+    head_block, keys, warps, stages = _tile(gpu, heads // kv_heads, value_dim > MAX_HEAD_DIM, packed)
     tiles = max(1, sum(ceil_div(width, keys) for width in widths))
     if num_splits is not None:
         wanted = num_splits

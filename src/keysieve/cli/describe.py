@@ -24,10 +24,10 @@ def kernel_names(
     capacity: int,
     index_shape: tuple[int, int],
     k: int,
-    attention_shape: tuple[int, int, int],
+    attention_shape: tuple[int, int, int, bool],
     window: int = 0,
 ) -> dict[str, str]:
-    """`index_shape` is (heads, dim), and `attention_shape` (heads, KV heads, value dim)."""
+    """`index_shape` is (heads, dim), and `attention_shape` (heads, KV heads, value dim, packed)."""
     gpu = devices.gpu_of(device)
     if gpu is None:
         return dict.fromkeys(("score", "select", "attend"), "PyTorch reference")

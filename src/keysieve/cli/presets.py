@@ -44,7 +44,7 @@ def preset_kernels(preset: Preset, device: torch.device, requests: int, new: int
     return kernel_names(
         device, rows=requests * new, requests=requests,
         capacity=ceil_div(tokens, preset.compression * PAGE_SIZE) * PAGE_SIZE,
-        index_shape=(preset.index_heads, INDEX_DIM), k=preset.k, attention_shape=(preset.heads, 1, 512), window=preset.window,
+        index_shape=(preset.index_heads, INDEX_DIM), k=preset.k, attention_shape=(preset.heads, 1, 512, True), window=preset.window,
     )  # fmt: skip
 
 

@@ -52,7 +52,7 @@ def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
     index_q, weights, index, batch = index_of(trace)
     outcome.kernels = kernel_names(
         device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE), index_shape=(index_q.shape[1], index.dim),
-        k=k, attention_shape=(heads, kv_heads, value_dim),
+        k=k, attention_shape=(heads, kv_heads, value_dim, False),
     )  # fmt: skip
     dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
     q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])

@@ -7,6 +7,7 @@ from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_below
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
+KEYS_PER_STEP = 64
 MAX_HEAD_BLOCK = 64
 MAX_ROWS_PER_TILE = 8
 MAX_SPLITS = 65535
@@ -36,10 +37,10 @@ def plan_scores(gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads
     dim_block = max(32, power_of_two_above(dim))
     roomy = gpu.tuned and dim_block <= 128 and heads <= head_block
     tile_rows = min(power_of_two_below(rows_per_request), (128 if roomy else 64) // head_block, MAX_ROWS_PER_TILE)
-    keys = 64
-    splits = ceil_div(8 * gpu.multiprocessors, ceil_div(rows, tile_rows))
-    splits = max(1, min(splits, capacity // keys, MAX_SPLITS))
-    return ScorePlan(tile_rows, keys, head_block, dim_block, splits, stages=4 if roomy else 2)
+    # More splits even out rows of unequal length; each costs a load of the queries.
+    programs = (8 if rows_per_request <= MAX_ROWS_PER_TILE else 16) * gpu.multiprocessors
+    splits = max(1, min(ceil_div(programs, ceil_div(rows, tile_rows)), capacity // (4 * KEYS_PER_STEP), MAX_SPLITS))
+    return ScorePlan(tile_rows, KEYS_PER_STEP, head_block, dim_block, splits, stages=5 if roomy else 2)
 
 
 def scratch_width(capacity: int) -> int:

@@ -37,6 +37,9 @@ __device__ __forceinline__ void add_from_below(unsigned& value, int step) {
                : "r"(step));
 }
 
+// A value that all lanes share, unchanged, but hidden from the compiler's search for common expressions.
+__device__ __forceinline__ int opaque(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+
 // Keeps a global pointer in registers, where the compiler would recompute it for each use.
 template <class T>
 __device__ __forceinline__ T* pinned(T* pointer) {

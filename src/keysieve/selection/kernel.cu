@@ -10,7 +10,7 @@ static_assert(!HINTED || CLUSTER == 1, "a cluster must agree on its gate, and an
 
 template <class Team>
 KS_INLINE void select_row(const Params& p, Team& team, Block& block, const Row& row) {
-  if (LIST > 0 && row.length > max(TILE, p.k)) {
+  if (LIST > 0 && row.length > max(TILE, int(p.k))) {
     if constexpr (LIST > 0) select_streamed(p, team, block, row);
   } else if (team.rank() == 0) {
     row.length > p.k ? select_resident(p, block, row) : Outputs(p, row).write_whole_row();
@@ -47,7 +47,7 @@ KS_INLINE void touch(const Params& p) {
   u32 sum = 0;
 #pragma unroll
   for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14) sum += reinterpret_cast<const u32*>(&p)[word];
-  if (threadIdx.x == 0) shared().unused[0] = sum;
+  if (threadIdx.x == 0) shared().unused = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM) keysieve_topk(const __grid_constant__ Params p) {

@@ -93,6 +93,8 @@ struct Tile {
   Vector vectors[4];
   int first;
 
+  Tile() = default;
+
   KS_INLINE Tile(const Row& row, int base, int end) {
     first = base + warp::index() * WARP_SPAN + 4 * warp::lane();
     const Bits* from = row.scores + first;

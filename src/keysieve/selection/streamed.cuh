@@ -64,7 +64,7 @@ struct Survivors {
 struct PlainGate {
   float score;
 
-  KS_INLINE PlainGate(Cut cut, int) : score(__fadd_rn(cut.score, 0.0f)) {}
+  KS_INLINE PlainGate(Cut cut) : score(__fadd_rn(cut.score, 0.0f)) {}
 
   KS_INLINE u32 passing(const Tile& tile) const {
     return mask_of_signs([&](int j, int i) { return __float_as_uint(__fsub_rn(score, tile.score(j, i))); });
@@ -125,10 +125,10 @@ struct Pass {
   KS_INLINE bool too_few(int k) const { return at.total < u32(k); }
   KS_INLINE bool holds_the_best(int k) const { return !too_few(k) && at.total < SATURATED; }
 
-  // `even` is the segment's first tile. Two tiles take turns, so that one is always in flight.
-  template <class Gate>
+  // The usual pass. `even` is the segment's first tile; two tiles take turns, so that one is always in flight.
   KS_INLINE void run(const Params& p, Team& team, Block& block, const Segment& segment, Tile even) {
-    const Gate gate(guess.gate, segment.end);
+    const PlainGate gate(guess.gate);
+    if (threadIdx.x == 0) shared().ceiling = guess.ceiling;  // the loop has no register to spare for it
     const auto sift = [&](const Tile& tile) { count = append(block, tile, gate.passing(tile), count); };
     count = 0;
     int base = segment.begin;
@@ -141,52 +141,82 @@ struct Pass {
     }
     if (base < segment.end) sift(even);
     __syncthreads();
+    guess = {{gate.score, 0}, shared().ceiling};
+    verify(p, team);
+  }
+
+  // A pass that honours the gate's ties. It holds one tile, since the code around it needs the registers.
+  KS_INLINE void run_with_ties(const Params& p, Team& team, Block& block, const Segment& segment) {
+    const TieGate gate(guess.gate, segment.end);
+    count = 0;
+#pragma unroll 1
+    for (int base = segment.begin; base < segment.end && count <= LIST; base += TILE) {
+      const Tile tile(segment.row, base, segment.end);
+      count = append(block, tile, gate.passing(tile), count);
+    }
+    __syncthreads();
+    verify(p, team);
+  }
+
+  KS_INLINE void verify(const Params& p, Team& team) {
     if (count > LIST && threadIdx.x == 0) tally(0, SATURATED);  // tells the whole team
     at = survey(team, Survivors(count <= LIST ? count : 0), bins(), p.k);
   }
 };
 
+// This block's part of a row.
 template <class Team>
-KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const Row& row) {
-  const int k = p.k;
+KS_INLINE Segment segment_of(const Team& team, const Row& row) {
+  if (Team::SIZE == 1) return {row, 0, row.length};
   const int span = (u32(row.length) + Team::SIZE * WARP_SPAN - 1) / (Team::SIZE * WARP_SPAN) * WARP_SPAN;
   const int begin = team.rank() * span;
-  const Segment segment{row, begin, Team::SIZE == 1 ? row.length : max(begin, min(begin + span, row.length))};
-  Pass<Team> pass;
+  return {row, begin, max(begin, min(begin + span, row.length))};
+}
 
+// After a failed guess: a second one, which ties cannot spoil and whose rank is `fifths` / 5 of the first's.
+// Failing that, the full radix select over the row gives a gate that cannot be wrong.
+template <class Team>
+KS_INLINE Pass<Team> recover(const Params& p, Team& team, Block& block, int index, int fifths) {
+  Pass<Team> pass;
+#pragma unroll 1
+  for (bool guessing = GUESS;; guessing = false) {
+    const Row row(p, ptx::opaque(index));  // derived anew, so that the usual path keeps nothing alive for this one
+    const Segment segment = segment_of(team, row);
+    const Sample sample(row, p.k);
+    const Extent extent = extent_of(block, sample);
+    if (guessing) {
+      pass.guess = guess_exactly(block, sample, extent, min((sample.gate_rank(p.k) * fifths + 4) / 5, sample.size()));
+    } else {
+      pass.guess = guess_exactly(team, segment, extent, p.k);
+    }
+    pass.run_with_ties(p, team, block, segment);
+    if (pass.holds_the_best(p.k)) return pass;
+  }
+}
+
+template <class Team>
+KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const Row& row) {
+  Pass<Team> pass;
   bool tried = false;
   if constexpr (GUESS) {
-    const Sample sample(row, k);
+    const Segment segment = segment_of(team, row);
+    const Sample sample(row, p.k);
     const Drawn drawn(sample);
-    // The first tile is in flight while the gate is guessed. A cluster, short of time rather than
-    // bandwidth, lets the sample arrive first.
-    Extent extent;
-    if constexpr (Team::SIZE > 1) extent = extent_of(block, drawn);
-    const Tile first(row, segment.begin, segment.end);
-    if constexpr (Team::SIZE == 1) extent = extent_of(block, drawn);
-    tried = guess_by_bins(p, block, drawn, extent, sample.gate_rank(k), pass.guess);
-    if (__builtin_expect(tried, 1)) pass.template run<PlainGate>(p, team, block, segment, first);
+    // The first tile is in flight while the gate is guessed. A cluster, short of time rather than bandwidth,
+    // lets the sample arrive first; and the largest sample with a hint leaves no registers for a tile.
+    constexpr bool AFTER_GUESS = HINTED && SAMPLE_VECTORS > 2, AFTER_SAMPLE = Team::SIZE > 1;
+    Tile first;
+    if constexpr (!AFTER_SAMPLE && !AFTER_GUESS) first = Tile(row, segment.begin, segment.end);
+    const Extent extent = extent_of(block, drawn);
+    if constexpr (AFTER_SAMPLE) first = Tile(row, segment.begin, segment.end);
+    tried = guess_by_bins(p, block, drawn, extent, sample.gate_rank(p.k), pass.guess);
+    if constexpr (AFTER_GUESS) first = Tile(row, segment.begin, segment.end);
+    if (__builtin_expect(tried, 1)) pass.run(p, team, block, segment, first);
   }
-
-  if (__builtin_expect(!tried || !pass.holds_the_best(k), 0)) {
-    // A second guess, which ties cannot spoil and which leans away from the first one's miss.
-    // Failing that, the full radix select over the row gives a gate that cannot be wrong.
-    const int fifths = !tried ? 5 : pass.too_few(k) ? 10 : 3;
-#pragma unroll 1
-    for (bool guessing = GUESS;; guessing = false) {
-      const Sample sample(row, k);
-      const Extent extent = extent_of(block, sample);
-      if (guessing) {
-        pass.guess = guess_exactly(block, sample, extent, min((sample.gate_rank(k) * fifths + 4) / 5, sample.size()));
-      } else {
-        pass.guess = guess_exactly(team, segment, extent, k);
-      }
-      pass.template run<TieGate>(p, team, block, segment, Tile(row, segment.begin, segment.end));
-      if (pass.holds_the_best(k)) break;
-    }
+  if (__builtin_expect(!tried || !pass.holds_the_best(p.k), 0)) {
+    pass = recover(p, team, block, row.index, !tried ? 5 : pass.too_few(p.k) ? 10 : 3);
   }
-
   const Survivors survivors(pass.count);
-  const Verdict verdict = refine(team, survivors, pass.bins(), pass.at, k);
+  const Verdict verdict = refine(team, survivors, pass.bins(), pass.at, p.k);
   survivors.write_winners<Team>(Outputs(p, row), block, verdict);
 }

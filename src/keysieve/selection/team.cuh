@@ -33,7 +33,8 @@ struct Shared {
   ptx::Mailbox inbox_mail[2], finalist_mail;
   Cut cut;
   u32 nominated, marked_bin;
-  u32 unused[2];
+  float ceiling;
+  u32 unused;
 
   // The winners' positions, in order: k entries behind the fixed part.
   KS_INLINE int* winners() { return reinterpret_cast<int*>(this + 1); }
