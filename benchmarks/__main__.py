@@ -50,7 +50,11 @@ def main(
         torch.manual_seed(0)
         for case in SUITES[suite](trace):
             rows.append({"suite": suite, **measure(case)})
-            print(*(value if isinstance(value, str) else f"{key}={value}" for key, value in rows[-1].items()), sep="  ", flush=True)
+            print(
+                *(value if isinstance(value, str) else f"{key}={value}" for key, value in rows[-1].items()),
+                sep="  ",
+                flush=True,
+            )
             if json_file is not None:  # after every row, so that an interrupted run keeps what it measured
                 json_file.write_text("[\n" + ",\n".join(f" {json.dumps(row)}" for row in rows) + "\n]\n")
 

@@ -9,7 +9,15 @@ from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, fi
 from keysieve.cli.outcome import LIMITS, Outcome, check_attention
 
 # rows, heads, k
-DECODE = [(1, 16, 2048), (1, 128, 2048), (8, 16, 2048), (32, 16, 2048), (32, 64, 2048), (128, 16, 2048), (128, 128, 2048)]
+DECODE = [
+    (1, 16, 2048),
+    (1, 128, 2048),
+    (8, 16, 2048),
+    (32, 16, 2048),
+    (32, 64, 2048),
+    (128, 16, 2048),
+    (128, 128, 2048),
+]
 DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
 WINDOW = 128
@@ -79,7 +87,9 @@ def decode_case(rows: int, heads: int, k: int) -> Case:
 def v4_case(rows: int, heads: int, k: int) -> Case:
     window, slots = torch.arange(rows * WINDOW, dtype=torch.int32).view(rows, WINDOW), picks(rows, 4096, k)
     keys = rows * (WINDOW + k)
-    copies = [[(cache_of(rows * WINDOW, 584), window), (cache_of(rows * 4096, 584), slots)] for _ in rotation(keys * 584)]
+    copies = [
+        [(cache_of(rows * WINDOW, 584), window), (cache_of(rows * 4096, 584), slots)] for _ in rotation(keys * 584)
+    ]
     problem, floor = Problem(rows, heads, copies, True), keys * max(584 / BYTES, 2 * heads * (512 + 512) / BF16_FLOP)
     return problem.case(f"decode v4 {rows} h={heads} k={WINDOW}+{k}", floor, problem.flashmla_decode)
 

@@ -65,7 +65,9 @@ class Problem:
         ends, zeros = self.seen[0], torch.zeros_like(self.seen[0])
 
         def run() -> None:
-            scores = deep_gemm.fp8_fp4_mqa_logits((self.q, None), (keys, scales), self.weights, zeros, ends, self.length)
+            scores = deep_gemm.fp8_fp4_mqa_logits(
+                (self.q, None), (keys, scales), self.weights, zeros, ends, self.length
+            )
             topk.topk_transform_ragged_v2(scores, ends, out_offsets=zeros, out_indices=self.out.positions)
 
         return [run]

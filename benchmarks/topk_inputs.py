@@ -70,7 +70,9 @@ def _hint_case(kind: str, problem: Problem, hint: torch.Tensor) -> Case:
         return [run]
 
     others = {"keysieve_unhinted": lambda: [problem.run], "keysieve_radix": radix}
-    return Case(f"{problem.name}: {kind}", [lambda: problem.run(hint=hint)], lambda: problem.check(hint=hint), None, others)
+    return Case(
+        f"{problem.name}: {kind}", [lambda: problem.run(hint=hint)], lambda: problem.check(hint=hint), None, others
+    )
 
 
 def hint_cases(trace: Path | None) -> Iterator[Case]:

@@ -20,7 +20,9 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-portable")]

@@ -78,7 +78,7 @@ def write_anywhere(cache, slots, *values):
     """`cache.write`, sparing the slow interpreter: test_caches.py shows that both write the same bytes."""
     if slots.is_cuda:
         return cache.write(slots, *values)
-    with mock.patch.object(devices, "gpu_of", lambda _: None):
+    with mock.patch.object(devices, "gpu_of", return_value=None):
         return cache.write(slots, *values)
 
 

@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 import keysieve as ks
 from keysieve.cli.main import app
 
-REAL_LAYER = Path(os.environ.get("KEYSIEVE_TEST_TRACE", Path(__file__).parents[2] / "shared/data/smollm2-layer17.safetensors"))
+REAL_LAYER = Path(
+    os.environ.get("KEYSIEVE_TEST_TRACE", Path(__file__).parents[2] / "shared/data/smollm2-layer17.safetensors")
+)
 
 
 def keysieve(*arguments):
@@ -30,7 +32,11 @@ def trace(folder, metadata=None, convert=lambda tensor: tensor, **changes):
     shapes |= {"q": (5, 4, 16), "k": (70, 2, 16), "v": (70, 2, 16)}
     torch.manual_seed(1)
     tensors = {name: torch.randn(shape, device="cpu").bfloat16().float() for name, shape in shapes.items()} | changes
-    save_file({name: convert(value) for name, value in tensors.items() if value is not None}, folder / "layer.safetensors", metadata)
+    save_file(
+        {name: convert(value) for name, value in tensors.items() if value is not None},
+        folder / "layer.safetensors",
+        metadata,
+    )
     return folder / "layer.safetensors"
 
 
@@ -84,7 +90,11 @@ def test_plot_and_save(tmp_path):
     figures("cpu", trace(tmp_path, **narrow), "--k", 68, "--plot", tmp_path / "a.png", "--save", tmp_path / "results")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     saved = load_file(tmp_path / "results")
-    assert {name: tuple(value.shape) for name, value in saved.items()} == {"positions": (5, 68), "out": (5, 4, 16), "lse": (5, 4)}
+    assert {name: tuple(value.shape) for name, value in saved.items()} == {
+        "positions": (5, 68),
+        "out": (5, 4, 16),
+        "lse": (5, 4),
+    }
     assert saved["positions"][0].tolist() == [*range(66), -1, -1]
 
 

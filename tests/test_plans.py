@@ -69,7 +69,13 @@ def test_scratch_stays_within_its_limit(rows, capacity, limit):
     assert step * (4 * scratch_width(capacity) + 8448 + 8) <= limit
 
 
-@given(GPUS, ROWS, st.integers(1, 128), st.lists(st.integers(0, 5000), min_size=1, max_size=2), st.none() | st.integers(1, 99))
+@given(
+    GPUS,
+    ROWS,
+    st.integers(1, 128),
+    st.lists(st.integers(0, 5000), min_size=1, max_size=2),
+    st.none() | st.integers(1, 99),
+)
 def test_attention_splits_cover_the_keys_in_bounded_memory(gpu, rows, heads, widths, wanted):
     plan = plan_attention(gpu, rows, heads, 1, 512, True, tuple(widths), wanted)
     tiles = sum(-(-width // plan.keys) for width in widths)

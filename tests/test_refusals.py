@@ -27,7 +27,11 @@ def select(**changes):
 
 
 def attend(**changes):
-    arguments = {"q": zeros(2, 3, 576, dtype=torch.bfloat16), "cache": ks.LatentCache.empty(1), "slots": int_zeros(2, 4)}
+    arguments = {
+        "q": zeros(2, 3, 576, dtype=torch.bfloat16),
+        "cache": ks.LatentCache.empty(1),
+        "slots": int_zeros(2, 4),
+    }
     return ks.sparse_attention(**arguments | {"scale": 0.1} | changes)
 
 
@@ -48,19 +52,27 @@ REFUSALS = {
     "hint has 3 lines": lambda: topk(hint=int_zeros(3, 4)),
     "hint_shift has shape [1]": lambda: topk(hint=int_zeros(2, 4), hint_shift=ints(1)),
     "HintBuffer for up to 1 rows": lambda: topk(hint=ks.HintBuffer(1, 4)),
-    "out.positions is given with a HintBuffer": lambda: topk(hint=ks.HintBuffer(2, 4), out=ks.Selection(int_zeros(2, 4))),
+    "out.positions is given with a HintBuffer": lambda: topk(
+        hint=ks.HintBuffer(2, 4), out=ks.Selection(int_zeros(2, 4))
+    ),
     "out is a Tensor; it takes a keysieve Selection": lambda: topk(out=int_zeros(2, 4)),
     "out holds no buffer": lambda: topk(out=ks.Selection()),
     "out.positions has dtype int64": lambda: topk(out=ks.Selection(int_zeros(2, 4).long())),
     "out.positions is a broadcast view": lambda: topk(out=ks.Selection(int_zeros(1, 4).expand(2, 4))),
     "out.slots is given without a page_table": lambda: topk(out=ks.Selection(slots=int_zeros(2, 4))),
     "return_scores is set but out.scores is None": lambda: topk(return_scores=True, out=ks.Selection(int_zeros(2, 4))),
-    "out.slots shares memory with out.positions": lambda: topk(page_table=int_zeros(2, 9), out=ks.Selection(*[int_zeros(2, 4)] * 2)),
+    "out.slots shares memory with out.positions": lambda: topk(
+        page_table=int_zeros(2, 9), out=ks.Selection(*[int_zeros(2, 4)] * 2)
+    ),
     "lengths has shape [1]; it takes [2]": lambda: ks.Batch(int_zeros(2, 1), ints(3)),
     "query_starts has shape [2]; it takes [3]": lambda: ks.Batch(int_zeros(2, 1), ints(3, 3), ints(0, 1)),
     "compression is 0": lambda: ks.Batch(int_zeros(2, 1), ints(3, 3), compression=0),
-    "q has 2 rows, which do not divide among 3 requests": lambda: select(batch=ks.Batch(int_zeros(3, 1), ints(1, 1, 1))),
-    "batch.visible has shape [1]; it takes [2]": lambda: select(batch=ks.Batch(int_zeros(1, 1), ints(3), visible=ints(1))),
+    "q has 2 rows, which do not divide among 3 requests": lambda: select(
+        batch=ks.Batch(int_zeros(3, 1), ints(1, 1, 1))
+    ),
+    "batch.visible has shape [1]; it takes [2]": lambda: select(
+        batch=ks.Batch(int_zeros(1, 1), ints(3), visible=ints(1))
+    ),
     "page size) is 4194368": lambda: select(batch=ks.Batch(int_zeros(1, 65537), ints(3))),
     "q has shape [2, 4, 64]; it takes [rows, heads, 128]": lambda: select(q=zeros(2, 4, 64, dtype=FP8)),
     "q has dtype float8_e4m3fn; it takes bfloat16": lambda: select(cache=ks.IndexCache.empty(2, dtype=torch.bfloat16)),
@@ -75,21 +87,27 @@ REFUSALS = {
     "buffer has keys of 500 dims; it takes 576 or 512": lambda: ks.LatentCache(zeros(1, 4, 500, dtype=torch.bfloat16)),
     "buffer has 0 pages of 4": lambda: ks.LatentCache(zeros(0, 4, 512, dtype=torch.bfloat16)),
     "width is 600": lambda: ks.LatentCache.empty(1, 4, 600),
-    "v has shape [1, 4, 3, 8]; it takes [1, 4, 2, dim]": lambda: ks.KVCache(zeros(1, 4, 2, 8).half(), zeros(1, 4, 3, 8).half()),
+    "v has shape [1, 4, 3, 8]; it takes [1, 4, 2, dim]": lambda: ks.KVCache(
+        zeros(1, 4, 2, 8).half(), zeros(1, 4, 3, 8).half()
+    ),
     "k's dim is 512; it takes 1 to 256": lambda: ks.KVCache.empty(1, 4, 1, 512),
     "keys has shape [2, 512]; it takes [2, 576]": lambda: ks.LatentCache.empty(1).write(ints(0, 1), zeros(2, 512)),
     "q, for the cache, has dtype float16; it takes bfloat16": lambda: attend(q=zeros(2, 3, 576).half()),
-    "q has 3 heads; it takes a multiple of the cache's 2 KV heads": lambda: attend(q=zeros(2, 3, 8).bfloat16(), cache=ks.KVCache.empty(1, 4, 2, 8)),
+    "q has 3 heads; it takes a multiple of the cache's 2 KV heads": lambda: attend(
+        q=zeros(2, 3, 8).bfloat16(), cache=ks.KVCache.empty(1, 4, 2, 8)
+    ),
     "slots has shape [3, 4]; it takes [2, k]": lambda: attend(slots=int_zeros(3, 4)),
     "scale is nan; it takes a finite number": lambda: attend(scale=float("nan")),
     "sinks has shape [2]; it takes [3]": lambda: attend(sinks=zeros(2)),
     "num_splits is 0; it takes at least 1": lambda: attend(num_splits=0),
     "extra is a LatentCache; it takes a pair": lambda: attend(extra=ks.LatentCache.empty(1)),
-    "extra's cache has (KV heads, key dim, value dim) (1, 512, 512)": lambda: attend(extra=(ks.LatentCache.empty(1, 2, 584), int_zeros(2, 4))),
+    "extra's cache has (KV heads, key dim, value dim) (1, 512, 512)": lambda: attend(
+        extra=(ks.LatentCache.empty(1, 2, 584), int_zeros(2, 4))
+    ),
     "out.lse has dtype bfloat16": lambda: attend(out=ks.AttentionState(zeros(2, 3, 512), zeros(2, 3).bfloat16())),
     "lses has shape [2, 1, 4]; it takes [2, 1, 3]": lambda: ks.merge_states(zeros(2, 1, 3, 8), zeros(2, 1, 4)),
     "base is 1; it takes a finite number above 1": lambda: ks.merge_states(zeros(2, 1, 3, 8), zeros(2, 1, 3), base=1),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", REFUSALS)

@@ -18,8 +18,6 @@ from keysieve.caches.slots import in_cache
 from keysieve.checks import MAX_SLOTS
 from keysieve.results import AttentionState, Selection
 
-KEYS_AT_ONCE = 1024
-
 
 def _clamp(value: int, most: int) -> int:
     return max(0, min(value, most))
@@ -84,17 +82,18 @@ def index_scores(
     """`sum over heads of weight * relu(q . key)` for the keys that each of `rows` (see `rows_of`) sees; else -inf."""
     capacity = page_table.shape[1] * cache.page_size
     scores = torch.full((len(q), capacity), -math.inf, dtype=torch.float32, device=q.device)
+    step = 32768 if q.is_cuda else 1024
     for request in {request for request, _ in rows}:
         mine = [(row, seen) for row, (owner, seen) in enumerate(rows) if owner == request]
-        for start in range(0, max(seen for _, seen in mine), KEYS_AT_ONCE):
+        for start in range(0, max(seen for _, seen in mine), step):
             # Always the same shape, so that a row's sums are taken in the same order in any batch.
-            positions = torch.arange(start, start + KEYS_AT_ONCE, device=q.device).clamp(max=capacity - 1)
+            positions = torch.arange(start, start + step, device=q.device).clamp(max=capacity - 1)
             slots = slots_of(page_table[request], cache.page_size, positions)
             keys, present = cache.read(slots).double(), in_cache(cache.buffer, slots)
             for row, seen in mine:
                 if seen > start:
                     values = (keys @ q[row].double().T).relu() @ weights[row].double()
-                    end = min(seen, start + KEYS_AT_ONCE)
+                    end = min(seen, start + step)
                     scores[row, start:end] = torch.where(present, values, -math.inf)[: end - start]
     return scores
 
@@ -123,7 +122,9 @@ def attend(
     keys, values = (torch.cat(part).double() for part in zip(*parts, strict=True))
     grouped = q.double().unflatten(0, (keys.shape[1], -1))
     weights, lse = _weigh(scale * torch.einsum("ghd,ngd->ghn", grouped, keys).flatten(0, 1), sinks)
-    return AttentionState(torch.einsum("ghn,ngd->ghd", weights.unflatten(0, grouped.shape[:2]), values).flatten(0, 1), lse)
+    return AttentionState(
+        torch.einsum("ghn,ngd->ghd", weights.unflatten(0, grouped.shape[:2]), values).flatten(0, 1), lse
+    )
 
 
 def sparse_attention(

@@ -25,9 +25,11 @@ def build(program):
     if not library.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
-        options = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fvisibility=hidden -U_FORTIFY_SOURCE".split()
+        options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"]
         kernel = [f'-DKERNEL_FILE="{program.source}"', f"-DKERNEL_NAME={program.entry}", *program.flags]
-        subprocess.run([COMPILER, *options, f"-I{HERE}", f"-I{RUNTIME}", *kernel, HERE / "main.cpp", "-o", draft], check=True)
+        subprocess.run(
+            [COMPILER, *options, f"-I{HERE}", f"-I{RUNTIME}", *kernel, HERE / "main.cpp", "-o", draft], check=True
+        )
         draft.replace(library)
     emulate = ctypes.CDLL(str(library)).emulate
     emulate.restype = ctypes.c_char_p

@@ -22,9 +22,15 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct Index { unsigned x; };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct Index {
+  unsigned x;
+};
 inline Index threadIdx, blockIdx, gridDim;
 using std::max;
 using std::min;
@@ -148,12 +154,14 @@ inline void deliver_some(Machine& m, std::mt19937& random) {
   }
 }
 
-inline void run_cluster(int first_block, int blocks, int threads, int shared_bytes, char* stacks, std::mt19937& random) {
+inline void run_cluster(int first_block, int blocks, int threads, int shared_bytes, char* stacks,
+                        std::mt19937& random) {
   Machine m{threads, blocks, first_block, shared_bytes};
   machine = &m;
   m.fibres.resize(blocks * threads), m.warps.resize(blocks * threads / 32), m.barriers.resize(blocks);
   m.alive.assign(blocks, threads);
-  m.memory.assign(blocks, std::vector<uint4>((shared_bytes + GUARD_BYTES) / 16 + 1, {0xabababab, 0xabababab, 0xabababab, 0xabababab}));
+  m.memory.assign(blocks, std::vector<uint4>((shared_bytes + GUARD_BYTES) / 16 + 1,
+                                             {0xabababab, 0xabababab, 0xabababab, 0xabababab}));
   for (size_t i = 0; i < m.fibres.size(); ++i) {
     ucontext_t& context = m.fibres[i].context;
     getcontext(&context);
@@ -181,7 +189,8 @@ inline const char* run_grid(int blocks, int cluster, int threads, int shared_byt
   std::mt19937 random(seed);
   const std::unique_ptr<char[]> stacks(new char[cluster * threads * STACK_BYTES]);
   fault = nullptr, gridDim.x = blocks;
-  for (int first = 0; first < blocks && !fault; first += cluster) run_cluster(first, cluster, threads, shared_bytes, stacks.get(), random);
+  for (int first = 0; first < blocks && !fault; first += cluster)
+    run_cluster(first, cluster, threads, shared_bytes, stacks.get(), random);
   return fault;
 }
 
@@ -194,7 +203,9 @@ To bit_cast(From from) {
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::meet(emulator::machine->barriers[emulator::machine->rank()], emulator::machine->threads); }
+inline void __syncthreads() {
+  emulator::meet(emulator::machine->barriers[emulator::machine->rank()], emulator::machine->threads);
+}
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
 
 inline unsigned __reduce_add_sync(unsigned, unsigned value) {
@@ -207,7 +218,9 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   return *std::max_element(values, values + 32);
 }
 
-inline unsigned __ballot_sync(unsigned mask, bool yes) { return __reduce_add_sync(mask, unsigned(yes) << threadIdx.x % 32); }
+inline unsigned __ballot_sync(unsigned mask, bool yes) {
+  return __reduce_add_sync(mask, unsigned(yes) << threadIdx.x % 32);
+}
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline unsigned atomicInc(unsigned* to, unsigned) { return (*to)++; }
 inline void atomicOr(unsigned* to, unsigned value) { *to |= value; }
@@ -240,17 +253,21 @@ using Mailbox = unsigned long long;
 inline emulator::Mailbox& fields(Mailbox* box) { return *reinterpret_cast<emulator::Mailbox*>(box); }
 
 template <class Layout>
-Layout& shared_memory() { return *reinterpret_cast<Layout*>(emulator::machine->shared(emulator::machine->rank())); }
+Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(emulator::machine->shared(emulator::machine->rank()));
+}
 
-template <class Vector>
-Vector load_once(const Vector* from) {
+template <bool, class Vector>
+Vector load(const Vector* from) {
   if (reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0) return *from;
   emulator::fault = "a misaligned vector load";
   return {};
 }
 
 inline float half_to_float(unsigned short bits) { return emulator::bit_cast<_Float16>(bits); }
-inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_memory<char>(); }
+inline unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - &shared_memory<char>();
+}
 
 template <class... Words>
 void push_if(unsigned wanted, unsigned& address, Words... values) {
@@ -264,8 +281,11 @@ inline void add_from_below(unsigned& value, int step) {
 }
 
 template <class T>
-T* pinned(T* pointer) { return pointer; }
+T* pinned(T* pointer) {
+  return pointer;
+}
 
+inline int load_once(const int* from) { return *from; }
 inline int opaque(int value) { return value; }
 inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
 inline void wait_for_earlier_kernels() {}

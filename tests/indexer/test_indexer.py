@@ -33,7 +33,9 @@ def layer(rows, requests, pages, *, heads=32, page_size=64, dim=128, dtype=torch
 def checked_scores(q, weights, cache, batch):
     got = torch.full((len(q), batch.capacity(cache.page_size)), math.nan)
     ks.index_scores(q, weights, cache, batch, out=got)
-    wanted = reference.index_scores(q, weights, cache, batch.page_table, reference.rows_of(batch, len(q), cache.page_size))
+    wanted = reference.index_scores(
+        q, weights, cache, batch.page_table, reference.rows_of(batch, len(q), cache.page_size)
+    )
     seen = wanted > -math.inf
     assert (got[~seen] == -math.inf).all()
     if seen.any():
@@ -106,7 +108,9 @@ def test_strided_views(device):
         return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
     batch = ks.Batch(turned(table.long()), ints(100, 0, 67, 0)[::2])
-    got = ks.index_scores(turned(q), turned(weights), ks.IndexCache(turned(cache.buffer)), batch, out=turned(wanted * 0))
+    got = ks.index_scores(
+        turned(q), turned(weights), ks.IndexCache(turned(cache.buffer)), batch, out=turned(wanted * 0)
+    )
     torch.testing.assert_close(got, wanted)
 
 
@@ -171,7 +175,11 @@ def test_empty_batches(device):
     q, weights, cache, table = layer(2, 2, 1)
     assert ks.select_tokens(q[:0], weights[:0], cache, ks.Batch(table[:0], ints()), 8).slots.shape == (0, 8)
     assert ks.index_scores(q[:0], weights[:0], cache, ks.Batch(table, ints(1, 1))).shape == (0, 64)
-    for batch in (ks.Batch(table, ints(0, 0)), ks.Batch(table[:, :0], ints(5, 5)), ks.Batch(table[:0], ints(), ints(0))):
+    for batch in (
+        ks.Batch(table, ints(0, 0)),
+        ks.Batch(table[:, :0], ints(5, 5)),
+        ks.Batch(table[:0], ints(), ints(0)),
+    ):
         assert (ks.select_tokens(q, weights, cache, batch, 8).slots == -1).all()
 
 

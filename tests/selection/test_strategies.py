@@ -12,23 +12,29 @@ from keysieve.selection import api
 from tests.helpers import checked_topk, ints
 from tests.selection.cases import PORTABLE_STRATEGIES, STRATEGIES, random_case
 
+# These tests force their plan, so the portable setting would only repeat them.
+forced_plans = pytest.mark.parametrize(
+    "kernels", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
 
 def force(monkeypatch, kernels, name):
-    if (name in PORTABLE_STRATEGIES) != kernels.endswith("portable"):
-        pytest.skip("this strategy runs under the other of the tuned and portable settings")
     if name not in PORTABLE_STRATEGIES and kernels == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("clusters need Hopper")
     monkeypatch.setattr(api, "plan_topk", lambda *_: STRATEGIES[name])
     return STRATEGIES[name]
 
 
+@forced_plans
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_random_cases_on_each_strategy(kernels, monkeypatch, name):
     plan = force(monkeypatch, kernels, name)
     width = plan.tile if not plan.survivors else 60_000
     cases = int(os.environ.get("KEYSIEVE_TEST_CASES", 300 if kernels.startswith("cuda") else 30))
     for seed in range(cases):
-        scores, k, arguments = random_case(seed, width, plan.survivors // 2 or min(width, 4096), 6 if plan.outliers else 2)
+        scores, k, arguments = random_case(
+            seed, width, plan.survivors // 2 or min(width, 4096), 6 if plan.outliers else 2
+        )
         checked_topk(scores, k, **arguments)
 
 
@@ -41,6 +47,7 @@ def test_ten_thousand_random_cases(gpu, first_seed):
         checked_topk(scores, k, **arguments)
 
 
+@forced_plans
 def test_persistent_clusters_take_several_outliers_each(kernels, monkeypatch):
     force(monkeypatch, kernels, "outliers")
     lengths = torch.randint(600, (70,))
@@ -48,6 +55,7 @@ def test_persistent_clusters_take_several_outliers_each(kernels, monkeypatch):
     checked_topk(torch.randn(70, 90_000), 512, lengths=lengths)
 
 
+@forced_plans
 @pytest.mark.parametrize("name", ["streamed", "hinted", "cluster of 2", "cluster of 16"])
 @pytest.mark.parametrize("boost", [-50.0, 50.0])
 def test_a_row_that_defeats_the_sample(kernels, monkeypatch, name, boost):

@@ -114,7 +114,9 @@ def _sparse_attention(
         return
     widths = tuple(chosen.shape[1] for chosen in slots)
     packed = any(buffer.dtype == torch.uint8 for buffer in buffers)
-    plan = plan_attention(gpu, rows, heads, kv_heads_of(caches[0]), value_dim, packed, widths, num_splits, batch_invariant)
+    plan = plan_attention(
+        gpu, rows, heads, kv_heads_of(caches[0]), value_dim, packed, widths, num_splits, batch_invariant
+    )
     for first in range(0, rows, plan.rows_per_pass):
         part = slice(first, first + plan.rows_per_pass)
         launch_attention(gpu, plan, q[part], sources(part), scale, sinks, AttentionState(out[part], lse[part]))

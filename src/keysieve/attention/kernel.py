@@ -104,7 +104,9 @@ def _accumulate(
         if values is None:
             main_sum = tl.dot(rounded, main, main_sum * decay[:, None])
         else:
-            tile = _load_plain(values, page, token, kv_head, live, 0, SHAPE.value_dim, SHAPE.value_block, SHAPE.native_fp8)
+            tile = _load_plain(
+                values, page, token, kv_head, live, 0, SHAPE.value_dim, SHAPE.value_block, SHAPE.native_fp8
+            )
             main_sum = main_sum * decay[:, None] + tl.dot(rounded, tile.to(q_main.dtype)) * values[5]
         if SHAPE.tail_is_value:
             tail_sum = tl.dot(rounded, tail, tail_sum * decay[:, None])
@@ -156,7 +158,7 @@ def attention_kernel(
         tail_dim = SHAPE.main + tl.arange(0, SHAPE.tail).to(tl.int64)[None, :]
         q_tail = tl.load(q + tail_dim * q_strides[2], real[:, None], 0.0)
     if SHAPE.tail_is_value:
-        tail_sum = tl.zeros(q_tail.shape, tl.float32)
+        tail_sum = tl.full((SHAPE.head_block, SHAPE.tail), 0.0, tl.float32)
 
     state = (
         tl.full(head.shape, float("-inf"), tl.float32),
@@ -172,8 +174,8 @@ def attention_kernel(
     if extra_keys is not None:
         first -= tl.cdiv(picks[3], SHAPE.keys)
         state = _accumulate(
-            state, query, extra_keys, extra_values, extra_picks, row, kv_head, tl.maximum(first, 0), first + steps, scale,
-            EXTRA_PAGE_SIZE, EXTRA_LAYOUT, SHAPE,
+            state, query, extra_keys, extra_values, extra_picks, row, kv_head, tl.maximum(first, 0), first + steps,
+            scale, EXTRA_PAGE_SIZE, EXTRA_LAYOUT, SHAPE,
         )  # fmt: skip
     top, total, main_sum, tail_sum = state
 

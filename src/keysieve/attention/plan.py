@@ -50,7 +50,7 @@ def plan_attention(
     num_splits: int | None = None,
     batch_invariant: bool = False,
 ) -> AttentionPlan:
-    """`packed` says whether a source needs dequantising, and `widths` holds each one's k. There are never more splits than tiles."""
+    """`packed` says whether a source needs dequantising, and `widths` holds each one's k."""
     head_block, keys, warps, stages = _tile(gpu, heads // kv_heads, value_dim > MAX_HEAD_DIM, packed)
     tiles = max(1, sum(ceil_div(width, keys) for width in widths))
     if num_splits is not None:

@@ -64,7 +64,7 @@ class KVCache:
         return self.v.shape[3]
 
     def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        """Stores `k` and `v` [tokens, kv_heads, dim] at distinct `slots`, skipping -1 and any slot outside the cache."""
+        """Stores `k` and `v` [tokens, kv_heads, dim] at distinct `slots`, skipping any outside the cache."""
         check_write("k", self.k, slots, k, (self.kv_heads, self.dim))
         check_write("v", self.v, slots, v, (self.kv_heads, self.value_dim))
         if not torch.compiler.is_compiling():  # before the keys are written, not between the two launches

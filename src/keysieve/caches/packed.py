@@ -31,15 +31,15 @@ class Layout(NamedTuple):
     scale_plane: int
     scale_at: int
     scale_stride: int
-    exponent_scales: bool  # a byte b means 2 ** (b - 127); otherwise scales are fp32
+    exponent_scales: bool = False  # a byte b means 2 ** (b - 127); otherwise scales are fp32
 
 
 # By the last size of the buffer's shape.
 LAYOUTS = {
-    132: Layout(128, 128, 0, record=128, tail_at=128, scale_plane=128, scale_at=0, scale_stride=4, exponent_scales=False),
-    656: Layout(512, 128, 64, record=656, tail_at=528, scale_plane=0, scale_at=512, scale_stride=656, exponent_scales=False),
-    584: Layout(448, 64, 64, record=576, tail_at=448, scale_plane=576, scale_at=0, scale_stride=8, exponent_scales=True),
-}  # fmt: skip
+    132: Layout(128, 128, 0, record=128, tail_at=128, scale_plane=128, scale_at=0, scale_stride=4),
+    656: Layout(512, 128, 64, record=656, tail_at=528, scale_plane=0, scale_at=512, scale_stride=656),
+    584: Layout(448, 64, 64, 576, tail_at=448, scale_plane=576, scale_at=0, scale_stride=8, exponent_scales=True),
+}
 
 
 def check_buffer(buffer: Tensor, widths: tuple[int, ...]) -> None:

@@ -61,7 +61,11 @@ def write_plain(buffer: Tensor, slots: Tensor, values: Tensor, scale: float) -> 
     if buffer.dim() == 3:
         buffer, values = buffer.unsqueeze(2), values.unsqueeze(1)
     if devices.gpu_of(buffer.device) is None:
-        stored = to_e4m3(values, torch.full((1,), scale)) if buffer.dtype == checks.FP8 else values.to(buffer.dtype)
+        stored = (
+            to_e4m3(values, torch.full((1,), scale, dtype=torch.float32, device=values.device))
+            if buffer.dtype == checks.FP8
+            else values.to(buffer.dtype)
+        )
         scatter(storage(buffer), slots, storage(stored))
         return
     pages, page_size, heads, dim = buffer.shape

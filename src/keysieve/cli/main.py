@@ -119,10 +119,19 @@ def _report(outcome: Outcome, device: torch.device, as_json: bool) -> None:
 
 @app.command()
 def run(
-    file: Annotated[Path | None, typer.Argument(help="Your own layer, as .safetensors. Without it, a preset runs.")] = None,
-    k: Annotated[int | None, typer.Option(min=1, max=checks.MAX_K, help="Keys to select from FILE.", show_default=str(DEFAULT_K))] = None,
-    model: Annotated[str | None, typer.Option(help=f"The preset: {', '.join(PRESETS)}.", show_default=DEFAULT_MODEL)] = None,
-    context: Annotated[int | None, typer.Option(min=DECODE_STEPS + 1, max=checks.MAX_KEYS, help="Tokens in each request of the preset.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="Your own layer, as .safetensors. Without it, a preset runs.")
+    ] = None,
+    k: Annotated[
+        int | None, typer.Option(min=1, max=checks.MAX_K, help="Keys to select from FILE.", show_default=str(DEFAULT_K))
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help=f"The preset: {', '.join(PRESETS)}.", show_default=DEFAULT_MODEL)
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=DECODE_STEPS + 1, max=checks.MAX_KEYS, help="Tokens in each request of the preset."),
+    ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Requests in the preset.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw which keys each query chose, as a picture.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write positions, out and lse, as .safetensors.")] = None,

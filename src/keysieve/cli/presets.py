@@ -44,7 +44,8 @@ def preset_kernels(preset: Preset, device: torch.device, requests: int, new: int
     return kernel_names(
         device, rows=requests * new, requests=requests,
         capacity=ceil_div(tokens, preset.compression * PAGE_SIZE) * PAGE_SIZE,
-        index_shape=(preset.index_heads, INDEX_DIM), k=preset.k, attention_shape=(preset.heads, 1, 512, True), window=preset.window,
+        index_shape=(preset.index_heads, INDEX_DIM), k=preset.k,
+        attention_shape=(preset.heads, 1, 512, True), window=preset.window,
     )  # fmt: skip
 
 
@@ -132,7 +133,9 @@ def _replay_of(stage: Callable[[], object]) -> Callable[[], object]:
     return graph.replay
 
 
-def run_preset(model: str, context: int | None, requests: int | None, device: torch.device, progress: Progress) -> Outcome:
+def run_preset(
+    model: str, context: int | None, requests: int | None, device: torch.device, progress: Progress
+) -> Outcome:
     """Caches a prefix, prefills a chunk after it, and decodes until each request holds `context` tokens."""
     if model not in PRESETS:
         raise InputError(f"--model is {model!r}; it takes {', '.join(PRESETS)}")
@@ -153,7 +156,9 @@ def run_preset(model: str, context: int | None, requests: int | None, device: to
         layer, span = _Layer(preset, requests, context), max(1, _FILLED_AT_ONCE // requests)
         for first in progress.track(range(0, prompt - new, span), description="Filling the caches"):
             slots, raw_slots = layer.slots(torch.arange(first, min(first + span, prompt - new)).expand(requests, -1))
-            layer.write(slots, raw_slots, torch.randn(len(slots), INDEX_DIM), torch.randn(len(slots), layer.latents.dim))
+            layer.write(
+                slots, raw_slots, torch.randn(len(slots), INDEX_DIM), torch.randn(len(slots), layer.latents.dim)
+            )
 
         prefill = _Step(layer, new)
         prefill.generate(prompt)

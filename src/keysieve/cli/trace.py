@@ -36,7 +36,9 @@ def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
     """The arguments of `index_scores`. A dim of 128 is quantised as vLLM serves it; any other runs in bf16."""
     (tokens, dim), device = trace.index_k.shape, trace.index_k.device
     pages = ceil_div(tokens, PAGE_SIZE)
-    cache = ks.IndexCache.empty(pages, PAGE_SIZE, dim, dtype=torch.uint8 if dim == PACKED_DIM else torch.bfloat16, device=device)
+    cache = ks.IndexCache.empty(
+        pages, PAGE_SIZE, dim, dtype=torch.uint8 if dim == PACKED_DIM else torch.bfloat16, device=device
+    )
     cache.write(torch.arange(tokens, device=device), trace.index_k, power_of_two_scales=True)
     table = torch.arange(pages, dtype=torch.int32, device=device)[None]
     if dim == PACKED_DIM:

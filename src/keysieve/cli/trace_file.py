@@ -60,7 +60,9 @@ def _check_shapes(tensors: dict[str, Tensor]) -> None:
                 raise InputError(f"{name} has shape {list(tensor.shape)}, so {axis} = {size}, but {first} has {agreed}")
     size_of = {axis: size for axis, (size, _) in sizes.items()}
     if size_of["queries"] > size_of["keys"]:
-        raise InputError(f"it has {size_of['queries']} queries but {size_of['keys']} keys; each query needs its own key")
+        raise InputError(
+            f"it has {size_of['queries']} queries but {size_of['keys']} keys; each query needs its own key"
+        )
     if size_of["heads"] % size_of["KV heads"]:
         raise InputError(f"q has {size_of['heads']} heads; it takes a multiple of k's {size_of['KV heads']} KV heads")
     limits = {"keys": checks.MAX_KEYS} | dict.fromkeys(("index dim", "dim", "value dim"), checks.MAX_HEAD_DIM)

@@ -96,7 +96,14 @@ def _checked(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> _Fl
 
 
 def _score_rows(
-    q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, part: slice, out: Tensor, fill: bool, found: Tensor | None
+    q: Tensor,
+    weights: Tensor,
+    cache: IndexCache,
+    batch: Batch,
+    part: slice,
+    out: Tensor,
+    fill: bool,
+    found: Tensor | None,
 ) -> None:
     """Scores the rows `part` into `out`, and leaves their requests and lengths in `found` [2, rows]."""
     rows = len(q)
@@ -122,7 +129,8 @@ def _score_rows(
 @operator(writes=("out",))
 def _index_scores(
     q: Tensor, weights: Tensor, keys: Tensor, key_scale: float,
-    table: Tensor, lengths: Tensor, starts: Tensor | None, max_queries: int | None, compression: int, visible: Tensor | None,
+    table: Tensor, lengths: Tensor, starts: Tensor | None,
+    max_queries: int | None, compression: int, visible: Tensor | None,
     fill: bool, out: Tensor,
 ) -> None:  # fmt: skip
     batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
@@ -134,7 +142,8 @@ def _index_scores(
 @operator(writes=("positions", "slots", "chosen"))
 def _select_tokens(
     q: Tensor, weights: Tensor, keys: Tensor, key_scale: float,
-    table: Tensor, lengths: Tensor, starts: Tensor | None, max_queries: int | None, compression: int, visible: Tensor | None,
+    table: Tensor, lengths: Tensor, starts: Tensor | None,
+    max_queries: int | None, compression: int, visible: Tensor | None,
     k: int, scratch_bytes: int,
     hint: Tensor | None, hint_shifts: Tensor | None, hint_shift: int,
     positions: Tensor | None, slots: Tensor | None, chosen: Tensor | None,

@@ -130,11 +130,15 @@ def score_kernel(
                 page_id = tl.load(line + tl.cast(start // PAGE_SIZE, tl.int64) * table_strides[1])
                 page_id = tl.broadcast_to(page_id, position.shape)
             else:
-                page_id = tl.load(line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < longest, -1)
+                page_id = tl.load(
+                    line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < longest, -1
+                )
             present = (page_id >= 0) & (page_id < pages)
             page, token = buffer + page_id.to(tl.int64) * buffer_strides[0], position % PAGE_SIZE
             if LAYOUT is None:
-                addresses = (page + token.to(tl.int64) * buffer_strides[1])[:, None] + dim.to(tl.int64) * buffer_strides[2]
+                addresses = (page + token.to(tl.int64) * buffer_strides[1])[:, None] + dim.to(
+                    tl.int64
+                ) * buffer_strides[2]
                 scale = cache_scale
             else:
                 addresses = (page + token * LAYOUT.record)[:, None] + dim

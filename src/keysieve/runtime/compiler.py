@@ -42,7 +42,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(_nvrtc(), function)(*arguments)
     if status:
         raise RuntimeError(f"{function} failed with {status.name}")
-    return results
+    return list(results)
 
 
 @functools.cache

@@ -48,24 +48,42 @@ __device__ __forceinline__ T* pinned(T* pointer) {
   return pointer;
 }
 
-// Loads of data that is read once: they leave L1 to the page table.
-__device__ __forceinline__ uint4 load_once(const uint4* from) {
+// Global loads that are issued where they are written. With EVICT_FIRST they displace nothing from the caches.
+template <bool EVICT_FIRST>
+__device__ __forceinline__ uint4 load(const uint4* from) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from));
+  if constexpr (EVICT_FIRST) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
+  } else {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  }
   return v;
 }
 
-__device__ __forceinline__ uint2 load_once(const uint2* from) {
+template <bool EVICT_FIRST>
+__device__ __forceinline__ uint2 load(const uint2* from) {
   uint2 v;
-  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  if constexpr (EVICT_FIRST) {
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  } else {
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  }
   return v;
+}
+
+// A load that the compiler will not repeat, so that a value that was checked is the value that is used.
+__device__ __forceinline__ int load_once(const int* from) {
+  int value;
+  asm volatile("ld.global.s32 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
 }
 
 // A predicated store. Given an `if`, the compiler would sink the value's own loads behind the branch.
 __device__ __forceinline__ void store_if(bool wanted, int* to, int value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(int(wanted)), "l"(to), "r"(value));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(int(wanted)), "l"(to),
+               "r"(value));
 }
 
 __device__ __forceinline__ float half_to_float(unsigned short bits) {
@@ -111,11 +129,10 @@ __device__ __forceinline__ void mailbox_expect(Mailbox* box, int bytes) {
 __device__ __forceinline__ void mailbox_wait(Mailbox* box, int parity) {
   unsigned open;
   do {
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(open)
-        : "r"(shared_address(box)), "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(open)
+                 : "r"(shared_address(box)), "r"(parity)
+                 : "memory");
   } while (!open);
 }
 

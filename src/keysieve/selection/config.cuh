@@ -9,13 +9,14 @@ enum class Share { all, outliers, others };
 
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;
-constexpr int CLUSTER = KS_CLUSTER;        // blocks that can work on one row together
+constexpr int CLUSTER = KS_CLUSTER;  // blocks that can work on one row together
 constexpr Share SHARE = Share::KS_SHARE;
-constexpr int LIST = KS_LIST;              // survivors that a block can hold; 0 if no row is longer than a tile
-constexpr int SAMPLE_VECTORS = KS_SAMPLE;  // the most vectors that a thread samples
-constexpr bool GUESS = KS_GUESS;           // without it, every long row takes the full radix select
+constexpr int LIST = KS_LIST;               // survivors that a block can hold; 0 if no row is longer than a tile
+constexpr int SAMPLE_VECTORS = KS_SAMPLE;   // the most vectors that a thread samples
+constexpr bool GUESS = KS_GUESS;            // without it, every long row takes the full radix select
 constexpr bool PLAIN_ROWS = KS_PLAIN_ROWS;  // no `starts`, and `lengths` and `requests` are int32 if given
 constexpr bool HINTED = KS_HINTED;
+constexpr bool EVICT_FIRST = KS_EVICT_FIRST;  // for scores too many to be in L2
 constexpr bool DEPENDENT_LAUNCH = KS_DEPENDENT_LAUNCH;
 constexpr bool WRITE_POSITIONS = KS_POSITIONS;
 constexpr bool WRITE_SLOTS = KS_SLOTS;

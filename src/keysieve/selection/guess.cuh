@@ -28,7 +28,8 @@ struct Sample {
     const u32 vectors = row.length / 4;
     u32 hash = (stratum + 1) * 0x9e3779b1u;
     hash = (hash ^ hash >> 15) * 0x85ebca6bu;
-    return 4 * ((stratum * vectors / THREADS >> per_thread_log2) + __umulhi(hash, vectors / THREADS >> per_thread_log2));
+    return 4 *
+           ((stratum * vectors / THREADS >> per_thread_log2) + __umulhi(hash, vectors / THREADS >> per_thread_log2));
   }
 
   KS_INLINE u32 stratum_of(int position) const { return ((position / 4 + 1) * strata() - 1) / u32(row.length / 4); }
@@ -39,10 +40,10 @@ struct Sample {
     for (int j = 0; j < per_thread(); ++j) row.each_in_vector(position(stratum(j)), row.length, visit);
   }
 
-  // The sample's rank to gate at: four standard deviations past the winners that it should hold,
-  // or half way to the room's end if that is nearer.
   KS_INLINE float expected_winners(int k) const { return __fdividef(float(k) * size(), row.length); }
 
+  // The sample's rank to gate at: four standard deviations past the winners that it should hold,
+  // or half way to the room's end if that is nearer.
   KS_INLINE int gate_rank(int k) const {
     const float mean = expected_winners(k);
     return int(fminf(mean + 4.0f * mean * rsqrtf(mean) + 3.0f, __fdividef(mean * 0.48f * (k + ROOM), k) + 1.0f));
@@ -85,48 +86,50 @@ struct Guess {
   float ceiling;  // a score that the k-th best is unlikely to exceed
 };
 
-// Tallies the hinted scores, and the sampled scores that the hint does not name, each for as many entries as
-// it stands for. That estimates the row's histogram whatever the hint holds, and the more winners the hint
-// names, the less is left to chance. Scattered reads are slow, so a thread reads one hinted score only.
-KS_INLINE void tally_with_hint(const Params& p, const Drawn& drawn, const Bins<Block::BINS>& bins, u32 weight) {
-  const Sample& sample = drawn.sample;
-  const Row& row = sample.row;
-  const u32 line = p.rows_per_hint ? row.index / u32(p.rows_per_hint) : row.request;
-  const u32 count = line < u32(p.hint_lines) ? p.k : 0, run = (count + THREADS - 1) / THREADS;
-  const u32 shift = p.hint_shifts.at(row.index, p.hint_shift);
-  const int* hint = p.hint.line(line);
-
-  u32 named = 0;
+// A thread's run of the hint. Scattered reads are slow, so one score stands for the whole run.
+//
+// Tallying these, with the sampled scores that the hint does not name, estimates the row's histogram
+// whatever the hint holds. The more winners the hint names, the less is left to chance.
+struct HintRun {
+  u32 count = 0;
   Bits score = 0;
-  int previous = -1;
+
+  // Also marks the sampled scores that the run names. A barrier must come before `names`.
+  KS_INLINE HintRun(const Params& p, const Sample& sample) {
+    if (!HINTED) return;
+    const Row& row = sample.row;
+    const u32 line = p.rows_per_hint ? row.index / u32(p.rows_per_hint) : row.request;
+    const u32 size = line < u32(p.hint_lines) ? p.k : 0, run = (size + THREADS - 1) / THREADS;
+    const u32 shift = p.hint_shifts.at(row.index, p.hint_shift);
+    const int* hint = p.hint.line(line);
+    int previous = -1;
 #pragma unroll 1
-  for (u32 i = threadIdx.x * run; i < min((threadIdx.x + 1) * run, count); ++i) {
-    const int entry = hint[i];
-    const u32 position = entry + shift;
-    if (entry <= previous || position >= u32(row.length)) continue;  // padding, repeats and strays
-    previous = entry;
-    if (named++ == 0) score = row.scores[position];
-    const u32 stratum = sample.stratum_of(position), within = position - sample.position(stratum);
-    if (stratum < sample.strata() && within < 4) atomicOr(shared().hinted + stratum / 8, 1u << (stratum % 8 * 4 + within));
+    for (u32 i = threadIdx.x * run; i < min((threadIdx.x + 1) * run, size); ++i) {
+      const int entry = ptx::load_once(hint + i);  // another row may be overwriting it
+      const u32 position = entry + shift;
+      if (entry <= previous || position >= u32(row.length)) continue;  // padding, repeats and strays
+      previous = entry;
+      if (count++ == 0) score = row.scores[position];
+      const u32 stratum = sample.stratum_of(position), within = position - sample.position(stratum);
+      if (stratum < sample.strata() && within < 4)
+        atomicOr(shared().hinted + stratum / 8, 1u << (stratum % 8 * 4 + within));
+    }
   }
-  if (named) tally(bins.of(decode(score)), named);
-  __syncthreads();
-  drawn.each([&](float value, int index) {
-    if (!(shared().hinted[index / 32] >> index % 32 & 1)) tally(bins.of(value), weight);
-  });
-}
+
+  static KS_INLINE bool names(int index) { return HINTED && shared().hinted[index / 32] >> index % 32 & 1; }
+};
 
 // Guesses the gate that `rank` of the sampled scores pass, as the lower edge of a histogram bin.
 // Returns false if that bin is too crowded for its edge to do.
-KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, Extent extent, int rank, Guess& guess) {
+KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, const HintRun& hint, Extent extent,
+                             int rank, Guess& guess) {
   const Sample& sample = drawn.sample;
   const Bins<Block::BINS> bins(extent.low, extent.high);
   const u32 weight = HINTED ? (sample.row.length + sample.size() / 2) / sample.size() : 1;
-  if constexpr (HINTED) {
-    tally_with_hint(p, drawn, bins, weight);
-  } else {
-    drawn.each([&](float score, int) { tally(bins.of(score)); });
-  }
+  if (hint.count) tally(bins.of(decode(hint.score)), hint.count);
+  drawn.each([&](float score, int index) {
+    if (!HintRun::names(index)) tally(bins.of(score), weight);
+  });
   const float winners = sample.expected_winners(p.k);
   const Boundary at = block.locate(rank * weight, max(1, min(int(winners) / 4, rank)) * weight);
   if (at.total < rank * weight || at.members > (rank / 8 + 2) * weight || at.bin == Block::BINS - 1) return false;
@@ -139,5 +142,7 @@ KS_INLINE bool guess_by_bins(const Params& p, Block& block, const Drawn& drawn, 
 template <class Team, class Source>
 KS_INLINE Guess guess_exactly(Team& team, const Source& source, Extent extent, int rank) {
   const Bins<Team::BINS> bins(extent.low, extent.high);
-  return {refine(team, source, bins, survey(team, source, bins, rank), rank).cut, extent.high};
+  const Boundary at = survey(team, source, bins, rank);
+  const auto each_finalist = [&](auto visit) { each_in_bin(source, bins, at.bin, visit); };
+  return {refine(team, source, bins, at, rank, each_finalist).cut, extent.high};
 }

@@ -46,18 +46,24 @@ KS_INLINE void select_outliers(const Params& p, Cluster& cluster, Block& block) 
 KS_INLINE void touch(const Params& p) {
   u32 sum = 0;
 #pragma unroll
-  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14) sum += reinterpret_cast<const u32*>(&p)[word];
+  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14)
+    sum += reinterpret_cast<const u32*>(&p)[word];
   if (threadIdx.x == 0) shared().unused = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM) keysieve_topk(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
+    keysieve_topk(const __grid_constant__ Params p) {
   shared().histogram[threadIdx.x] = {0, 0, 0, 0};  // a barrier precedes every strategy's first tally
-  if (HINTED && threadIdx.x < THREADS / 2) shared().hinted[threadIdx.x] = 0;
+  if constexpr (HINTED) {
+    if (threadIdx.x < THREADS / 2) shared().hinted[threadIdx.x] = 0;
+    __syncthreads();
+  }
   if constexpr (CLUSTER > 1) Cluster::open_mailboxes();
   if constexpr (DEPENDENT_LAUNCH) {
     touch(p);
     ptx::wait_for_earlier_kernels();
-    if constexpr (CLUSTER > 1) ptx::release_later_kernels();  // with a full GPU, early blocks only get in the way
+    // Where the GPU is about to be full, early blocks would crowd onto the few free SMs.
+    if constexpr (CLUSTER > 1 && SHARE != Share::outliers) ptx::release_later_kernels();
   }
 
   Block block;

@@ -20,9 +20,14 @@ _FIELDS = 39
 
 @functools.cache
 def topk_kernel(
-    plan: TopkPlan, dtype: torch.dtype, outputs: tuple[bool, ...], wide_table: bool, plain_rows: bool, share: str = "all"
+    plan: TopkPlan,
+    dtype: torch.dtype,
+    outputs: tuple[bool, ...],
+    wide_table: bool,
+    plain_rows: bool,
+    share: str = "all",
 ) -> launcher.Kernel:
-    """The variant for a plan; `outputs` says which of positions, slots and scores it writes, and `share` which rows it takes."""
+    """`outputs` says which of positions, slots and scores this variant writes, and `share` which rows it takes."""
     defines: dict[str, int | str] = {
         "FORMAT": _FORMATS[dtype],
         "THREADS": plan.threads,
@@ -34,6 +39,7 @@ def topk_kernel(
         "GUESS": int(plan.guess),
         "PLAIN_ROWS": int(plain_rows),
         "HINTED": int(plan.hinted),
+        "EVICT_FIRST": int(plan.evict_first),
         "DEPENDENT_LAUNCH": int(plan.dependent),
         "PAGE_ID": "i64" if wide_table else "int",
         "SHARED_BYTES": plan.fixed_shared_bytes,
@@ -107,9 +113,15 @@ def launch_topk(
     wide_table = table is not None and table.dtype == torch.int64
     plain_rows = starts is None and all(given is None or given.dtype == torch.int32 for given in (lengths, requests))
     variant = (scores.dtype, tuple(buffer is not None for buffer in out), wide_table, plain_rows)
-    launches = [(plan, "all", rows)] if outliers is None else [(outliers.plan, "outliers", outliers.clusters), (plan, "others", rows)]
+    launches = (
+        [(plan, "all", rows)]
+        if outliers is None
+        else [(outliers.plan, "outliers", outliers.clusters), (plan, "others", rows)]
+    )
     for one, share, teams in launches:
-        launcher.launch(topk_kernel(one, *variant, share), scores.device, teams * one.cluster, one.shared_bytes(k), fields)
+        launcher.launch(
+            topk_kernel(one, *variant, share), scores.device, teams * one.cluster, one.shared_bytes(k), fields
+        )
     for buffer, target in zip(out, targets, strict=True):
         if buffer is not None and target is not None and target is not buffer:
             buffer.copy_(target)

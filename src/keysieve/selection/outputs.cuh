@@ -7,9 +7,11 @@ struct Outputs {
   const Row& row;
   const PageId* table;
 
-  // All that is written for one selected position.
+  // What is read for one selected position. Nothing waits for the reads until it is written.
   struct Record {
-    int position, slot;
+    int position;
+    u32 page;
+    PageId id;
     Bits score;
   };
 
@@ -17,20 +19,16 @@ struct Outputs {
       : p(p_), row(row_), table(WRITE_SLOTS ? ptx::pinned(p.table.line(row.request)) : nullptr) {}
 
   KS_INLINE Record look_up(int position) const {
-    Record record = {position, -1, MINUS_INFINITY_BITS};
-    if constexpr (WRITE_SCORES) record.score = row.scores[position];
-    if constexpr (WRITE_SLOTS) {
-      const u32 page = __umulhi(u32(position) << 10, u32(p.page_multiplier)) >> p.page_shift;
-      const PageId id = table[page];
-      const bool has_slots = sizeof(PageId) == 4 ? u32(id) <= u32(p.last_page) : u64(id) <= u64(p.last_page);
-      if (has_slots) record.slot = (u32(id) - page) * p.page_size + position;
-    }
-    return record;
+    const u32 page = __umulhi(u32(position) << 10, u32(p.page_multiplier)) >> p.page_shift;
+    return {position, page, WRITE_SLOTS ? table[page] : -1, WRITE_SCORES ? row.scores[position] : Bits()};
   }
 
   KS_INLINE void write_if(bool wanted, int index, Record record) const {
+    const bool has_slots =
+        sizeof(PageId) == 4 ? u32(record.id) <= u32(p.last_page) : u64(record.id) <= u64(p.last_page);
+    const int slot = has_slots ? int((u32(record.id) - record.page) * p.page_size + record.position) : -1;
     if constexpr (WRITE_POSITIONS) ptx::store_if(wanted, p.positions.line(row.index) + index, record.position);
-    if constexpr (WRITE_SLOTS) ptx::store_if(wanted, p.slots.line(row.index) + index, record.slot);
+    if constexpr (WRITE_SLOTS) ptx::store_if(wanted, p.slots.line(row.index) + index, slot);
     if (WRITE_SCORES && wanted) p.selected_scores.line(row.index)[index] = record.score;
   }
 
@@ -52,6 +50,6 @@ struct Outputs {
   KS_INLINE void write_whole_row() const {
     write_all(row.length, [](int i) { return i; });
 #pragma unroll 1
-    for (int i = row.length + threadIdx.x; i < p.k; i += THREADS) write_if(true, i, {-1, -1, MINUS_INFINITY_BITS});
+    for (int i = row.length + threadIdx.x; i < p.k; i += THREADS) write_if(true, i, {-1, 0, -1, MINUS_INFINITY_BITS});
   }
 };

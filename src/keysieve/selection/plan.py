@@ -25,6 +25,7 @@ class TopkPlan:
     sample_vectors: int = 1
     guess: bool = True
     hinted: bool = False
+    evict_first: bool = False
     dependent: bool = False
     threads_per_sm: int = 1024
     outliers: "Outliers | None" = None
@@ -46,7 +47,9 @@ class TopkPlan:
         if not self.survivors:
             return f"resident, {self.threads} threads a row"
         team = f"{self.threads} threads a row" if self.cluster == 1 else f"clusters of {self.cluster}"
-        return f"streamed, {team}" + (f", outliers in clusters of {self.outliers.plan.cluster}" if self.outliers else "")
+        return f"streamed, {team}" + (
+            f", outliers in clusters of {self.outliers.plan.cluster}" if self.outliers else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,19 @@ def _sample_vectors(width: int, k: int, threads: int, cluster: int) -> int:
 
 
 def _widest_cluster(gpu: Gpu) -> tuple[int, int]:
-    """Its size, and how many run at once with an SM for each block. Only a full chip is sure to have 16 SMs in a GPC."""
+    """Its size, and how many run at once with an SM for each block. Only a full chip surely has 16 SMs in a GPC."""
     size = 16 if gpu.multiprocessors >= 128 else 8
     return size, max(1, gpu.multiprocessors // size - 1)
 
 
+def _many(gpu: Gpu, rows: int) -> bool:
+    """Whether blocks of the largest size would need more than one wave."""
+    return rows > 2 * gpu.multiprocessors
+
+
 def _team(gpu: Gpu, rows: int, width: int, k: int) -> tuple[int, int]:
     """The blocks for a row, and their threads."""
-    if rows > 2 * gpu.multiprocessors:
+    if _many(gpu, rows):
         # Small blocks overlap each other's serial steps, if their list is still well above k.
         return 1, 128 if k <= 512 and width <= 16384 else 256 if k <= 1024 else MAX_THREADS
     if not gpu.tuned:
@@ -100,15 +108,16 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
     """`width` is the longest that a row can be; the live lengths stay on the device."""
     cluster, threads = _team(gpu, rows, width, k)
     one_tile = max(32, power_of_two_above(ceil_div(width, SCORES_PER_THREAD)))
-    gating_pays = rows > 2 * gpu.multiprocessors and one_tile > threads and width >= 8 * k
+    gating_pays = _many(gpu, rows) and one_tile > threads and width >= 8 * k
     if one_tile <= MAX_THREADS and not gating_pays:
-        return TopkPlan(one_tile, dependent=gpu.tuned)
+        return TopkPlan(one_tile, dependent=gpu.tuned, threads_per_sm=1536 if _many(gpu, rows) else 1024)
     return TopkPlan(
         threads,
         threads * SCORES_PER_THREAD,
         cluster,
         _sample_vectors(width, k, threads, cluster),
         hinted=has_hint and cluster == 1 and width >= HINT_FROM_WIDTH_PER_K * k,
+        evict_first=_many(gpu, rows),
         dependent=gpu.tuned,
         outliers=_outliers(gpu, rows, width, cluster),
     )

@@ -16,25 +16,31 @@ KS_INLINE Boundary survey(Team& team, const Source& source, const Bins<Team::BIN
   return team.locate(rank);
 }
 
+template <class Source, int COUNT, class Visit>
+KS_INLINE void each_in_bin(const Source& source, const Bins<COUNT>& bins, u32 bin, Visit visit) {
+  source.each([&](float score, int position) {
+    if (bins.of(score) == bin) visit(score, position);
+  });
+}
+
 // Finds the entry of rank `rank` in `source`, given its survey `at`.
-// `each_in_bin(visit)` visits the boundary bin's entries, by whatever way is fastest for the source.
+// `each_finalist(visit)` visits the boundary bin's entries, by whatever way is fastest for the source.
 //
 // A bin too crowded to rank directly is narrowed by a radix select on the keys, which takes its digits
 // from the range that the bin's members really span. Keys are unique, so this ends on any input, ties
 // included.
-template <class Team, class Source, class EachInBin>
+template <class Team, class Source, class EachFinalist>
 KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank,
-                         EachInBin each_in_bin) {
+                         EachFinalist each_finalist) {
   const u32 first_bin = at.bin;
   int earlier = at.above_earlier;
   rank -= at.above;
   if (__builtin_expect(at.members <= FINALISTS, 1)) {
-    each_in_bin([&](float score, int position) { team.nominate(key_of(score, position), at); });
+    each_finalist([&](float score, int position) { team.nominate(key_of(score, position), at); });
   } else {
     Key low = 0, high = ~Key(0);
     const auto each_member = [&](auto visit) {
-      source.each([&](float score, int position) {
-        if (bins.of(score) != first_bin) return;
+      each_in_bin(source, bins, first_bin, [&](float score, int position) {
         const Key key = key_of(score, position);
         if (low <= key && key <= high) visit(key);
       });
@@ -55,13 +61,4 @@ KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS
     each_member([&](Key key) { team.nominate(key, at); });
   }
   return {team.decide(at.members, rank), earlier, int(at.members_earlier)};
-}
-
-template <class Team, class Source>
-KS_INLINE Verdict refine(Team& team, const Source& source, const Bins<Team::BINS>& bins, Boundary at, int rank) {
-  return refine(team, source, bins, at, rank, [&](auto visit) {
-    source.each([&](float score, int position) {
-      if (bins.of(score) == at.bin) visit(score, position);
-    });
-  });
 }

@@ -21,15 +21,22 @@ KS_INLINE void select_resident(const Params& p, Block& block, const Row& row) {
   }
   const Boundary at = block.locate(k);
 
-  const auto before_bin = [&](u32 bin) { return mask_of_signs([&](int j, int i) { return bins.of(tile.score(j, i)) - bin; }); };
+  const auto before_bin = [&](u32 bin) {
+    return mask_of_signs([&](int j, int i) { return bins.of(tile.score(j, i)) - bin; });
+  };
   u32 winning = 0, undecided = 0;
   if (live) winning = before_bin(at.bin), undecided = before_bin(at.bin + 1) ^ winning;
-  const auto each_in_bin = [&](auto visit) { tile.each_of(undecided, [&](float score, int position, int) { visit(score, position); }); };
-  const Cut cut = refine(block, Segment{row, 0, row.length}, bins, at, k, each_in_bin).cut;
-  tile.each_of(undecided, [&](float score, int position, int bit) { winning |= u32(cut.passes(without_nan(score), position)) << bit; });
+  const auto each_finalist = [&](auto visit) {
+    tile.each_of(undecided, [&](float score, int position, int) { visit(score, position); });
+  };
+  const Cut cut = refine(block, Segment{row, 0, row.length}, bins, at, k, each_finalist).cut;
+  tile.each_of(undecided, [&](float score, int position, int bit) {
+    winning |= u32(cut.passes(without_nan(score), position)) << bit;
+  });
 
   int* winners = shared().winners();
-  block.place(winning).fill(winners, [&](u32 wanted, u32& address, int j, int i) { ptx::push_if(wanted, address, tile.position(j, i)); });
+  block.place(winning).fill(
+      winners, [&](u32 wanted, u32& address, int j, int i) { ptx::push_if(wanted, address, tile.position(j, i)); });
   __syncthreads();
   Outputs(p, row).write_all(k, [&](int i) { return winners[i]; });
 }

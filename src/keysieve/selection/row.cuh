@@ -2,7 +2,9 @@
 #pragma once
 #include "order.cuh"
 
-constexpr Bits MINUS_INFINITY_BITS = FORMAT == Format::fp32 ? Bits(0xff800000u) : FORMAT == Format::bf16 ? 0xff80 : 0xfc00;
+constexpr Bits MINUS_INFINITY_BITS = FORMAT == Format::fp32   ? Bits(0xff800000u)
+                                     : FORMAT == Format::bf16 ? 0xff80
+                                                              : 0xfc00;
 
 KS_INLINE float decode(u32 bits) {
   if constexpr (FORMAT == Format::fp32) return __uint_as_float(bits);
@@ -93,14 +95,12 @@ struct Tile {
   Vector vectors[4];
   int first;
 
-  Tile() = default;
-
   KS_INLINE Tile(const Row& row, int base, int end) {
     first = base + warp::index() * WARP_SPAN + 4 * warp::lane();
     const Bits* from = row.scores + first;
     if (__builtin_expect(row.aligned() && (first | (WARP_SPAN - 1)) < end, 1)) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) vectors[j] = ptx::load_once(reinterpret_cast<const Vector*>(from) + 32 * j);
+      for (int j = 0; j < 4; ++j) vectors[j] = ptx::load<EVICT_FIRST>(reinterpret_cast<const Vector*>(from) + 32 * j);
     } else {
 #pragma unroll
       for (int j = 0; j < 4; ++j) vectors[j] = load_some(from + 128 * j, end - first - 128 * j);

@@ -23,17 +23,24 @@ struct Survivors {
     }
   }
 
-  // A lone block collects its k winners first, to write them in full warps. The blocks of a cluster
-  // have about one survivor a thread, and write theirs directly.
+  // Selects among the survivors, given their survey `at`, and writes the winners. A lone block collects its k winners
+  // first, to write them in full warps. The blocks of a cluster have about one survivor a thread: they look
+  // it up while the finalists travel, and write directly.
   template <class Team>
-  KS_INLINE void write_winners(const Outputs& outputs, Block& block, const Verdict& verdict) const {
+  KS_INLINE void finish(const Outputs& outputs, Team& team, Block& block, const Bins<Team::BINS>& bins,
+                        Boundary at) const {
     static_assert(LIST <= 32 * THREADS, "a thread's results must fit in a word");
     const Entry* mine = shared().list + warp::lane();
-    Outputs::Record record;
-    if (Team::SIZE > 1 && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
+    Outputs::Record record = {-1};
+    const Verdict verdict = refine(team, *this, bins, at, outputs.p.k, [&](auto visit) {
+      if (Team::SIZE > 1 && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
+      each_in_bin(*this, bins, at.bin, visit);
+    });
 
     u32 wins = 0, bit = 1;
-    each([&](float score, int position) { wins |= verdict.cut.passes(without_nan(score), position) ? bit : 0, bit *= 2; });
+    each([&](float score, int position) {
+      wins |= verdict.cut.passes(without_nan(score), position) ? bit : 0, bit *= 2;
+    });
     u32 counts = __popc(wins);  // the high half counts the earlier blocks' winning finalists
     if (Team::SIZE > 1 && int(threadIdx.x) < verdict.finalists_earlier) {
       counts |= (shared().finalists[threadIdx.x] >= key_of(verdict.cut.score, verdict.cut.last)) << 16;
@@ -49,7 +56,8 @@ struct Survivors {
       if constexpr (Team::SIZE == 1) {
         shared().winners()[index] = mine[base].position;
       } else {
-        outputs.write_if(true, index, base == begin ? record : outputs.look_up(mine[base].position));
+        outputs.write_if(true, index,
+                         base == begin && record.position >= 0 ? record : outputs.look_up(mine[base].position));
       }
     }
     if constexpr (Team::SIZE == 1) {
@@ -103,7 +111,8 @@ KS_INLINE int append(Block& block, const Tile& tile, u32 mask, int count) {
   if (count > LIST) return count;
   if (places.in_warp() <= FEW_IN_WARP) {
     tile.each_of(mask, [&](float score, int position, int bit) {
-      u32 address = places.of_vector(list, bit >> 3) + __popc(mask & ((1u << bit) - (1u << (bit & 24)))) * sizeof(Entry);
+      u32 address =
+          places.of_vector(list, bit >> 3) + __popc(mask & ((1u << bit) - (1u << (bit & 24)))) * sizeof(Entry);
       ptx::push_if(true, address, __float_as_uint(score), position);
     });
   } else {
@@ -202,21 +211,18 @@ KS_INLINE void select_streamed(const Params& p, Team& team, Block& block, const 
     const Segment segment = segment_of(team, row);
     const Sample sample(row, p.k);
     const Drawn drawn(sample);
-    // The first tile is in flight while the gate is guessed. A cluster, short of time rather than bandwidth,
-    // lets the sample arrive first; and the largest sample with a hint leaves no registers for a tile.
-    constexpr bool AFTER_GUESS = HINTED && SAMPLE_VECTORS > 2, AFTER_SAMPLE = Team::SIZE > 1;
-    Tile first;
-    if constexpr (!AFTER_SAMPLE && !AFTER_GUESS) first = Tile(row, segment.begin, segment.end);
-    const Extent extent = extent_of(block, drawn);
-    if constexpr (AFTER_SAMPLE) first = Tile(row, segment.begin, segment.end);
-    tried = guess_by_bins(p, block, drawn, extent, sample.gate_rank(p.k), pass.guess);
-    if constexpr (AFTER_GUESS) first = Tile(row, segment.begin, segment.end);
+    const HintRun hint(p, sample);
+    // The first tile is in flight while the gate is guessed. A cluster, short of time rather than
+    // bandwidth, lets the sample arrive first.
+    Extent extent;
+    if constexpr (Team::SIZE > 1) extent = extent_of(block, drawn);
+    const Tile first(row, segment.begin, segment.end);
+    if constexpr (Team::SIZE == 1) extent = extent_of(block, drawn);
+    tried = guess_by_bins(p, block, drawn, hint, extent, sample.gate_rank(p.k), pass.guess);
     if (__builtin_expect(tried, 1)) pass.run(p, team, block, segment, first);
   }
   if (__builtin_expect(!tried || !pass.holds_the_best(p.k), 0)) {
     pass = recover(p, team, block, row.index, !tried ? 5 : pass.too_few(p.k) ? 10 : 3);
   }
-  const Survivors survivors(pass.count);
-  const Verdict verdict = refine(team, survivors, pass.bins(), pass.at, p.k);
-  survivors.write_winners<Team>(Outputs(p, row), block, verdict);
+  Survivors(pass.count).finish(Outputs(p, row), team, block, pass.bins(), pass.at);
 }

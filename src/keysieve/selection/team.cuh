@@ -86,7 +86,8 @@ struct Places {
   template <class Item>
   KS_INLINE u32 of_vector(Item* list, int j) const {
     const u32 size = u32(sizeof(Item)) << 8 * j, sizes_before = sizeof(Item) * 0x01010101u & ((1u << 8 * j) - 1);
-    return __dp4a(earlier_lanes, size, __dp4a(all_lanes, sizes_before, ptx::shared_address(list) + earlier_warps * u32(sizeof(Item))));
+    return __dp4a(earlier_lanes, size,
+                  __dp4a(all_lanes, sizes_before, ptx::shared_address(list) + earlier_warps * u32(sizeof(Item))));
   }
 
   // Calls `push(wanted, address, j, i)` for each of the 16 bits.
@@ -210,7 +211,8 @@ struct Cluster {
       if (threadIdx.x == 0) ptx::mailbox_expect(mail, CLUSTER * 32 * sizeof(u64));
       const u64 word = write();
 #pragma unroll
-      for (int to = 0; to < CLUSTER; to += SENDERS) ptx::send(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, mail);
+      for (int to = 0; to < CLUSTER; to += SENDERS)
+        ptx::send(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, mail);
       if (warp::index() == 0) {
         ptx::mailbox_wait(mail, exchanges >> 1 & 1);
         read(inbox);
@@ -245,7 +247,8 @@ struct Cluster {
       for (int group = 0; group < CLUSTER; group += 8) {
         u32 low = 0, high = 0;
 #pragma unroll
-        for (int from = group; from < min(group + 8, CLUSTER); ++from) low += u32(mine[32 * from]), high += mine[32 * from] >> 32;
+        for (int from = group; from < min(group + 8, CLUSTER); ++from)
+          low += u32(mine[32 * from]), high += mine[32 * from] >> 32;
         sums[0] += low & 0xffff, sums[1] += low >> 16, sums[2] += high & 0xffff, sums[3] += high >> 16;
       }
       const u32 short_of = (sums[0] < wanted) + (sums[1] < wanted) + (sums[2] < wanted) + (sums[3] < wanted);
@@ -255,7 +258,8 @@ struct Cluster {
       const u16* totals = reinterpret_cast<const u16*>(inbox) + warp::lane() % CLUSTER * BINS;
       const u32 halves = warp::lane() < rank() ? 0x10001 : warp::lane() < CLUSTER;
       const u32 before = bin ? totals[bin - 1] : 0, last = totals[BINS - 1];
-      const u32 above = warp::sum(before * halves), members = warp::sum(min(totals[bin] - before, FINALISTS + 1u) * halves);
+      const u32 above = warp::sum(before * halves),
+                members = warp::sum(min(totals[bin] - before, FINALISTS + 1u) * halves);
       const u32 total = max(warp::largest(last), min(warp::from_lane(sums[3], 31), SATURATED - 1));
       if (warp::lane() == 0) {
         s.boundary = {bin, above & 0xffff, members & 0xffff, total, above >> 16, members >> 16};

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA_SOURCES = $(wildcard src/keysieve/*/*.cu src/keysieve/*/*.cuh tests/emulator/*.cuh tests/emulator/*.cpp)
+SANITIZED = -m gpu tests/selection/test_strategies.py -k "each_strategy or defeats or outliers"
+
+.PHONY: run test lint format bench sanitize docs
+
+run: .venv/installed
+	$(BIN)/keysieve run $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	$(BIN)/mypy
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# cuda.bindings probes the driver for functions that it may lack, which memcheck would report as API errors.
+sanitize: .venv/installed-dev
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --report-api-errors no --kernel-name kns=keysieve_topk $(BIN)/python -m pytest $(SANITIZED) || exit; \
+	done
+
+docs: .venv/installed
+	$(BIN)/python -m benchmarks.report
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
