@@ -109,8 +109,9 @@ def score_kernel(
     request, seen = _find_rows(offset + row, rows, batch, capacity, COMPRESSION)
     seen = tl.where(row < count, seen, 0)
     if row_lengths is not None:
-        tl.store(row_requests + row, request, (row < count) & (split == 0))
-        tl.store(row_lengths + row, seen, (row < count) & (split == 0))
+        reported = row < tl.where(split == 0, count, 0)
+        tl.store(row_requests + row, request, reported)
+        tl.store(row_lengths + row, seen, reported)
     out_rows = out + row.to(tl.int64)[None, :] * out_strides[0]
 
     if SHAPE.heads <= SHAPE.head_block:

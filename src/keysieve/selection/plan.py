@@ -110,7 +110,7 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
     one_tile = max(32, power_of_two_above(ceil_div(width, SCORES_PER_THREAD)))
     gating_pays = _many(gpu, rows) and one_tile > threads and width >= 8 * k
     if one_tile <= MAX_THREADS and not gating_pays:
-        return TopkPlan(one_tile, dependent=gpu.tuned, threads_per_sm=1536 if _many(gpu, rows) else 1024)
+        return TopkPlan(one_tile, dependent=gpu.tuned, threads_per_sm=1280 if _many(gpu, rows) else 1024)
     return TopkPlan(
         threads,
         threads * SCORES_PER_THREAD,

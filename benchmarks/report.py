@@ -1,0 +1,123 @@
+"""python -m benchmarks.report: rewrites the docs' tables and chart from results/h100.json.
+
+A table goes between the lines `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+PEERS = {
+    "sglang": "SGLang",
+    "deepselect": "DeepSelect",
+    "vllm": "vLLM",
+    "torch": "torch.topk",
+    "deepgemm+sglang": "DeepGEMM + SGLang",
+    "flashmla": "FlashMLA",
+}
+OPERATIONS = {"topk": "topk", "indexer": "select_tokens", "attention": "sparse_attention"}
+
+
+def rows_of(suite: str) -> list[dict]:
+    """The suite's rows, with the recorded times of the peer that the benchmark does not run."""
+    recorded = {row["shape"]: row for row in json.loads((RESULTS / "vllm-topk-h100.json").read_text())}
+    rows = [row for row in json.loads((RESULTS / "h100.json").read_text()) if row["suite"] == suite]
+    return [recorded[row["shape"]] | row for row in rows] if suite == "topk" else rows
+
+
+def best_peer(row: dict) -> str:
+    return min(PEERS.keys() & row.keys(), key=lambda peer: (row[peer], peer))
+
+
+def speed(row: dict) -> float:
+    return row[best_peer(row)] / row["keysieve"]
+
+
+def table(headings: Iterable[str], lines: Iterable[Iterable[object]]) -> str:
+    cells = [[f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in line] for line in lines]
+    headings = list(headings)
+    rule = ["---"] + ["---:"] * (len(headings) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, rule, *cells])
+
+
+def summary() -> str:
+    lines = []
+    for suite, operation in OPERATIONS.items():
+        rows = rows_of(suite)
+        speeds = [speed(row) for row in rows]
+        peers = ", ".join(sorted({PEERS[best_peer(row)] for row in rows}))
+        figures = [f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
+        lines.append([f"`{operation}`", peers, len(rows), *figures])
+    return table(["Operation", "Fastest peers", "Shapes", "Our speed, geometric mean", "Range"], lines)
+
+
+def against_peers(suite: str) -> str:
+    rows = rows_of(suite)
+    peers = [peer for peer in PEERS if peer in rows[0]]
+    lines = [
+        [row["shape"], row["floor"], row["keysieve"], *(row[peer] for peer in peers), f"{speed(row):.2f}×"]
+        for row in rows
+    ]
+    return table(["Shape", "Floor", "keysieve", *(PEERS[peer] for peer in peers), "Against the best"], lines)
+
+
+def columns(suite: str, **headings: str) -> str:
+    lines = [[row["shape"], *(row[column] for column in headings)] for row in rows_of(suite)]
+    return table(["Shape", *headings.values()], lines)
+
+
+def by_input() -> str:
+    times: dict[str, dict[str, float]] = {}
+    for row in rows_of("topk-inputs"):
+        shape, kind = row["shape"].split(": ")
+        times.setdefault(kind, {})[shape] = row["keysieve"]
+    normal = times.pop("normal")
+    ratios = [[kind, *(f"{taken[shape] / normal[shape]:.2f}×" for shape in normal)] for kind, taken in times.items()]
+    return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
+
+
+def tables() -> dict[str, str]:
+    outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
+    return {
+        "summary": summary(),
+        **{suite: against_peers(suite) for suite in OPERATIONS},
+        "outputs": columns("topk", **outputs),
+        "inputs": by_input(),
+        "lengths": columns(
+            "topk-lengths", keysieve="1M wide", keysieve_tight="Equal and tight", sglang="SGLang, 1M wide"
+        ),
+        "hints": columns("topk-hints", keysieve="Hinted", keysieve_unhinted="Unhinted", keysieve_radix="Full radix"),
+    }
+
+
+def rendered(page: Path) -> str:
+    made = tables()
+    marked = r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda found: f"{found[1]}{made[found[2]]}\n{found[3]}", page.read_text("utf-8"), flags=re.S)
+
+
+def draw_chart(path: Path) -> None:
+    figure = Figure(figsize=(14, 4.6), layout="constrained")
+    for axes, (suite, operation) in zip(figure.subplots(1, 3, sharex=True), OPERATIONS.items(), strict=True):
+        speeds = {row["shape"]: speed(row) for row in reversed(rows_of(suite))}
+        colours = ["#2a6fb0" if value >= 1 else "#c8742b" for value in speeds.values()]
+        axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.2f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+        axes.set(title=operation, xlabel="speed against the fastest peer (H100)")
+        axes.tick_params(axis="y", labelsize=8, length=0)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.12)
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    for each_page in PAGES:
+        each_page.write_text(rendered(each_page), "utf-8")
+    draw_chart(ROOT / "docs" / "speed.png")

@@ -1,0 +1,41 @@
+"""The docs' examples run, their links resolve, and their tables match the recorded results."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import attention, indexer, report, topk
+
+PAGES = [report.ROOT / "README.md", *sorted((report.ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_the_examples_run(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+    result = subprocess.run([sys.executable, "-c", code], cwd=report.ROOT / "src", capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_resolve(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_current(page):
+    assert page.read_text("utf-8") == report.rendered(page), "run `make docs`"
+
+
+def test_every_benchmark_shape_is_recorded():
+    assert len(report.rows_of("topk")) == len(topk.SHAPES)
+    assert len(report.rows_of("indexer")) == len(indexer.DECODE + indexer.PREFILL)
+    assert len(report.rows_of("attention")) == len(attention.DECODE + attention.DECODE_V4 + attention.PREFILL)
