@@ -12,11 +12,12 @@ from benchmarks.timing import Case, microseconds
 
 SUITES = {
     "topk": lambda _: topk.cases(),
-    "indexer": lambda _: indexer.cases(),
-    "attention": lambda _: attention.cases(),
     "topk-inputs": topk_inputs.input_cases,
     "topk-lengths": lambda _: topk_inputs.length_cases(),
     "topk-hints": topk_inputs.hint_cases,
+    # Last, since the short kernels above measure slower just after these long ones.
+    "indexer": lambda _: indexer.cases(),
+    "attention": lambda _: attention.cases(),
 }
 
 

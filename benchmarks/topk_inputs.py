@@ -13,8 +13,11 @@ from benchmarks.timing import Calls, Case
 from benchmarks.topk import Problem
 from keysieve.selection import api
 
-# One for each strategy: rows, length, k
-SHAPES = [(256, 7936, 2048), (8192, 2048, 512), (1, 131072, 2048), (128, 65536, 2048), (1024, 17920, 1024)]
+# rows, length, k: resident, in clusters, and streamed by one block
+SHAPES = [
+    (1, 4096, 2048), (256, 7936, 2048), (8192, 2048, 512), (1, 20000, 2048), (1, 131072, 2048), (1, 1048576, 2048),
+    (128, 65536, 2048), (1024, 17920, 1024),
+]  # fmt: skip
 HINTED_SHAPES = [(128, 65536, 2048), (4096, 131072, 2048)]
 
 

@@ -81,7 +81,8 @@ def instance(name: str, value: object, *kinds: type) -> None:
 
 def writable(name: str, value: Tensor) -> None:
     """Refuses a broadcast view, whose entries would overwrite each other."""
-    if any(size > 1 and stride == 0 for size, stride in zip(value.shape, value.stride(), strict=True)):
+    strides = value.stride()
+    if 0 in strides and value.numel() and any(value.shape[axis] > 1 for axis, step in enumerate(strides) if not step):
         raise ValueError(f"{name} is a broadcast view; it takes a buffer with its own memory for each entry")
 
 
@@ -94,7 +95,7 @@ def _footprint(value: Tensor) -> tuple[int, int, int]:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.numel() or not b.numel():
+    if not a.numel() or not b.numel():
         return False
     (a_extent, a_step, a_line), (b_extent, b_step, b_line) = _footprint(a), _footprint(b)
     gap = b.data_ptr() - a.data_ptr()
@@ -106,12 +107,13 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def separate(outputs: Mapping[str, Tensor | None], inputs: Mapping[str, Tensor | None]) -> None:
     """Refuses outputs that share memory with an input or with each other. Column slices of one buffer may."""
-    others = [(name, value) for name, value in inputs.items() if value is not None]
+    others = [(name, value, value.untyped_storage().data_ptr()) for name, value in inputs.items() if value is not None]
     for name, value in outputs.items():
         if value is None:
             continue
         writable(name, value)
-        for other_name, other in others:
-            if _overlap(value, other):
+        storage = value.untyped_storage().data_ptr()
+        for other_name, other, other_storage in others:
+            if storage == other_storage and _overlap(value, other):
                 raise ValueError(f"{name} shares memory with {other_name}; it takes a buffer of its own")
-        others.append((name, value))
+        others.append((name, value, storage))

@@ -92,9 +92,9 @@ def _sparse_attention(
     lse: Tensor,
 ) -> None:
     """`buffers` and `scales` hold one entry for each latent cache, or two for each KV cache."""
-    for name, tensors in (("q", [q]), ("sinks", [sinks]), ("a cache", buffers), ("slots", slots)):
-        for tensor in tensors:
-            checks.separate({"out.out": out, "out.lse": lse}, {name: tensor})
+    inputs = {"q": q, "sinks": sinks, **dict(zip(("slots", "extra's slots"), slots, strict=False))}
+    inputs |= {f"cache buffer {index}": buffer for index, buffer in enumerate(buffers)}
+    checks.separate({"out.out": out, "out.lse": lse}, inputs)
     if not out.numel():
         return
     caches: list[LatentCache | KVCache]

@@ -26,7 +26,7 @@ class AttentionPlan:
     stages: int
 
     def describe(self) -> str:
-        return f"{self.head_block} heads × {self.keys} keys a step, {self.splits} splits"
+        return f"{self.head_block}-head × {self.keys}-key tiles, {self.splits}-way split"
 
 
 def _tile(gpu: Gpu, group: int, latent: bool, packed: bool) -> tuple[int, int, int, int]:

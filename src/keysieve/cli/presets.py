@@ -101,9 +101,10 @@ class _Step:
         for tensor in self.inputs:
             tensor.normal_()
         self.batch.lengths.fill_(length)
-        positions = torch.arange(length - self.new, length).expand(self.batch.requests, -1)
-        self.key_slots[:], self.raw_slots[:] = self.layer.slots(positions)
-        back = torch.arange(self.layer.preset.window)
+        with self.q.device:
+            positions = torch.arange(length - self.new, length).expand(self.batch.requests, -1)
+            self.key_slots[:], self.raw_slots[:] = self.layer.slots(positions)
+            back = torch.arange(self.layer.preset.window)
         self.window[:] = torch.where(back <= positions.reshape(-1, 1), self.raw_slots[:, None] - back, -1)
 
     def stages(self) -> dict[str, Callable[[], object]]:
@@ -160,20 +161,21 @@ def run_preset(
                 slots, raw_slots, torch.randn(len(slots), INDEX_DIM), torch.randn(len(slots), layer.latents.dim)
             )
 
-        prefill = _Step(layer, new)
-        prefill.generate(prompt)
-        for name, stage in progress.track(prefill.stages().items(), description="Prefill"):
-            _, outcome.microseconds[f"prefill {name}"] = timed(stage, device)
-        prefill.check(outcome)
+        prefill, decode = _Step(layer, new), _Step(layer, 1)
 
-        decode = _Step(layer, 1)
-        decode.generate(prompt + 1)
-        stages = {name: _replay_of(stage) if on_gpu else stage for name, stage in decode.stages().items()}
-        times = []
-        for length in progress.track(range(prompt + 1, context + 1), description="Decode"):
-            decode.generate(length)
-            times.append({name: timed(stage, device)[1] for name, stage in stages.items()})
-        decode.check(outcome)
+    # The stages run outside `with device`, which would slow every call on the host.
+    prefill.generate(prompt)
+    for name, stage in progress.track(prefill.stages().items(), description="Prefill"):
+        _, outcome.microseconds[f"prefill {name}"] = timed(stage, device)
+    prefill.check(outcome)
+
+    decode.generate(prompt + 1)
+    stages = {name: _replay_of(stage) if on_gpu else stage for name, stage in decode.stages().items()}
+    times = []
+    for length in progress.track(range(prompt + 1, context + 1), description="Decode"):
+        decode.generate(length)
+        times.append({name: timed(stage, device)[1] for name, stage in stages.items()})
+    decode.check(outcome)
 
     outcome.microseconds |= {f"decode {name}": statistics.median(step[name] for step in times) for name in stages}
     outcome.tensors = {"positions": prefill.positions, "out": prefill.state.out, "lse": prefill.state.lse}

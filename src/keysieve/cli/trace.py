@@ -21,10 +21,11 @@ def _dense(trace: Trace, positions: Tensor, progress: Progress) -> tuple[Tensor,
     """Dense causal attention in fp32, and the mean share of its weight that falls on `positions`."""
     (rows, heads, _), (tokens, kv_heads, _) = trace.q.shape, trace.k.shape
     keys, values, outs, kept = trace.k.float(), trace.v.float(), [], 0.0
+    order = torch.arange(tokens, device=keys.device)
     step = max(1, _DENSE_LOGITS_AT_ONCE // (heads * tokens))
     for first in progress.track(range(0, rows, step), description="Dense attention"):
         q = trace.q[first : first + step].float().unflatten(1, (kv_heads, -1))
-        future = torch.arange(tokens) > (tokens - rows + first + torch.arange(len(q)))[:, None, None, None]
+        future = order > order[tokens - rows + first :][: len(q), None, None, None]
         weights = (trace.scale * torch.einsum("rghd,tgd->rght", q, keys)).masked_fill(future, -math.inf).softmax(-1)
         outs.append(torch.einsum("rght,tgd->rghd", weights, values).flatten(1, 2))
         chosen = positions[first : first + step, None].long().expand(-1, heads, -1)
@@ -59,22 +60,21 @@ def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
     dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
     q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])
 
-    with device:
-        task = progress.add_task("Sparse attention", total=3)
-        (positions, slots, _), outcome.microseconds["score and select"] = timed(
-            lambda: ks.select_tokens(index_q, weights, index, batch, k), device
-        )
-        assert positions is not None
-        assert slots is not None
-        progress.advance(task)
-        state, outcome.microseconds["attend and reduce"] = timed(
-            lambda: ks.sparse_attention(q, cache, slots, scale=trace.scale), device
-        )
-        progress.advance(task)
-        check_selection(outcome, index_q, weights, index, batch, positions)
-        check_attention(outcome, q, [(cache, slots)], trace.scale, None, state.out)
-        progress.advance(task)
-        dense, mass = _dense(trace, positions, progress)
+    task = progress.add_task("Sparse attention", total=3)
+    (positions, slots, _), outcome.microseconds["score and select"] = timed(
+        lambda: ks.select_tokens(index_q, weights, index, batch, k), device
+    )
+    assert positions is not None
+    assert slots is not None
+    progress.advance(task)
+    state, outcome.microseconds["attend and reduce"] = timed(
+        lambda: ks.sparse_attention(q, cache, slots, scale=trace.scale), device
+    )
+    progress.advance(task)
+    check_selection(outcome, index_q, weights, index, batch, positions)
+    check_attention(outcome, q, [(cache, slots)], trace.scale, None, state.out)
+    progress.advance(task)
+    dense, mass = _dense(trace, positions, progress)
 
     error = relative_error(state.out, dense if trace.dense_out is None else trace.dense_out)
     outcome.figures = {"mass_kept": mass, "dense_error": error}

@@ -27,7 +27,7 @@ class ScorePlan:
     stages: int = 3
 
     def describe(self) -> str:
-        return f"{self.rows} rows × {self.keys} keys a step, {self.splits} splits"
+        return f"{self.rows}-row × {self.keys}-key tiles, {self.splits}-way split"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -32,9 +32,9 @@ struct Outputs {
     if (WRITE_SCORES && wanted) p.selected_scores.line(row.index)[index] = record.score;
   }
 
-  // The block writes the first `count` entries; `position_at(i)` gives the i-th.
+  // The block writes `count` entries from `offset`; `position_at(i)` gives the i-th.
   template <class Source>
-  KS_INLINE void write_all(int count, Source position_at) const {
+  KS_INLINE void write_all(int offset, int count, Source position_at) const {
     constexpr int AT_ONCE = 4;  // all of a round's loads go out before its first store
 #pragma unroll 1
     for (int base = threadIdx.x; base < count; base += AT_ONCE * THREADS) {
@@ -42,13 +42,14 @@ struct Outputs {
 #pragma unroll
       for (int n = 0; n < AT_ONCE; ++n) records[n] = look_up(position_at(min(base + n * THREADS, count - 1)));
 #pragma unroll
-      for (int n = 0; n < AT_ONCE; ++n) write_if(n == 0 || base + n * THREADS < count, base + n * THREADS, records[n]);
+      for (int n = 0; n < AT_ONCE; ++n)
+        write_if(n == 0 || base + n * THREADS < count, offset + base + n * THREADS, records[n]);
     }
   }
 
   // A row of at most k entries selects them all.
   KS_INLINE void write_whole_row() const {
-    write_all(row.length, [](int i) { return i; });
+    write_all(0, row.length, [](int i) { return i; });
 #pragma unroll 1
     for (int i = row.length + threadIdx.x; i < p.k; i += THREADS) write_if(true, i, {-1, 0, -1, MINUS_INFINITY_BITS});
   }

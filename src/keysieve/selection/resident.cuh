@@ -38,5 +38,5 @@ KS_INLINE void select_resident(const Params& p, Block& block, const Row& row) {
   block.place(winning).fill(
       winners, [&](u32 wanted, u32& address, int j, int i) { ptx::push_if(wanted, address, tile.position(j, i)); });
   __syncthreads();
-  Outputs(p, row).write_all(k, [&](int i) { return winners[i]; });
+  Outputs(p, row).write_all(0, k, [&](int i) { return winners[i]; });
 }

@@ -6,9 +6,10 @@
 
 // This block's survivors, in position order. Each warp visits one contiguous run of them.
 struct Survivors {
+  u32 count;
   int begin, end;
 
-  KS_INLINE Survivors(u32 count) {
+  KS_INLINE Survivors(u32 count_) : count(count_) {
     const int per_warp = (count + THREADS - 1) / THREADS * 32;
     begin = warp::index() * per_warp;
     end = min(begin + per_warp, int(count));
@@ -23,17 +24,18 @@ struct Survivors {
     }
   }
 
-  // Selects among the survivors, given their survey `at`, and writes the winners. A lone block collects its k winners
-  // first, to write them in full warps. The blocks of a cluster have about one survivor a thread: they look
-  // it up while the finalists travel, and write directly.
+  // Selects among the survivors, given their survey `at`, and writes the winners. A block with many collects them
+  // first, to write them in full warps. The blocks of a cluster mostly have one or two a thread: they look the
+  // first up while the finalists travel, and write directly.
   template <class Team>
   KS_INLINE void finish(const Outputs& outputs, Team& team, Block& block, const Bins<Team::BINS>& bins,
                         Boundary at) const {
     static_assert(LIST <= 32 * THREADS, "a thread's results must fit in a word");
+    const bool direct = Team::SIZE > 1 && count <= 2 * THREADS;
     const Entry* mine = shared().list + warp::lane();
     Outputs::Record record = {-1};
     const Verdict verdict = refine(team, *this, bins, at, outputs.p.k, [&](auto visit) {
-      if (Team::SIZE > 1 && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
+      if (direct && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
       each_in_bin(*this, bins, at.bin, visit);
     });
 
@@ -47,22 +49,23 @@ struct Survivors {
     }
     const Block::Prefix warps = block.sum_warps(warp::sum(counts));
 
-    u32 next = verdict.winners_earlier + (warps.total >> 16) + (warps.before & 0xffff);
+    const int offset = Team::SIZE > 1 ? verdict.winners_earlier + (warps.total >> 16) : 0;
+    u32 next = warps.before & 0xffff;
 #pragma unroll 1
     for (int base = begin; base < end; base += 32, wins >>= 1) {
       const u32 votes = warp::vote(wins & 1), index = next + __popc(votes & ((1u << warp::lane()) - 1));
       next += __popc(votes);
       if (!(wins & 1)) continue;
-      if constexpr (Team::SIZE == 1) {
-        shared().winners()[index] = mine[base].position;
+      if (direct) {
+        if (base != begin || record.position < 0) record = outputs.look_up(mine[base].position);
+        outputs.write_if(true, offset + index, record);
       } else {
-        outputs.write_if(true, index,
-                         base == begin && record.position >= 0 ? record : outputs.look_up(mine[base].position));
+        shared().winners()[index] = mine[base].position;
       }
     }
-    if constexpr (Team::SIZE == 1) {
+    if (!direct) {
       __syncthreads();
-      outputs.write_all(warps.total, [](int i) { return shared().winners()[i]; });
+      outputs.write_all(offset, warps.total & 0xffff, [](int i) { return shared().winners()[i]; });
     }
   }
 };
