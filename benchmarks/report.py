@@ -108,7 +108,13 @@ def draw_chart(path: Path) -> None:
     for axes, (suite, operation) in zip(figure.subplots(1, 3, sharex=True), OPERATIONS.items(), strict=True):
         speeds = {row["shape"]: speed(row) for row in reversed(rows_of(suite))}
         colours = ["#2a6fb0" if value >= 1 else "#c8742b" for value in speeds.values()]
-        axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(
+            axes.barh(list(speeds), list(speeds.values()), color=colours),
+            fmt="%.2f",
+            label_type="center",
+            color="white",
+            fontsize=8,
+        )
         axes.axvline(1, color="black", linewidth=0.8, zorder=0)
         axes.set(title=operation, xlabel="speed against the fastest peer (H100)")
         axes.tick_params(axis="y", labelsize=8, length=0)

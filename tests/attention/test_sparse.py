@@ -151,9 +151,9 @@ def test_page_offsets_beyond_32_bits(device):
     assert same_bits(out[0], out[1])
 
 
-@pytest.mark.parametrize("kind", ["656", "kv bf16"])
-def test_batch_invariance(device, kind):
-    q, cache, slots = problem(kind, 128 if device.startswith("cuda") else 3, 16, 600)
+@pytest.mark.parametrize(("kind", "heads"), [("656", 16), ("656", 1), ("kv bf16", 16)])
+def test_batch_invariance(device, kind, heads):
+    q, cache, slots = problem(kind, 128 if device.startswith("cuda") else 3, heads, 1100)
     together = attend(q, cache, slots, batch_invariant=True)
     alone = checked(q[1:2], cache, slots[1:2], batch_invariant=True)
     assert same_bits(alone.out[0], together.out[1])

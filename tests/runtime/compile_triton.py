@@ -75,6 +75,13 @@ def launch_everything():
     latents, extra = ks.LatentCache.empty(4, 64, 576), (ks.LatentCache.empty(4, 64, 656), picks)
     ks.sparse_attention(torch.zeros(1, 64, 576).bfloat16(), latents, picks, scale=0.1, extra=extra)
 
+    # Triton turns each integer argument that equals 1 into a constant, which is a program of its own.
+    one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)
+    cache.write(lengths, one[0])
+    ks.index_scores(one, one[0], cache, ks.Batch(table[:, :1], lengths, visible=lengths))
+    ks.sparse_attention(one, ks.KVCache(one[None], one[None]), picks[:, :1], scale=1.0)
+    ks.merge_states(one[None], one.float())
+
 
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))

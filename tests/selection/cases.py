@@ -60,7 +60,7 @@ def random_case(seed, max_width, max_k, max_rows, dtypes=(torch.float32,)):
     torch.manual_seed(seed)
     rows = random.randint(1, max_rows)
     width = max(1, int(max_width * random.random() ** random.choice([0.3, 2])))
-    k = random.choice([random.randint(1, max_k), random.randint(1, 40), max_k])
+    k = random.choice([random.randint(1, max_k), random.randint(1, 40), max_k, random.randint(1, max(max_k // 4, 1))])
     offset, pad = random.choice([0, 0, 1, 2]), random.choice([-width % 4, 0])
     scores = random.choice(DISTRIBUTIONS)((rows, offset + width + pad)).to(random.choice(dtypes))
     scores = scores[:, offset : offset + width]

@@ -83,8 +83,10 @@ def launch_attention(
     if plan.splits == 1:
         outs, lses, own_sinks = state.out[None], state.lse[None], sinks
     else:
-        outs = torch.empty(plan.splits, *state.out.shape, dtype=torch.float32, device=q.device)
-        lses, own_sinks = torch.empty(plan.splits, rows, heads, dtype=torch.float32, device=q.device), None
+        # With the rows outermost no stride depends on them, so Triton compiles one reduce for any batch.
+        outs = torch.empty(rows, heads, plan.splits, state.out.shape[2], dtype=torch.float32, device=q.device)
+        lses = torch.empty(rows, heads, plan.splits, dtype=torch.float32, device=q.device)
+        outs, lses, own_sinks = outs.movedim(2, 0), lses.movedim(2, 0), None
     with devices.current(q.device):
         attention_kernel[rows * shape.kv_heads * ceil_div(shape.group, plan.head_block), plan.splits](
             q, q.stride(), *source, *extra,

@@ -16,6 +16,7 @@ constexpr int SAMPLE_VECTORS = KS_SAMPLE;   // the most vectors that a thread sa
 constexpr bool GUESS = KS_GUESS;            // without it, every long row takes the full radix select
 constexpr bool PLAIN_ROWS = KS_PLAIN_ROWS;  // no `starts`, and `lengths` and `requests` are int32 if given
 constexpr bool HINTED = KS_HINTED;
+constexpr int HINT_FROM_LENGTH_PER_K = KS_HINT_FROM_LENGTH_PER_K;
 constexpr bool EVICT_FIRST = KS_EVICT_FIRST;  // for scores too many to be in L2
 constexpr bool DEPENDENT_LAUNCH = KS_DEPENDENT_LAUNCH;
 constexpr bool WRITE_POSITIONS = KS_POSITIONS;

@@ -99,7 +99,8 @@ struct HintRun {
     if (!HINTED) return;
     const Row& row = sample.row;
     const u32 line = p.rows_per_hint ? row.index / u32(p.rows_per_hint) : row.request;
-    const u32 size = line < u32(p.hint_lines) ? p.k : 0, run = (size + THREADS - 1) / THREADS;
+    const bool worth_reading = line < u32(p.hint_lines) && row.length >= HINT_FROM_LENGTH_PER_K * p.k;
+    const u32 size = worth_reading ? p.k : 0, run = (size + THREADS - 1) / THREADS;
     const u32 shift = p.hint_shifts.at(row.index, p.hint_shift);
     const int* hint = p.hint.line(line);
     int previous = -1;

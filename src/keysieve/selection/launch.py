@@ -11,7 +11,7 @@ from keysieve.results import Selection
 from keysieve.runtime import launcher
 from keysieve.runtime.compiler import Program
 from keysieve.runtime.sizes import ceil_div
-from keysieve.selection.plan import TopkPlan
+from keysieve.selection.plan import HINT_FROM_LENGTH_PER_K, TopkPlan
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -39,6 +39,7 @@ def topk_kernel(
         "GUESS": int(plan.guess),
         "PLAIN_ROWS": int(plain_rows),
         "HINTED": int(plan.hinted),
+        "HINT_FROM_LENGTH_PER_K": HINT_FROM_LENGTH_PER_K,
         "EVICT_FIRST": int(plan.evict_first),
         "DEPENDENT_LAUNCH": int(plan.dependent),
         "PAGE_ID": "i64" if wide_table else "int",

@@ -8,7 +8,7 @@ from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_be
 
 SCORES_PER_THREAD = 16
 MAX_THREADS = 512
-HINT_FROM_WIDTH_PER_K = 16
+HINT_FROM_LENGTH_PER_K = 16  # on shorter rows, reading the hint is too much of the work
 
 OUTLIER_KEYS_PER_BLOCK = 98304  # below this, a second launch costs more than it saves
 OUTLIER_SHARES = 3  # an outlier would give its blocks this many times an SM's share of the batch
@@ -116,7 +116,7 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
         threads * SCORES_PER_THREAD,
         cluster,
         _sample_vectors(width, k, threads, cluster),
-        hinted=has_hint and cluster == 1 and width >= HINT_FROM_WIDTH_PER_K * k,
+        hinted=has_hint and cluster == 1 and width >= HINT_FROM_LENGTH_PER_K * k,
         evict_first=_many(gpu, rows),
         dependent=gpu.tuned,
         outliers=_outliers(gpu, rows, width, cluster),
