@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +11,7 @@ from typer.testing import CliRunner
 import keysieve as ks
 from keysieve.cli.main import app
 
-REAL_LAYER = Path(
-    os.environ.get("KEYSIEVE_TEST_TRACE", Path(__file__).parents[2] / "shared/data/smollm2-layer17.safetensors")
-)
+REAL_LAYER = os.environ.get("KEYSIEVE_TEST_TRACE")
 
 
 def keysieve(*arguments):
@@ -66,7 +63,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch):
     assert "too far from the reference" in result.stderr
 
 
-@pytest.mark.skipif(not REAL_LAYER.exists(), reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
+@pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
 @pytest.mark.parametrize(("k", "mass", "error"), [(2048, 0.987, 0.021), (512, 0.945, 0.073)])
 def test_the_real_layer(real_device, k, mass, error):
     found = figures(real_device, REAL_LAYER, "--k", k)
