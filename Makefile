@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/keysieve run $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
