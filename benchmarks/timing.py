@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from keysieve.runtime.sizes import ceil_div
+
 Calls = Sequence[Callable[[], object]]
 
 # Ceilings measured on an H100 SXM, per microsecond: a device copy, and large bf16 and FP8 matrix products.
@@ -52,12 +54,12 @@ def microseconds(calls: Calls) -> float:
 
 
 def rotation(bytes_read: int) -> range:
-    """Enough copies of a cache that 200 MB are read before one comes round again, so L2 does not hold it."""
+    """Copies of a cache to take in turn: enough that 200 MB are read before one comes round again, but at most 48."""
     return range(min(48, int(200e6 // bytes_read) + 1))
 
 
 def shuffled_table(requests: int, length: int) -> torch.Tensor:
-    return torch.randperm(requests * -(-length // PAGE_SIZE), dtype=torch.int32).view(requests, -1)
+    return torch.randperm(requests * ceil_div(length, PAGE_SIZE), dtype=torch.int32).view(requests, -1)
 
 
 def filled(cache):

@@ -21,10 +21,6 @@ SHAPES = [
 HINTED_SHAPES = [(1024, 17920, 1024), (128, 65536, 2048), (4096, 131072, 2048)]
 
 
-def _case(name: str, problem: Problem) -> Case:
-    return Case(name, [problem.run], problem.check)
-
-
 def input_cases(trace: Path | None) -> Iterator[Case]:
     for rows, width, k in SHAPES:
         kinds = {"normal": lambda *size: torch.randn(size), **makers.FITTED}
@@ -32,7 +28,7 @@ def input_cases(trace: Path | None) -> Iterator[Case]:
             kinds["trace"] = lambda *size: makers.from_trace(trace, *size)
         for kind, make in (kinds | makers.hostile(k)).items():
             problem = Problem(make(rows, width), k)
-            yield _case(f"{problem.name}: {kind}", problem)
+            yield Case(f"{problem.name}: {kind}", [problem.run], problem.check)
 
 
 def _length_case(name: str, lengths: list[int], k: int) -> Case:
