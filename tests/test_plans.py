@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keysieve.attention.plan import PARTIALS_BYTES, plan_attention
-from keysieve.indexer.plan import plan_scores, rows_per_pass, scratch_width
+from keysieve.attention.sparse.plan import plan_attention
+from keysieve.attention.splits import PARTIALS_BYTES
+from keysieve.indexer.scratch import scratch_width
+from keysieve.indexer.tokens.plan import plan_scores, rows_per_pass
 from keysieve.runtime.device import Gpu
 from keysieve.selection.launch import page_divider
 from keysieve.selection.plan import plan_topk

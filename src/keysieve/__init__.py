@@ -1,13 +1,13 @@
 """Exact, reproducible GPU kernels for learned sparse attention: score, select, attend, reduce."""
 
-from keysieve.attention.api import sparse_attention
 from keysieve.attention.merge import merge_states
+from keysieve.attention.sparse.api import sparse_attention
 from keysieve.batch import Batch
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.indexer.api import index_scores, select_tokens
-from keysieve.indexer.queries import quantize_index_queries
+from keysieve.indexer.tokens.api import index_scores, select_tokens
+from keysieve.indexer.tokens.queries import quantize_index_queries
 from keysieve.results import AttentionState, Selection
 from keysieve.selection.api import topk
 from keysieve.selection.hints import HintBuffer

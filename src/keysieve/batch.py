@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from keysieve import checks
+from keysieve.runtime.sizes import ceil_div
 
 
 class Batch:
@@ -69,3 +70,15 @@ def batch_tensors(batch: Batch) -> dict[str, Tensor | None]:
         "batch.query_starts": batch.query_starts,
         "batch.visible": batch.visible,
     }
+
+
+def flatten(batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, int | None, int, Tensor | None]:
+    """The batch as a torch operator can take it."""
+    return batch.page_table, batch.lengths, batch.query_starts, batch.max_queries, batch.compression, batch.visible
+
+
+def rows_per_request(batch: Batch, rows: int) -> int:
+    """The rows that a plan should expect of one request."""
+    if batch.query_starts is not None and batch.max_queries is not None:
+        return batch.max_queries
+    return ceil_div(rows, max(batch.requests, 1))

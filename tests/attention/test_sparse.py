@@ -7,7 +7,8 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.attention import launch, plan
+from keysieve.attention import splits
+from keysieve.attention.sparse import launch, plan
 from tests.helpers import FP8, captured, filled, ints, relative_error, same_bits, write_anywhere
 
 TOLERANCE = 6e-3  # against fp64 on the same quantised values
@@ -166,7 +167,7 @@ def test_one_split_launches_no_reduce(kernels, monkeypatch):
 
 
 def test_rows_are_taken_in_passes_when_the_partials_are_large(kernels, monkeypatch):
-    monkeypatch.setattr(plan, "PARTIALS_BYTES", 2 * 3 * 8 * 65 * 4)
+    monkeypatch.setattr(splits, "PARTIALS_BYTES", 2 * 3 * 8 * 65 * 4)
     plan.plan_attention.cache_clear()
     checked(*problem("kv bf16", 5, 8, 192), num_splits=3)
     plan.plan_attention.cache_clear()

@@ -74,3 +74,10 @@ class IndexCache:
         if self.buffer.dtype == torch.uint8:
             return packed.read(self.buffer, slots)
         return plain.read(self.buffer, slots, self.scale)
+
+
+def check_index_queries(q: Tensor, cache: IndexCache) -> None:
+    checks.instance("cache", cache, IndexCache)
+    dtypes = (cache.buffer.dtype,) if cache.buffer.dtype in checks.HALVES else (checks.FP8, *checks.HALVES)
+    checks.tensor("q", q, ("rows", "heads", cache.dim), dtypes, cache.buffer.device)
+    checks.integer("q's heads", q.shape[1], 1)

@@ -2,8 +2,9 @@
 
 import torch
 
-from keysieve.attention.plan import plan_attention
-from keysieve.indexer.plan import DEFAULT_SCRATCH_BYTES, plan_scores, rows_per_pass
+from keysieve.attention.sparse.plan import plan_attention
+from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES
+from keysieve.indexer.tokens.plan import plan_scores, rows_per_pass
 from keysieve.runtime import device as devices
 from keysieve.selection.plan import plan_topk
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keysieve import Batch, IndexCache, index_scores, quantize_index_queries, reference
-from keysieve.attention.launch import Source
+from keysieve.attention.sparse.launch import Source
 
 T = TypeVar("T")
 

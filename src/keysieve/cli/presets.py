@@ -9,7 +9,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.attention.launch import Source
+from keysieve.attention.sparse.launch import Source
 from keysieve.cli.describe import kernel_names
 from keysieve.cli.outcome import InputError, Outcome, check_attention, check_selection, timed
 from keysieve.runtime.sizes import ceil_div

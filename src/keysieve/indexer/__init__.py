@@ -1,1 +1,1 @@
-"""The token indexer: scoring cached keys, and selecting from the scores."""
+"""Scoring cached keys, and selecting from the scores."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
+MAX_SPLITS = 65535  # a grid's second axis
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,13 @@
 import functools
 from dataclasses import dataclass
 
-from keysieve.runtime.device import Gpu
+from keysieve.indexer.scratch import rows_that_fit, scratch_width
+from keysieve.runtime.device import MAX_SPLITS, Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_below
 
-DEFAULT_SCRATCH_BYTES = 256 << 20
 KEYS_PER_STEP = 64
 MAX_HEAD_BLOCK = 64
 MAX_ROWS_PER_TILE = 8
-MAX_SPLITS = 65535
-_ALLOCATOR_SLACK = 4096  # torch rounds each of the scratch tensors up to 512 bytes
 
 
 @dataclass(frozen=True)
@@ -43,19 +41,6 @@ def plan_scores(gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads
     return ScorePlan(tile_rows, KEYS_PER_STEP, head_block, dim_block, splits, stages=5 if roomy else 2)
 
 
-def scratch_width(capacity: int) -> int:
-    """Score rows are padded to 16 bytes, so that the selection reads them as vectors."""
-    return ceil_div(capacity, 4) * 4
-
-
 def rows_per_pass(rows: int, capacity: int, query_bytes: int, scratch_bytes: int) -> int:
-    """How many rows `select_tokens` takes at once: as few passes as fit, all of about one size."""
-    row_bytes = 4 * scratch_width(capacity) + query_bytes + 8
-    fit = (scratch_bytes - _ALLOCATOR_SLACK) // row_bytes
-    if fit < 1:
-        needed = row_bytes + _ALLOCATOR_SLACK
-        raise ValueError(f"scratch_bytes is {scratch_bytes}; a capacity of {capacity} keys takes at least {needed}")
-    if rows <= fit:
-        return max(rows, 1)
-    step = MAX_ROWS_PER_TILE if fit >= 4 * MAX_ROWS_PER_TILE else 1
-    return ceil_div(ceil_div(rows, ceil_div(rows, fit // step * step)), step) * step
+    """How many rows `select_tokens` takes at once. Each has scores, a quantised query, a request and a length."""
+    return rows_that_fit(rows, 4 * scratch_width(capacity) + query_bytes + 8, capacity, scratch_bytes)

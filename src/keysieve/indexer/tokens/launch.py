@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keysieve.batch import Batch
+from keysieve.batch import Batch, rows_per_request
 from keysieve.caches.index import PACKED_WIDTH, IndexCache
 from keysieve.caches.packed import LAYOUTS
 from keysieve.caches.plain import storage
-from keysieve.indexer.kernel import score_kernel
-from keysieve.indexer.plan import ScorePlan, plan_scores
+from keysieve.indexer.tokens.kernel import score_kernel
+from keysieve.indexer.tokens.plan import plan_scores
+from keysieve.rows import batch_argument
 from keysieve.runtime import device as devices
 from keysieve.runtime.sizes import ceil_div
 
@@ -23,19 +24,6 @@ class _Shape(NamedTuple):
     dim: int
     dim_block: int
     native_fp8: bool
-
-
-def plan_for(gpu: devices.Gpu, q: Tensor, cache: IndexCache, batch: Batch, rows: int) -> ScorePlan:
-    """The plan for `q`, which holds some of the batch's `rows`."""
-    count, heads, dim = q.shape
-    per_request = ceil_div(rows, max(batch.requests, 1))
-    if batch.query_starts is not None and batch.max_queries is not None:
-        per_request = batch.max_queries
-    return plan_scores(gpu, count, min(per_request, count), batch.capacity(cache.page_size), heads, dim)
-
-
-def _strided(values: Tensor | None) -> tuple[Tensor | None, int]:
-    return values, 0 if values is None else values.stride(0)
 
 
 def launch_scores(
@@ -51,16 +39,15 @@ def launch_scores(
     found: Tensor | None,
 ) -> None:
     """`q` holds the batch's rows from `offset`. `found` [2, len(q)] receives each one's request and length."""
-    count, heads, dim = q.shape
-    plan = plan_for(gpu, q, cache, batch, rows)
+    (count, heads, dim), capacity = q.shape, batch.capacity(cache.page_size)
+    plan = plan_scores(gpu, count, min(rows_per_request(batch, rows), count), capacity, heads, dim)
     buffer, table = cache.buffer, batch.page_table
     with devices.current(q.device):
         score_kernel[ceil_div(count, plan.rows), plan.splits](
             (storage(q), *q.stride(), weights, *weights.stride()),
             storage(buffer), buffer.stride(), len(buffer), cache.scale,
             table, table.stride(),
-            (batch.requests, *_strided(batch.lengths), *_strided(batch.query_starts), *_strided(batch.visible)),
-            batch.capacity(cache.page_size), offset, count, rows, out, out.stride(),
+            batch_argument(batch), capacity, offset, count, rows, out, out.stride(),
             *((None, None) if found is None else found.unbind()),
             _Shape(plan.rows, plan.keys, heads, plan.head_block, dim, plan.dim_block, gpu.native_fp8),
             cache.page_size, LAYOUTS[PACKED_WIDTH] if buffer.dtype == torch.uint8 else None, batch.compression, fill,

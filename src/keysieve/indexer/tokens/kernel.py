@@ -3,49 +3,8 @@
 import triton
 import triton.language as tl
 
-from keysieve.caches.packed import scale_addresses
-from keysieve.runtime import e4m3
-
-
-@triton.jit
-def _find_rows(
-    row: tl.tensor, rows: tl.tensor, batch: tl.tuple, capacity: tl.tensor, COMPRESSION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The request of each row of the whole batch and the keys that it sees: `reference.rows_of`, on the device."""
-    requests, lengths, length_stride, starts, start_stride, visible, visible_stride = batch
-    if starts is None:
-        width = rows // requests
-        owned = row < rows
-        request = tl.where(owned, row // width, 0)
-        later = (width - 1 - row % width).to(tl.int64)
-    else:
-        request = tl.zeros_like(row)
-        for base in range(0, requests, 128):
-            index = base + tl.arange(0, 128).to(tl.int64)
-            ends = tl.load(starts + (index + 1) * start_stride, index < requests, 0x7FFFFFFF)
-            request += tl.sum((ends[None, :] <= row[:, None]).to(tl.int32), 1)
-        owned = (row < rows) & (request < requests) & (row >= tl.load(starts))
-        request = tl.where(owned, request, 0)
-        later = tl.load(starts + (request + 1).to(tl.int64) * start_stride, owned, 0).to(tl.int64) - 1 - row
-    if visible is None:
-        tokens = tl.load(lengths + request.to(tl.int64) * length_stride, owned, 0).to(tl.int64)
-        tokens = tl.minimum(tl.maximum(tokens, 0), (tl.cast(capacity, tl.int64) + 1) * COMPRESSION - 1)
-        seen = tl.maximum(tokens - later, 0) // COMPRESSION
-    else:
-        seen = tl.load(visible + row.to(tl.int64) * visible_stride, owned, 0)
-    return request, tl.where(owned, tl.minimum(tl.maximum(seen, 0), capacity), 0).to(tl.int32)
-
-
-@triton.jit
-def _load_operand(addresses: tl.tensor, mask: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
-    """Native e4m3 is typed before the load, so that it can go straight to shared memory."""
-    if addresses.dtype.element_ty != tl.uint8:
-        operand = tl.load(addresses, mask, 0.0)
-    elif NATIVE_FP8:
-        operand = tl.load(addresses.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
-    else:
-        operand = e4m3.decode(tl.load(addresses, mask, 0), False)
-    return operand
+from keysieve.indexer.operands import load_keys, load_operand
+from keysieve.rows import find_rows
 
 
 @triton.jit
@@ -60,7 +19,7 @@ def _load_queries(
     dim = tl.arange(0, SHAPE.dim_block).to(tl.int64)[:, None]
     real = (row < count) & (head < SHAPE.heads)
     addresses = q + (row * q_row_stride + head * q_head_stride)[None, :] + dim * q_dim_stride
-    values = _load_operand(addresses, real[None, :] & (dim < SHAPE.dim), SHAPE.native_fp8)
+    values = load_operand(addresses, real[None, :] & (dim < SHAPE.dim), SHAPE.native_fp8)
     weight = tl.load(weights + row * weight_row_stride + head * weight_head_stride, real, 0.0)
     return values, 0.5 * weight.to(tl.float32)
 
@@ -106,7 +65,7 @@ def score_kernel(
     first_row = tl.program_id(0) * SHAPE.rows
     within = tl.arange(0, SHAPE.rows)
     row = first_row + within
-    request, seen = _find_rows(offset + row, rows, batch, capacity, COMPRESSION)
+    request, seen = find_rows(offset + row, rows, batch, capacity, COMPRESSION)
     seen = tl.where(row < count, seen, 0)
     if row_lengths is not None:
         reported = row < tl.where(split == 0, count, 0)
@@ -116,7 +75,6 @@ def score_kernel(
 
     if SHAPE.heads <= SHAPE.head_block:
         q, half_weights = _load_queries(queries, first_row, count, 0, SHAPE)
-    dim = tl.arange(0, SHAPE.dim_block)[None, :]
     waiting = seen
     while tl.max(waiting) > 0:
         owner = tl.max(tl.where(waiting > 0, request, 0))
@@ -135,16 +93,8 @@ def score_kernel(
                     line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < longest, -1
                 )
             present = (page_id >= 0) & (page_id < pages)
-            page, token = buffer + page_id.to(tl.int64) * buffer_strides[0], position % PAGE_SIZE
-            if LAYOUT is None:
-                addresses = (page + token.to(tl.int64) * buffer_strides[1])[:, None] + dim.to(
-                    tl.int64
-                ) * buffer_strides[2]
-                scale = cache_scale
-            else:
-                addresses = (page + token * LAYOUT.record)[:, None] + dim
-                scale = tl.load(scale_addresses(page, token, 0, PAGE_SIZE, LAYOUT), present)[:, None]
-            keys = _load_operand(addresses, present[:, None] & (dim < SHAPE.dim), SHAPE.native_fp8)
+            keys, scale = load_keys(buffer, buffer_strides, page_id, present, position, SHAPE, PAGE_SIZE, LAYOUT)
+            scale = cache_scale if LAYOUT is None else scale[:, None]
             if SHAPE.heads <= SHAPE.head_block:
                 total = _sum_heads(keys, q, half_weights, SHAPE)
             else:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from keysieve import checks, reference
-from keysieve.attention.launch import Source, kv_heads_of, launch_attention
 from keysieve.attention.merge import prepare_state
-from keysieve.attention.plan import plan_attention
+from keysieve.attention.operands import check_options, check_queries, kv_heads_of
+from keysieve.attention.sparse.launch import Source, launch_attention
+from keysieve.attention.sparse.plan import plan_attention
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.results import AttentionState
@@ -51,10 +52,7 @@ def sparse_attention(
             raise ValueError(f"extra's cache has (KV heads, key dim, value dim) {got}; it takes the cache's {takes}")
         _check_source("extra's ", q, *extra)
         sources.append(extra)
-    checks.number("scale", scale)
-    checks.optional_tensor("sinks", sinks, (heads,), checks.FLOATS, q.device)
-    if num_splits is not None:
-        checks.integer("num_splits", num_splits, 1)
+    check_options(q, scale, sinks, num_splits)
     out = prepare_state(out, (rows, heads, cache.value_dim), q.dtype, q.device)
 
     buffers, scales = [], []
@@ -68,13 +66,7 @@ def sparse_attention(
 
 def _check_source(whose: str, q: Tensor, cache: LatentCache | KVCache, slots: Tensor) -> None:
     checks.instance(f"{whose}cache", cache, LatentCache, KVCache)
-    if isinstance(cache, KVCache):
-        buffer, dtypes = cache.k, checks.HALVES if cache.k.dtype == checks.FP8 else (cache.k.dtype,)
-    else:
-        buffer, dtypes = cache.buffer, (torch.bfloat16,)
-    checks.tensor(f"q, for {whose or 'the '}cache,", q, ("rows", "heads", cache.dim), dtypes, buffer.device)
-    if q.shape[1] % kv_heads_of(cache):
-        raise ValueError(f"q has {q.shape[1]} heads; it takes a multiple of the cache's {kv_heads_of(cache)} KV heads")
+    check_queries(q, cache, whose or "the ")
     checks.tensor(f"{whose}slots", slots, (q.shape[0], "k"), checks.INTEGERS, q.device)
 
 

@@ -4,19 +4,18 @@ import torch
 from torch import Tensor
 
 from keysieve import checks, reference
-from keysieve.batch import Batch, batch_tensors, check_batch
-from keysieve.caches.index import IndexCache
-from keysieve.indexer.launch import launch_scores
-from keysieve.indexer.plan import DEFAULT_SCRATCH_BYTES, rows_per_pass, scratch_width
-from keysieve.indexer.queries import quantize_index_queries
+from keysieve.batch import Batch, batch_tensors, check_batch, flatten
+from keysieve.caches.index import IndexCache, check_index_queries
+from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES, scratch_width
+from keysieve.indexer.tokens.launch import launch_scores
+from keysieve.indexer.tokens.plan import rows_per_pass
+from keysieve.indexer.tokens.queries import quantize_index_queries
 from keysieve.results import Selection
 from keysieve.runtime import device as devices
 from keysieve.runtime.ops import operator
 from keysieve.selection.api import select_rows
 from keysieve.selection.hints import HintBuffer
 from keysieve.selection.outputs import check_separate, prepare
-
-_FlatInputs = tuple[Tensor, Tensor, Tensor, float, Tensor, Tensor, Tensor | None, int | None, int, Tensor | None]
 
 
 def index_scores(
@@ -36,12 +35,12 @@ def index_scores(
     Returns:
         fp32 [rows, capacity], by position.
     """
-    inputs = _checked(q, weights, cache, batch)
+    _check(q, weights, cache, batch)
     shape = (q.shape[0], batch.capacity(cache.page_size))
     checks.optional_tensor("out", out, shape, (torch.float32,), q.device)
     if out is None:
         out = torch.empty(shape, dtype=torch.float32, device=q.device)
-    _index_scores(*inputs, fill, out)
+    _index_scores(q, weights, cache.buffer, cache.scale, *flatten(batch), fill, out)
     return out
 
 
@@ -63,36 +62,24 @@ def select_tokens(
     It allocates at most `scratch_bytes` beyond its results, however many rows there are.
     The other arguments are those of `index_scores` and `topk`.
     """
-    inputs = _checked(q, weights, cache, batch)
+    _check(q, weights, cache, batch)
     checks.integer("scratch_bytes", scratch_bytes, 1)
     prepared = prepare(
         q.shape[0], k, torch.float32, q.device,
         requests=batch.requests, hint=hint, hint_shift=hint_shift, return_scores=return_scores, out=out,
     )  # fmt: skip
-    _select_tokens(*inputs, k, scratch_bytes, *prepared)
+    _select_tokens(q, weights, cache.buffer, cache.scale, *flatten(batch), k, scratch_bytes, *prepared)
     return prepared.selection
 
 
-def _is_fp8(cache: IndexCache) -> bool:
-    return cache.buffer.dtype not in checks.HALVES
-
-
 def _needs_quantizing(q: Tensor, cache: IndexCache) -> bool:
-    return _is_fp8(cache) and q.dtype != checks.FP8
+    return cache.buffer.dtype not in checks.HALVES and q.dtype != checks.FP8
 
 
-def _checked(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> _FlatInputs:
-    """The inputs as an operator can take them."""
-    checks.instance("cache", cache, IndexCache)
-    dtypes = (checks.FP8, *checks.HALVES) if _is_fp8(cache) else (cache.buffer.dtype,)
-    checks.tensor("q", q, ("rows", "heads", cache.dim), dtypes, cache.buffer.device)
-    checks.integer("q's heads", q.shape[1], 1)
+def _check(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> None:
+    check_index_queries(q, cache)
     checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
     check_batch(batch, q, cache.page_size)
-    return (
-        q, weights, cache.buffer, cache.scale,
-        batch.page_table, batch.lengths, batch.query_starts, batch.max_queries, batch.compression, batch.visible,
-    )  # fmt: skip
 
 
 def _score_rows(

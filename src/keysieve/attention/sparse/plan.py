@@ -3,14 +3,10 @@
 import functools
 from dataclasses import dataclass
 
+from keysieve.attention.splits import invariant_splits, rows_per_pass
 from keysieve.checks import MAX_HEAD_DIM
-from keysieve.runtime.device import Gpu
+from keysieve.runtime.device import MAX_SPLITS, Gpu
 from keysieve.runtime.sizes import ceil_div
-
-PARTIALS_BYTES = 256 << 20
-INVARIANT_KEYS_PER_SPLIT = 256
-INVARIANT_MAX_SPLITS = 16
-MAX_SPLITS = 65535
 
 
 @dataclass(frozen=True)
@@ -56,11 +52,10 @@ def plan_attention(
     if num_splits is not None:
         wanted = num_splits
     elif batch_invariant:
-        wanted = min(ceil_div(tiles * keys, INVARIANT_KEYS_PER_SPLIT), INVARIANT_MAX_SPLITS)
+        wanted = invariant_splits(tiles * keys)
     else:
         programs = rows * kv_heads * ceil_div(heads // kv_heads, head_block)
         wanted = (1 if warps == 8 else 2) * gpu.multiprocessors // programs
     steps = ceil_div(tiles, max(1, min(wanted, MAX_SPLITS)))
     splits = ceil_div(tiles, steps)
-    rows_per_pass = rows if splits == 1 else max(1, PARTIALS_BYTES // (splits * heads * (value_dim + 1) * 4))
-    return AttentionPlan(head_block, keys, steps, splits, min(rows, rows_per_pass), warps, stages)
+    return AttentionPlan(head_block, keys, steps, splits, rows_per_pass(rows, heads, value_dim, splits), warps, stages)

@@ -1,0 +1,42 @@
+"""Loading index queries and keys for the tensor cores."""
+
+import triton
+import triton.language as tl
+
+from keysieve.caches.packed import scale_addresses
+from keysieve.runtime import e4m3
+
+
+@triton.jit
+def load_operand(addresses: tl.tensor, mask: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+    """Native e4m3 is typed before the load, so that it can go straight to shared memory."""
+    if addresses.dtype.element_ty != tl.uint8:
+        operand = tl.load(addresses, mask, 0.0)
+    elif NATIVE_FP8:
+        operand = tl.load(addresses.to(tl.pointer_type(tl.float8e4nv)), mask, 0.0)
+    else:
+        operand = e4m3.decode(tl.load(addresses, mask, 0), False)
+    return operand
+
+
+@triton.jit
+def load_keys(
+    buffer: tl.tensor,
+    strides: tl.tuple,
+    page_id: tl.tensor,
+    present: tl.tensor,
+    position: tl.tensor,
+    SHAPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of an `IndexCache` as [keys, dim], and each key's own scale if the cache is packed."""
+    dim = tl.arange(0, SHAPE.dim_block)[None, :]
+    page, token = buffer + page_id.to(tl.int64) * strides[0], position % PAGE_SIZE
+    if LAYOUT is None:
+        addresses = (page + token.to(tl.int64) * strides[1])[:, None] + dim.to(tl.int64) * strides[2]
+        scales = 1.0
+    else:
+        addresses = (page + token * LAYOUT.record)[:, None] + dim
+        scales = tl.load(scale_addresses(page, token, 0, PAGE_SIZE, LAYOUT), present)
+    return load_operand(addresses, present[:, None] & (dim < SHAPE.dim), SHAPE.native_fp8), scales
