@@ -4,7 +4,8 @@
     emulated    the real kernels on CPU tensors (tests/emulator), where there is no GPU
     cuda        the real kernels on a GPU
 
-The last two also run with the portable path forced. Each fixture makes its device torch's default.
+The last two use the experimental kernels, and also run with the portable path forced.
+Each fixture makes its device torch's default.
 """
 
 import os
@@ -47,6 +48,7 @@ def emulate(request, monkeypatch, portable):
 def backend(request, monkeypatch):
     kind, _, portable = request.param.partition("-")
     monkeypatch.setenv("KEYSIEVE_PORTABLE", "1" if portable else "0")
+    monkeypatch.setenv("KEYSIEVE_EXPERIMENTAL", "1")
     if kind == "cuda" and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if kind == "emulated":

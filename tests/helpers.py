@@ -89,3 +89,17 @@ def captured(call):
     with torch.cuda.graph(graph):
         result = call()
     return graph, result
+
+
+def batch_of(requests, page_size, capacity=None, ragged=True, **options):
+    """From a (length, rows) pair for each request: a batch in shuffled pages, and the number of rows."""
+    lengths, counts = zip(*requests, strict=True)
+    table = shuffled_table(len(requests), -(-(capacity or max(lengths)) // page_size))
+    starts = ints(0, *counts).cumsum(0, dtype=torch.int32) if ragged else None
+    return ks.Batch(table, ints(*lengths), starts, **options), sum(counts)
+
+
+def alone(batch, rows, row, page_size):
+    """A batch of just that row, with a table no wider than it needs."""
+    request, seen = reference.rows_of(batch, rows, page_size)[row]
+    return ks.Batch(batch.page_table[request : request + 1, : seen // page_size + 1], ints(seen))

@@ -5,7 +5,7 @@ work on any device, and go a row at a time, which bounds their memory and keeps 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +17,15 @@ from keysieve.caches.latent import LatentCache
 from keysieve.caches.slots import in_cache
 from keysieve.checks import MAX_SLOTS
 from keysieve.results import AttentionState, Selection
+from keysieve.runtime.sizes import ceil_div
 
 
 def _clamp(value: int, most: int) -> int:
     return max(0, min(value, most))
+
+
+def _keys_at_once(q: Tensor) -> int:
+    return 32768 if q.is_cuda else 1024
 
 
 def rows_of(batch: Batch, rows: int, page_size: int) -> list[tuple[int, int]]:
@@ -76,26 +81,68 @@ def topk(
     return Selection(positions, None if page_table is None else slots, chosen)
 
 
+def _products(
+    q: Tensor, cache: IndexCache, page_table: Tensor, rows: Sequence[tuple[int, int]], multiple: int = 1
+) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Each run of each row's keys: the row, its start, `q . key` [keys, heads], and which seen keys are in the cache.
+
+    Every run has one length, a multiple of `multiple`, so that a row's sums are taken in the same order in any batch.
+    """
+    capacity, step = page_table.shape[1] * cache.page_size, ceil_div(_keys_at_once(q), multiple) * multiple
+    for request in {request for request, _ in rows}:
+        mine = [(row, seen) for row, (owner, seen) in enumerate(rows) if owner == request]
+        for start in range(0, max(seen for _, seen in mine), step):
+            positions = torch.arange(start, start + step, device=q.device).clamp(max=capacity - 1)
+            slots = slots_of(page_table[request], cache.page_size, positions)
+            keys, present = cache.read(slots).double(), in_cache(cache.buffer, slots)
+            for row, seen in mine:
+                if seen > start:
+                    yield row, start, keys @ q[row].double().T, present[: seen - start]
+
+
 def index_scores(
     q: Tensor, weights: Tensor, cache: IndexCache, page_table: Tensor, rows: Sequence[tuple[int, int]]
 ) -> Tensor:
     """`sum over heads of weight * relu(q . key)` for the keys that each of `rows` (see `rows_of`) sees; else -inf."""
     capacity = page_table.shape[1] * cache.page_size
     scores = torch.full((len(q), capacity), -math.inf, dtype=torch.float32, device=q.device)
-    step = 32768 if q.is_cuda else 1024
-    for request in {request for request, _ in rows}:
-        mine = [(row, seen) for row, (owner, seen) in enumerate(rows) if owner == request]
-        for start in range(0, max(seen for _, seen in mine), step):
-            # Always the same shape, so that a row's sums are taken in the same order in any batch.
-            positions = torch.arange(start, start + step, device=q.device).clamp(max=capacity - 1)
-            slots = slots_of(page_table[request], cache.page_size, positions)
-            keys, present = cache.read(slots).double(), in_cache(cache.buffer, slots)
-            for row, seen in mine:
-                if seen > start:
-                    values = (keys @ q[row].double().T).relu() @ weights[row].double()
-                    end = min(seen, start + step)
-                    scores[row, start:end] = torch.where(present, values, -math.inf)[: end - start]
+    for row, start, products, live in _products(q, cache, page_table, rows):
+        values = products.relu() @ weights[row].double()
+        scores[row, start : start + len(live)] = torch.where(live, values[: len(live)], -math.inf)
     return scores
+
+
+def block_scores(
+    q: Tensor,
+    cache: IndexCache,
+    page_table: Tensor,
+    rows: Sequence[tuple[int, int]],
+    block_size: int,
+    lse: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    """The maximum or log-sum-exp of `scale * q . key` over each block's visible keys. NaN counts as -inf."""
+    blocks = ceil_div(page_table.shape[1] * cache.page_size, block_size)
+    scores = torch.full((*q.shape[:2], blocks), -math.inf, dtype=torch.float32, device=q.device)
+    for row, start, products, live in _products(q, cache, page_table, rows, block_size):
+        logits = torch.full_like(products, -math.inf)
+        logits[: len(live)] = torch.where(live[:, None], scale * products[: len(live)], -math.inf)
+        logits = torch.where(logits.isnan(), -math.inf, logits).unflatten(0, (-1, block_size))
+        values = (logits.logsumexp(1) if lse else logits.amax(1))[: ceil_div(len(live), block_size)]
+        scores[row, :, start // block_size : start // block_size + len(values)] = values.T
+    return scores
+
+
+def select_blocks(scores: Tensor, counts: Sequence[int], k: int, first: int = 0, local: int = 1) -> Tensor:
+    """From `scores` [rows, heads, blocks], of which each row sees `counts`: the forced blocks and the best others."""
+    chosen = torch.full((*scores.shape[:2], k), -1, dtype=torch.int32, device=scores.device)
+    for row, count in enumerate(counts):
+        block = torch.arange(count, device=scores.device)
+        is_forced = (block < first) | (block >= count - local)
+        forced, others = block[is_forced].expand(scores.shape[1], -1), block[~is_forced]
+        best = others[scores[row][:, others].sort(descending=True, stable=True).indices[:, : k - forced.shape[1]]]
+        chosen[row, :, : min(k, count)] = torch.cat([forced, best], 1).sort().values
+    return chosen
 
 
 def _weigh(logits: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -133,6 +180,43 @@ def sparse_attention(
     """`attend` for each of at least one row; the slots are [rows, k]."""
     states = [attend(q[row], [(cache, slots[row]) for cache, slots in sources], scale, sinks) for row in range(len(q))]
     return AttentionState(torch.stack([state.out for state in states]), torch.stack([state.lse for state in states]))
+
+
+def _attend_positions(
+    q: Tensor, cache: KVCache, pages: Tensor, positions: Tensor, scale: float, sinks: Tensor | None
+) -> AttentionState:
+    runs = slots_of(pages, cache.page_size, positions).split(_keys_at_once(q))
+    outs, lses = zip(*(attend(q, [(cache, slots)], scale) for slots in runs), strict=True)
+    return merge_states(torch.stack(outs), torch.stack(lses), sinks)
+
+
+def attend_window(
+    q: Tensor, cache: KVCache, pages: Tensor, seen: int, window: int, scale: float, sinks: Tensor | None = None
+) -> AttentionState:
+    """One row against the last `window` of its `seen` keys, given its line of the page table."""
+    return _attend_positions(q, cache, pages, torch.arange(max(seen - window, 0), seen, device=q.device), scale, sinks)
+
+
+def attend_blocks(
+    q: Tensor,
+    cache: KVCache,
+    pages: Tensor,
+    seen: int,
+    blocks: Tensor,
+    block_size: int,
+    scale: float,
+    sinks: Tensor | None = None,
+) -> AttentionState:
+    """One row against those of its `seen` keys that lie in each KV head's `blocks` [kv_heads, k]."""
+    states, group = [], len(q) // cache.kv_heads
+    for head, chosen in enumerate(blocks.long()):
+        starts = chosen[(chosen >= 0) & (chosen < ceil_div(seen, block_size))] * block_size
+        positions = (starts[:, None] + torch.arange(min(block_size, seen), device=q.device)).flatten()
+        one, heads = slice(head, head + 1), slice(head * group, (head + 1) * group)
+        own = KVCache(cache.k[:, :, one], cache.v[:, :, one], cache.k_scale, cache.v_scale)
+        own_sinks = None if sinks is None else sinks[heads]
+        states.append(_attend_positions(q[heads], own, pages, positions[positions < seen], scale, own_sinks))
+    return AttentionState(torch.cat([state.out for state in states]), torch.cat([state.lse for state in states]))
 
 
 def merge_states(outs: Tensor, lses: Tensor, sinks: Tensor | None = None, base: float = math.e) -> AttentionState:

@@ -133,10 +133,18 @@ def find_pages(
     KEYS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     ONE_PAGE: tl.constexpr,
-) -> tl.tensor:
-    """The page ids of KEYS positions from `start`, or -1 from `limit` on. If they lie in ONE_PAGE, just the first's."""
-    position = start if ONE_PAGE else start + tl.arange(0, KEYS)
-    return tl.load(line + (position // PAGE_SIZE).to(tl.int64) * stride, position < limit, -1)
+) -> tuple[tl.tensor, tl.tensor]:
+    """For KEYS positions from `start`: their page ids, or -1 from `limit` on, and their places in those pages.
+
+    ONE_PAGE promises that `start` and the page size are multiples of KEYS. The id is then one number, the first key's.
+    """
+    if ONE_PAGE:
+        position = start
+        token = start // KEYS % (PAGE_SIZE // KEYS) * KEYS + tl.arange(0, KEYS)
+    else:
+        position = start + tl.arange(0, KEYS)
+        token = position % PAGE_SIZE
+    return tl.load(line + (position // PAGE_SIZE).to(tl.int64) * stride, position < limit, -1), token
 
 
 @triton.jit

@@ -9,9 +9,9 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.attention import splits
 from keysieve.attention.sparse import launch, plan
+from tests.attention.checks import assert_close_state, poisoned_state
 from tests.helpers import FP8, captured, filled, ints, relative_error, same_bits, write_anywhere
 
-TOLERANCE = 6e-3  # against fp64 on the same quantised values
 CACHES = {
     "656": lambda pages: ks.LatentCache.empty(pages, 64, 656),
     "584": lambda pages: ks.LatentCache.empty(pages * 32, 2, 584),
@@ -31,17 +31,14 @@ def problem(kind, rows, heads, k, pages=4):
 
 def attend(q, cache, slots, dtype=None, **arguments):
     """Runs into poisoned buffers."""
-    out = torch.full((*q.shape[:2], cache.value_dim), math.nan, dtype=dtype or q.dtype)
-    state = ks.AttentionState(out, torch.full(q.shape[:2], math.nan))
-    return ks.sparse_attention(q, cache, slots, scale=cache.dim**-0.5, out=state, **arguments)
+    return ks.sparse_attention(q, cache, slots, scale=cache.dim**-0.5, out=poisoned_state(q, cache, dtype), **arguments)
 
 
 def checked(q, cache, slots, **arguments):
     got = attend(q, cache, slots, **arguments)
     sources = [(cache, slots), *([arguments["extra"]] if "extra" in arguments else [])]
     wanted = reference.sparse_attention(q, sources, cache.dim**-0.5, arguments.get("sinks"))
-    assert relative_error(got.out, wanted.out) < TOLERANCE
-    torch.testing.assert_close(got.lse.double(), wanted.lse, rtol=0, atol=TOLERANCE)
+    assert_close_state(got, wanted)
     return got
 
 

@@ -25,14 +25,14 @@ def load_keys(
     strides: tl.tuple,
     page_id: tl.tensor,
     present: tl.tensor,
-    position: tl.tensor,
+    token: tl.tensor,
     SHAPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of an `IndexCache` as [keys, dim], and each key's own scale if the cache is packed."""
     dim = tl.arange(0, SHAPE.dim_block)[None, :]
-    page, token = buffer + page_id.to(tl.int64) * strides[0], position % PAGE_SIZE
+    page = buffer + page_id.to(tl.int64) * strides[0]
     if LAYOUT is None:
         addresses = (page + token.to(tl.int64) * strides[1])[:, None] + dim.to(tl.int64) * strides[2]
         scales = 1.0

@@ -93,7 +93,8 @@ def score_kernel(
                     line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < longest, -1
                 )
             present = (page_id >= 0) & (page_id < pages)
-            keys, scale = load_keys(buffer, buffer_strides, page_id, present, position, SHAPE, PAGE_SIZE, LAYOUT)
+            token = position % PAGE_SIZE
+            keys, scale = load_keys(buffer, buffer_strides, page_id, present, token, SHAPE, PAGE_SIZE, LAYOUT)
             scale = cache_scale if LAYOUT is None else scale[:, None]
             if SHAPE.heads <= SHAPE.head_block:
                 total = _sum_heads(keys, q, half_weights, SHAPE)

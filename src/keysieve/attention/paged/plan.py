@@ -1,0 +1,67 @@
+"""The launch configuration of block and paged attention, as a pure function of shapes and device facts."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keysieve.attention.splits import invariant_splits, rows_per_pass
+from keysieve.checks import MAX_KEYS
+from keysieve.runtime.device import Gpu
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+
+MAX_SPLITS = 256
+_PROGRAMS_PER_SM = 2
+
+
+class Reach(NamedTuple):
+    """The keys of a row: `k` blocks of `block_size`, or with no block size, its last `window`."""
+
+    block_size: int | None = None
+    k: int = 0
+    window: int = MAX_KEYS
+
+
+@dataclass(frozen=True)
+class PagedPlan:
+    """A program takes `lines` queries over one of `splits` runs of their keys. A row has `width` lines a KV head."""
+
+    lines: int
+    width: int
+    keys: int
+    one_page: bool
+    splits: int
+    rows_per_pass: int
+    warps: int
+    stages: int
+
+    def describe(self) -> str:
+        return f"{self.lines}-query × {self.keys}-key tiles, {self.splits}-way split"
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_paged(
+    gpu: Gpu, rows: int, rows_per_request: int, heads: int, kv_heads: int, dims: tuple[int, int],
+    capacity: int, page_size: int, reach: Reach, num_splits: int | None = None, batch_invariant: bool = False,
+) -> PagedPlan:  # fmt: skip
+    """`dims` holds those of a key and a value. Under `batch_invariant`, the rows and the capacity change no sum."""
+    group, dim = heads // kv_heads, power_of_two_above(max(dims))
+    shared = reach.block_size is None and not batch_invariant
+    each = max(1, min(rows_per_request, rows)) if shared else 1
+    lines = min(max(16, power_of_two_above(each * group)), 64 if gpu.tuned and dim <= 128 else 16)
+    width = group if each > 1 else ceil_div(group, lines) * lines
+    keys = min(max(32, 8192 // dim), 128) if gpu.tuned and lines == 16 else 32
+    if reach.block_size is None:
+        most = reach.window if batch_invariant else min(reach.window, capacity)
+        steps = ceil_div(most, keys)
+    else:
+        keys = min(keys, max(16, power_of_two_above(reach.block_size)))
+        most, steps = reach.k * reach.block_size, reach.k * ceil_div(reach.block_size, keys)
+
+    if num_splits is None:
+        programs = kv_heads * ceil_div(rows, each) * ceil_div(each * width, lines)
+        num_splits = invariant_splits(most) if batch_invariant else _PROGRAMS_PER_SM * gpu.multiprocessors // programs
+    splits = max(1, min(num_splits, steps, MAX_SPLITS))
+    one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
+    # With an id for each key, Triton spends half the stages on loading those.
+    stages = (4 if one_page else 5) if gpu.tuned else 2
+    return PagedPlan(lines, width, keys, one_page, splits, rows_per_pass(rows, heads, dims[1], splits), 4, stages)

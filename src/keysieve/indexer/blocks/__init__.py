@@ -1,0 +1,1 @@
+"""The block indexer of MiniMax-M3."""
