@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, filled, require, rotation
-from keysieve.cli.outcome import LIMITS, Outcome, check_attention
+from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, filled, require_within_limits, rotation
+from keysieve.cli.outcome import Outcome, check_attention
 
 # rows, heads, k
 DECODE = [
@@ -48,7 +48,7 @@ class Problem:
     def check(self) -> None:
         found = Outcome("")
         check_attention(found, self.q, self.copies[0], self.scale, self.sinks, self.run(self.copies[0]).out)
-        require(found.errors["attention_error"] <= LIMITS["attention_error"], str(found.errors))
+        require_within_limits(found)
 
     def flashmla_decode(self) -> Calls:
         """Its decode takes 64 or 128 heads, so fewer are padded, as the engines pad them."""

@@ -5,8 +5,19 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.timing import BYTES, FP8_FLOP, PAGE_SIZE, Calls, Case, each, filled, require, rotation, shuffled_table
-from keysieve.cli.outcome import LIMITS, Outcome, check_selection
+from benchmarks.timing import (
+    BYTES,
+    FP8_FLOP,
+    PAGE_SIZE,
+    Calls,
+    Case,
+    each,
+    filled,
+    require_within_limits,
+    rotation,
+    shuffled_table,
+)
+from keysieve.cli.outcome import Outcome, check_selection
 
 # requests, rows each, length, heads, k
 DECODE = [
@@ -36,7 +47,7 @@ class Problem:
         self.run(self.caches[0])
         found = Outcome("")
         check_selection(found, self.q, self.weights, self.caches[0], self.batch, self.out.positions)
-        require(all(error <= LIMITS[name] for name, error in found.errors.items()), str(found.errors))
+        require_within_limits(found)
 
     def peers_decode(self) -> Calls:
         from sglang.kernels.ops.attention.dsv4 import topk

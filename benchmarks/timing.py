@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from keysieve.cli.outcome import LIMITS, Outcome
 from keysieve.runtime.sizes import ceil_div
 
 Calls = Sequence[Callable[[], object]]
@@ -29,6 +30,10 @@ class Case:
 def require(condition: bool, what: str) -> None:
     if not condition:
         raise AssertionError(f"wrong result: {what}")
+
+
+def require_within_limits(found: Outcome) -> None:
+    require(all(error <= LIMITS[name] for name, error in found.errors.items()), str(found.errors))
 
 
 def _elapsed_us(call: Callable[[], object]) -> float:
@@ -58,8 +63,8 @@ def rotation(bytes_read: int) -> range:
     return range(min(48, int(200e6 // bytes_read) + 1))
 
 
-def shuffled_table(requests: int, length: int) -> torch.Tensor:
-    return torch.randperm(requests * ceil_div(length, PAGE_SIZE), dtype=torch.int32).view(requests, -1)
+def shuffled_table(requests: int, length: int, page_size: int = PAGE_SIZE) -> torch.Tensor:
+    return torch.randperm(requests * ceil_div(length, page_size), dtype=torch.int32).view(requests, -1)
 
 
 def filled(cache):

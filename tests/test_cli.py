@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import keysieve as ks
 from keysieve.cli.main import app
+from keysieve.cli.presets import PRESETS
 
 REAL_LAYER = os.environ.get("KEYSIEVE_TEST_TRACE")
 
@@ -37,7 +38,7 @@ def trace(folder, metadata=None, convert=lambda tensor: tensor, **changes):
     return folder / "layer.safetensors"
 
 
-@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5", "deepseek-v4"])
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3"])
 def test_each_preset_runs_and_agrees_with_the_reference(real_device, model):
     on_gpu = real_device.startswith("cuda")
     for context in (9, 131072 if on_gpu else 2200):
@@ -48,6 +49,20 @@ def test_each_preset_runs_and_agrees_with_the_reference(real_device, model):
         assert len(found["microseconds"]) == 6
 
 
+def test_the_block_preset_saves_the_positions_of_its_blocks(tmp_path):
+    figures("cpu", "--model", "minimax-m3", "--context", 3000, "--save", tmp_path / "results")
+    last = load_file(tmp_path / "results")["positions"][-1]
+    assert last[15 * 128 :].tolist() == [*range(2944, 2992), *[-1] * 80]
+    assert (last[: 15 * 128].view(15, 128) % 128 == torch.arange(128)).all()
+    assert (last[: 15 * 128].diff() > 0).all()
+
+
+@pytest.mark.parametrize("model", PRESETS)
+def test_a_preset_names_its_kernels(kernels, model):
+    names = PRESETS[model].kernels(torch.empty(0).device, 1, 1, 131072)
+    assert [name.split(",")[0] for name in names.values()] == ["Triton", "CUDA", "Triton", "Triton"]
+
+
 def test_run_needs_no_arguments():
     result = keysieve("run")
     assert result.exit_code == 0
@@ -55,10 +70,18 @@ def test_run_needs_no_arguments():
         assert part in result.stdout
 
 
-def test_a_wrong_result_fails_the_run(monkeypatch):
-    right = ks.sparse_attention
-    monkeypatch.setattr(ks, "sparse_attention", lambda *args, **more: right(*args, **more).out.mul_(1.02))
-    result = keysieve("run", "--context", 64)
+@pytest.mark.parametrize(
+    ("model", "operation", "spoil"),
+    [
+        ("deepseek-v3.2", "sparse_attention", lambda state: state.out.mul_(1.02)),
+        ("minimax-m3", "block_attention", lambda state: state.out.mul_(1.02)),
+        ("minimax-m3", "select_blocks", lambda blocks: blocks[..., 1].fill_(0)),
+    ],
+)
+def test_a_wrong_result_fails_the_run(monkeypatch, model, operation, spoil):
+    right = getattr(ks, operation)
+    monkeypatch.setattr(ks, operation, lambda *args, **more: spoil(right(*args, **more)))
+    result = keysieve("run", "--model", model, "--context", 64, "--cpu")
     assert result.exit_code == 1
     assert "too far from the reference" in result.stderr
 

@@ -1,11 +1,15 @@
 """The launch plans, as pure functions."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keysieve.attention.paged.plan import Reach, plan_paged
 from keysieve.attention.sparse.plan import plan_attention
 from keysieve.attention.splits import PARTIALS_BYTES
+from keysieve.indexer.blocks import plan as block_plan
 from keysieve.indexer.scratch import scratch_width
 from keysieve.indexer.tokens.plan import plan_scores, rows_per_pass
 from keysieve.runtime.device import Gpu
@@ -90,3 +94,40 @@ def test_attention_splits_cover_the_keys_in_bounded_memory(gpu, rows, heads, wid
 def test_a_batch_invariant_plan_ignores_the_rows(rows):
     many, one = (plan_attention(H100, count, 16, 1, 512, True, (2048,), None, True) for count in (rows, 1))
     assert (many.head_block, many.keys, many.steps, many.warps) == (one.head_block, one.keys, one.steps, one.warps)
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 9), st.integers(1, 999), st.none() | st.integers(1, 10**6))
+def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads, block_size, wanted):
+    plan = block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, wanted)
+    alone = block_plan.plan_blocks(gpu, 1, 1, heads, 128, 64, block_size)
+    assert (plan.keys, plan.warps) == (alone.keys, alone.warps)
+    assert plan.lines % (16 * plan.warps) == 0
+    assert 1 <= plan.splits <= max(1, min(-(-capacity // block_size), wanted or 65535, 65535))
+
+
+@pytest.mark.parametrize(("rows", "capacity"), [(1, 131072), (305, 80896), (1000, 901120), (16384, 216448)])
+def test_the_block_scorer_fills_the_gpu(rows, capacity):
+    plan = block_plan.plan_blocks(H100, rows, rows, 1, 128, capacity, 128)
+    assert -(-rows // plan.lines) * plan.splits >= 1.9 * H100.multiprocessors
+
+
+@given(ROWS, WIDTHS, st.integers(1, 8), st.integers(1, 4096))
+def test_block_scratch_stays_within_its_limit(rows, capacity, heads, k):
+    step = block_plan.rows_per_pass(rows, heads, capacity, 128, k, 2 << 20)
+    assert 0 < step * heads * 4 * (scratch_width(-(-capacity // 128)) + 1 + k) <= 2 << 20
+
+
+REACHES = st.builds(Reach, window=st.integers(1, 1 << 22)) | st.builds(Reach, st.integers(1, 999), st.integers(0, 99))
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 80), REACHES, st.none() | st.integers(1, 10**6))
+def test_paged_plans_bound_their_partials_and_can_ignore_the_batch(gpu, rows, capacity, group, reach, wanted):
+    def plan(rows, capacity, invariant):
+        return plan_paged(gpu, rows, rows, 2 * group, 2, (128, 128), capacity, 16, reach, wanted, invariant)
+
+    free, fixed = plan(rows, capacity, False), plan(rows, capacity, True)
+    assert free.splits == 1 or free.rows_per_pass * free.splits * 2 * group * 129 * 4 <= PARTIALS_BYTES
+    assert free.width >= group
+    assert reach.block_size is None or free.width % free.lines == 0
+    assert fixed.width % fixed.lines == 0
+    assert replace(fixed, rows_per_pass=1) == plan(1, 16, True)

@@ -35,6 +35,17 @@ def attend(**changes):
     return ks.sparse_attention(**arguments | {"scale": 0.1} | changes)
 
 
+def select_blocks(**changes):
+    arguments = {"q": zeros(2, 4, 128).half(), "cache": ks.IndexCache.empty(2), "k": 4}
+    return ks.select_blocks(**arguments | {"batch": ks.Batch(int_zeros(2, 1), ints(3, 3))} | changes)
+
+
+def attend_pages(**changes):
+    arguments = {"q": zeros(2, 4, 8).bfloat16(), "cache": ks.KVCache.empty(1, 4, 2, 8), "scale": 0.1}
+    operation = ks.block_attention if "blocks" in changes else ks.paged_attention
+    return operation(**arguments | {"batch": ks.Batch(int_zeros(2, 1), ints(3, 3))} | changes)
+
+
 REFUSALS = {
     "scores is a list; it takes a tensor": lambda: topk([1.0]),
     "scores has shape [9]; it takes [rows, width]": lambda: topk(zeros(9)),
@@ -105,6 +116,20 @@ REFUSALS = {
         extra=(ks.LatentCache.empty(1, 2, 584), int_zeros(2, 4))
     ),
     "out.lse has dtype bfloat16": lambda: attend(out=ks.AttentionState(zeros(2, 3, 512), zeros(2, 3).bfloat16())),
+    "reduce is 'mean'; it takes 'max' or 'lse'": lambda: select_blocks(reduce="mean"),
+    "scale is -1.0; it takes a finite number above 0": lambda: select_blocks(scale=-1.0),
+    "block_size is 0; it takes 1 to": lambda: select_blocks(block_size=0),
+    "first + local is 5; the forced blocks count within k": lambda: select_blocks(first=4),
+    "local is -1; it takes at least 0": lambda: select_blocks(local=-1),
+    "num_splits is -2": lambda: select_blocks(num_splits=-2),
+    "out has shape [4, 2, 4]; it takes [2, 4, 4]": lambda: select_blocks(out=int_zeros(4, 2, 4)),
+    "scratch_bytes is 9; a capacity of 64 keys": lambda: select_blocks(scratch_bytes=9),
+    "cache is a LatentCache; it takes a keysieve KVCache": lambda: attend_pages(cache=ks.LatentCache.empty(1)),
+    "window is 0; it takes at least 1": lambda: attend_pages(window=0),
+    "batch is a Tensor; it takes a keysieve Batch": lambda: attend_pages(batch=int_zeros(2, 1)),
+    "blocks has shape [2, 4, 3]; it takes [2, 2, k]": lambda: attend_pages(blocks=int_zeros(2, 4, 3)),
+    "blocks is a NoneType; it takes a tensor": lambda: attend_pages(blocks=None),
+    "block_size is a float": lambda: attend_pages(blocks=int_zeros(2, 2, 3), block_size=2.0),
     "lses has shape [2, 1, 4]; it takes [2, 1, 3]": lambda: ks.merge_states(zeros(2, 1, 3, 8), zeros(2, 1, 4)),
     "base is 1; it takes a finite number above 1": lambda: ks.merge_states(zeros(2, 1, 3, 8), zeros(2, 1, 3), base=1),
 }
@@ -118,7 +143,10 @@ def test_the_error_names_the_cause(message):
 
 def test_an_output_that_overlaps_an_input_is_refused_unwritten(device):
     scores, q, outs = torch.randn(2, 9), torch.randn(2, 3, 576).bfloat16(), torch.randn(2, 1, 3, 8)
+    table, short = torch.ones(2, 4, dtype=torch.int32), q[:, :2, :8]
     calls = [
+        (table, lambda: select_blocks(batch=ks.Batch(table, ints(3, 3)), k=1, out=table[..., None])),
+        (short, lambda: attend_pages(q=short, out=ks.AttentionState(short, zeros(2, 2)))),
         (scores, lambda: topk(scores, out=ks.Selection(scores=scores[:, 5:]))),
         (q, lambda: attend(q=q, out=ks.AttentionState(q[..., :512], zeros(2, 3)))),
         (outs, lambda: ks.merge_states(outs, zeros(2, 1, 3), out=ks.AttentionState(outs[1], zeros(1, 3)))),

@@ -1,8 +1,11 @@
 """Repairs for Triton's interpreter, which gets arithmetic on bf16 and e4m3 silently wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 # Types that the interpreter holds as raw bits.
@@ -33,3 +36,7 @@ def repair(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+    # Outside debug mode the interpreter computes an overflow check for each integer operation, and then ignores it.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

@@ -6,6 +6,7 @@ It is a program of its own, since the other tests put Triton in interpreter mode
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 import keysieve as ks
 from keysieve.runtime import device as devices
+from keysieve.runtime import launcher
 
 
 class AbsentDriver:
@@ -48,6 +50,8 @@ def report(kernel):
 def compile_instead_of_launching(capability, report=report):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     devices.gpu_of = lambda _: devices.Gpu(divmod(capability, 10), 132)
+    launcher.launch = lambda *_: None
+    os.environ[devices.EXPERIMENTAL_VARIABLE] = "1"
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **options: report(kernel.warmup(*arguments, grid=grid, **options))
     )
@@ -75,11 +79,23 @@ def launch_everything():
     latents, extra = ks.LatentCache.empty(4, 64, 576), (ks.LatentCache.empty(4, 64, 656), picks)
     ks.sparse_attention(torch.zeros(1, 64, 576).bfloat16(), latents, picks, scale=0.1, extra=extra)
 
+    ragged, decode, wide = ks.Batch(table, lengths, slots), ks.Batch(table, lengths), torch.zeros(80, 16, 256).half()
+    q, blocks = torch.zeros(305, 1, 128).bfloat16(), torch.zeros(1, 2, 16, dtype=torch.int32)
+    ks.select_blocks(q, ks.IndexCache.empty(4, 128, dtype=torch.bfloat16), ragged, 16)
+    ks.block_scores(q[:1], ks.IndexCache.empty(4), decode, reduce="lse")
+    ks.block_scores(wide, ks.IndexCache.empty(4, 1, 256, dtype=torch.float16), decode, block_size=100)
+    ks.block_attention(wide[:1], cache, decode, blocks, scale=0.1, sinks=sinks, num_splits=1)
+    ks.paged_attention(wide[..., :64], ks.KVCache.empty(4, 1, 2, 64, dtype=torch.float8_e4m3fn), ragged, scale=0.1)
+
     # Triton turns each integer argument that equals 1 into a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)
     cache.write(lengths, one[0])
     ks.index_scores(one, one[0], cache, ks.Batch(table[:, :1], lengths, visible=lengths))
     ks.sparse_attention(one, ks.KVCache(one[None], one[None]), picks[:, :1], scale=1.0)
+    ks.select_blocks(one, cache, ks.Batch(table[:, :1], lengths), 1, block_size=1)
+    ks.block_attention(
+        one, ks.KVCache(one[None], one[None]), ks.Batch(table[:, :1], lengths), blocks[:, :1, :1], scale=1
+    )
     ks.merge_states(one[None], one.float())
 
 

@@ -82,10 +82,10 @@ def output_of(process):
 def test_the_triton_kernels_compile_and_fit(capability):
     output = output_of(python("-m", "tests.runtime.compile_triton", "{}{}".format(*capability)))
     compiled = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in compiled}) == 6
+    assert len({kernel["name"] for kernel in compiled}) == 8
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
-        assert kernel["mma"] == (kernel["name"] in ("score_kernel", "attention_kernel")), kernel
+        assert kernel["mma"] == kernel["name"].endswith(("score_kernel", "attention_kernel")), kernel
         assert capability != (9, 0) or kernel["name"] == "attention_kernel" or kernel["stack"] == 0, kernel
 
 

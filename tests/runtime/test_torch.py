@@ -33,7 +33,12 @@ class Layer:
         one = ks.sparse_attention(q, self.latents, chosen.slots, scale=0.04, extra=(self.latents, new[:, None]))
         two = ks.sparse_attention(q[..., :64], self.kv, chosen.slots, scale=0.1, sinks=weights[0, :8])
         merged = ks.merge_states(torch.stack([one.out[..., :64], two.out]), torch.stack([one.lse, two.lse]))
-        return [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
+        block_values = ks.block_scores(index_q[:, :2], self.index, batch, block_size=16, reduce="lse", scale=0.1)
+        blocks = ks.select_blocks(index_q[:, :2], self.index, batch, 3, block_size=16, first=1)
+        three = ks.block_attention(q[..., :64], self.kv, batch, blocks, scale=0.1, block_size=16)
+        four = ks.paged_attention(q[..., :64], self.kv, batch, scale=0.1, window=50, sinks=weights[0, :8])
+        tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
+        return [*tokens, block_values, blocks, *three, *four]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

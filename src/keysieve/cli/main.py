@@ -21,7 +21,7 @@ import keysieve
 from keysieve import checks
 from keysieve.cli.describe import device_name
 from keysieve.cli.outcome import LIMITS, InputError, Outcome
-from keysieve.cli.presets import DECODE_STEPS, PRESETS, preset_kernels, run_preset
+from keysieve.cli.presets import DECODE_STEPS, PRESETS, run_preset
 from keysieve.cli.trace import run_trace
 from keysieve.cli.trace_file import load_trace
 from keysieve.runtime import compiler
@@ -180,5 +180,5 @@ def info() -> None:
     versions |= {"Triton": triton.__version__, "NVRTC": nvrtc}
     _show({
         "": versions | {"Device": device_name(device), "Compile cache": str(compiler.cache_folder())},
-        f"Kernels for {DEFAULT_MODEL} decode at 128K": preset_kernels(PRESETS[DEFAULT_MODEL], device, 1, 1, 1 << 17),
+        f"Kernels for {DEFAULT_MODEL} decode at 128K": PRESETS[DEFAULT_MODEL].kernels(device, 1, 1, 1 << 17),
     })  # fmt: skip

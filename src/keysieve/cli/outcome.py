@@ -9,14 +9,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from keysieve import Batch, IndexCache, index_scores, quantize_index_queries, reference
+from keysieve import Batch, IndexCache, KVCache, block_scores, index_scores, quantize_index_queries, reference
 from keysieve.attention.sparse.launch import Source
+from keysieve.runtime.sizes import ceil_div
 
 T = TypeVar("T")
 
 # docs/promises.md gives the reasons.
 LIMITS = {"wrong_selections": 0.0, "score_error": 2**-11, "attention_error": 6e-3}
 CHECKED_ROWS = 4
+BLOCK_SIZE = 128
 
 
 class InputError(Exception):
@@ -88,3 +90,30 @@ def check_attention(
     rows = some_rows(len(q))
     wanted = reference.sparse_attention(q[rows], [(cache, slots[rows]) for cache, slots in sources], scale, sinks)
     outcome.note_error("attention_error", relative_error(out[rows], wanted.out))
+
+
+def check_block_selection(outcome: Outcome, q: Tensor, cache: IndexCache, batch: Batch, blocks: Tensor) -> None:
+    """As `check_selection`, for `select_blocks` with its default options."""
+    owners = reference.rows_of(batch, len(q), cache.page_size)
+    for row in some_rows(len(q)):
+        (request, seen), query = owners[row], q[row : row + 1]
+        table, count = batch.page_table[request : request + 1], ceil_div(seen, BLOCK_SIZE)
+        scores = block_scores(query, cache, Batch(table, batch.lengths.new_tensor([seen])))[..., :count]
+        wanted = reference.block_scores(query, cache, table, [(0, seen)], BLOCK_SIZE)[..., :count]
+        outcome.note_error("score_error", relative_error(scores, wanted))
+        best = reference.select_blocks(scores, [count], blocks.shape[2])
+        outcome.note_error("wrong_selections", float((best[0] != blocks[row]).sum()))
+
+
+def check_paged_attention(
+    outcome: Outcome, q: Tensor, cache: KVCache, batch: Batch, blocks: Tensor | None, scale: float, out: Tensor
+) -> None:
+    """`out` is attention over `blocks`, or without them over every visible key."""
+    owners, rows, wanted = reference.rows_of(batch, len(q), cache.page_size), some_rows(len(q)), []
+    for row in rows:
+        pages, seen = batch.page_table[owners[row][0]], owners[row][1]
+        if blocks is None:
+            wanted.append(reference.attend_window(q[row], cache, pages, seen, seen, scale).out)
+        else:
+            wanted.append(reference.attend_blocks(q[row], cache, pages, seen, blocks[row], BLOCK_SIZE, scale).out)
+    outcome.note_error("attention_error", relative_error(out[rows], torch.stack(wanted)))

@@ -1,0 +1,96 @@
+"""`select_blocks` over bf16 keys, with one index head, as a rank of MiniMax-M3 has."""
+
+from collections.abc import Iterator
+
+import torch
+
+import keysieve as ks
+from benchmarks.timing import (
+    BF16_FLOP,
+    BYTES,
+    Calls,
+    Case,
+    each,
+    filled,
+    require_within_limits,
+    rotation,
+    shuffled_table,
+)
+from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_block_selection
+
+PREFILL = [(80512, 305), (900000, 1000), (200000, 16384)]  # cached tokens, new tokens
+DECODE = [(1, 131072), (1, 1048576), (32, 131072)]  # requests, length
+DIM, K = 128, 16
+PEER_OPTIONS = {"topk": K, "init_blocks": 0, "local_blocks": 1, "disable_index_value": True, "page_size": BLOCK_SIZE}
+
+
+def paged_batch(requests: int, length: int) -> ks.Batch:
+    return ks.Batch(shuffled_table(requests, length, BLOCK_SIZE), torch.full((requests,), length, dtype=torch.int32))
+
+
+def sglang_requests(batch: ks.Batch) -> dict[str, torch.Tensor]:
+    """SGLang's table has a slot for every token."""
+    slots = (batch.page_table * BLOCK_SIZE).repeat_interleave(BLOCK_SIZE, 1)
+    slots += torch.arange(slots.shape[1], dtype=torch.int32) % BLOCK_SIZE
+    return {"req_to_token": slots, "seq_lens": batch.lengths, "slot_ids": torch.arange(batch.requests).int()}
+
+
+def sglang_prefill(batch: ks.Batch, rows: int) -> dict:
+    """What both of SGLang's prefill kernels take, for one request."""
+    starts = torch.tensor([0, rows], dtype=torch.int32)
+    sizes = {"max_seqlen_q": rows, "max_seqblock_q": rows, "block_size_q": 1, "block_size_k": BLOCK_SIZE}
+    return (
+        sglang_requests(batch)
+        | sizes
+        | {"cu_seqlens": starts, "cu_seqblocks_q": starts, "prefix_lens": batch.lengths - rows}
+    )
+
+
+class Problem:
+    def __init__(self, requests: int, new: int, length: int) -> None:
+        self.batch, self.length = paged_batch(requests, length), length
+        pages, copies = self.batch.page_table.numel(), rotation(requests * length * 2 * DIM)
+        self.caches = [filled(ks.IndexCache.empty(pages, BLOCK_SIZE, DIM, dtype=torch.bfloat16)) for _ in copies]
+        self.q = torch.randn(requests * new, 1, DIM, dtype=torch.bfloat16)
+
+    def calls(self, num_splits: int | None = None) -> Calls:
+        return each(lambda cache: ks.select_blocks(self.q, cache, self.batch, K, num_splits=num_splits), self.caches)
+
+    def check(self) -> None:
+        found = Outcome("")
+        for num_splits in (None, 1):
+            check_block_selection(found, self.q, self.caches[0], self.batch, self.calls(num_splits)[0]())
+        require_within_limits(found)
+
+    def peer(self, function, arguments: dict) -> Calls:
+        arguments |= {"q": self.q, "v_cache": None, "sink": None, **PEER_OPTIONS}
+        return each(lambda cache: function(k_cache=cache.buffer.view(-1, 1, DIM), **arguments), self.caches)
+
+    def peer_prefill(self) -> Calls:
+        from sglang.kernels.ops.attention.minimax_sparse.prefill import flash_with_topk_idx as peer
+
+        sizes = {"max_seqlen_k": self.length, "all_seqblock_q": len(self.q)}
+        return self.peer(peer.flash_prefill_with_topk_index, sglang_prefill(self.batch, len(self.q)) | sizes)
+
+    def peer_decode(self) -> Calls:
+        from sglang.kernels.ops.attention.minimax_sparse.decode import flash_with_topk_idx as peer
+
+        sizes = {"max_seqlen": self.length, "block_size": BLOCK_SIZE}
+        return self.peer(peer.flash_decode_with_topk_idx, sglang_requests(self.batch) | sizes)
+
+
+def prefill_case(cached: int, new: int) -> Case:
+    problem = Problem(1, new, cached + new)
+    floor = 2 * DIM * max(new * (cached + new / 2) / BF16_FLOP, (cached + new) / BYTES)
+    others = {"keysieve_one_split": lambda: problem.calls(1), "sglang_one_split": problem.peer_prefill}
+    return Case(f"prefill {cached}+{new}", problem.calls(), problem.check, floor, others)
+
+
+def decode_case(requests: int, length: int) -> Case:
+    problem, floor = Problem(requests, 1, length), requests * length * 2 * DIM / BYTES
+    return Case(f"decode {requests}x{length}", problem.calls(), problem.check, floor, {"sglang": problem.peer_decode})
+
+
+def cases() -> Iterator[Case]:
+    yield from (prefill_case(*shape) for shape in PREFILL)
+    yield from (decode_case(*shape) for shape in DECODE)

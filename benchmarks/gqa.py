@@ -1,0 +1,88 @@
+"""`block_attention` and `paged_attention` over bf16 keys and values."""
+
+from collections.abc import Iterator
+
+import torch
+
+import keysieve as ks
+from benchmarks.blocks import DIM, K, paged_batch, sglang_prefill, sglang_requests
+from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, require_within_limits, rotation
+from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_paged_attention
+
+BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
+BLOCK_PREFILL = [(61440, 4096)]  # cached tokens, new tokens
+DENSE_DECODE = [(1, 8192), (1, 131072), (32, 8192)]  # requests, length
+BLOCK_SHAPE, DENSE_SHAPE = (16, 1, DIM), (64, 8, 64)  # heads, KV heads, dim
+
+
+class Problem:
+    """With `among`, each row attends to K of that many leading blocks; otherwise to every key."""
+
+    def __init__(self, batch: ks.Batch, rows: int, shape: tuple[int, ...], copies: range, among: int = 0) -> None:
+        heads, kv_heads, dim = shape
+        pool = (2, batch.page_table.numel(), BLOCK_SIZE, kv_heads, dim)
+        self.caches = [ks.KVCache(*torch.randn(pool, dtype=torch.bfloat16)) for _ in copies]
+        self.batch, self.q, self.scale = batch, torch.randn(rows, heads, dim, dtype=torch.bfloat16), dim**-0.5
+        self.blocks = torch.rand(rows, 1, among).argsort()[..., :K].sort().values.int() if among else None
+
+    def run(self, cache: ks.KVCache) -> ks.AttentionState:
+        if self.blocks is None:
+            return ks.paged_attention(self.q, cache, self.batch, scale=self.scale)
+        return ks.block_attention(self.q, cache, self.batch, self.blocks, scale=self.scale)
+
+    def check(self) -> None:
+        found, cache = Outcome(""), self.caches[0]
+        check_paged_attention(found, self.q, cache, self.batch, self.blocks, self.scale, self.run(cache).out)
+        require_within_limits(found)
+
+    def sglang(self, function, arguments: dict) -> Calls:
+        arguments |= {"q": self.q, "sink": None, "topk_idx": self.blocks.view(1, -1, K)}
+        return each(
+            lambda kv: function(k_cache=kv.k.flatten(0, 1), v_cache=kv.v.flatten(0, 1), **arguments), self.caches
+        )
+
+    def sglang_decode(self) -> Calls:
+        from sglang.kernels.ops.attention.minimax_sparse.decode import topk_sparse as peer
+
+        sizes = {"block_size": BLOCK_SIZE, "page_size": BLOCK_SIZE}
+        return self.sglang(peer.flash_decode_with_gqa_share_sparse, sglang_requests(self.batch) | sizes)
+
+    def sglang_prefill(self) -> Calls:
+        from sglang.kernels.ops.attention.minimax_sparse.prefill import topk_sparse as peer
+
+        return self.sglang(peer.flash_prefill_with_gqa_share_sparse, sglang_prefill(self.batch, len(self.q)))
+
+    def torch_sdpa(self) -> Calls:
+        """It takes contiguous keys, [requests, KV heads, length, dim]. Gathering them is not timed."""
+        table, attend = self.batch.page_table, torch.nn.functional.scaled_dot_product_attention
+        pairs = [
+            [part[table].flatten(1, 2).transpose(1, 2).contiguous() for part in (kv.k, kv.v)] for kv in self.caches
+        ]
+        return each(lambda pair: attend(self.q[:, :, None], *pair, enable_gqa=True), pairs)
+
+    def case(self, name: str, floor: float, **peers) -> Case:
+        return Case(name, each(self.run, self.caches), self.check, floor, peers)
+
+
+def block_decode_case(requests: int, length: int) -> Case:
+    bytes_read = requests * K * BLOCK_SIZE * 4 * DIM
+    problem = Problem(paged_batch(requests, length), requests, BLOCK_SHAPE, rotation(bytes_read), length // BLOCK_SIZE)
+    return problem.case(f"block decode {requests} h=16", bytes_read / BYTES, sglang=problem.sglang_decode)
+
+
+def block_prefill_case(cached: int, new: int) -> Case:
+    problem = Problem(paged_batch(1, cached + new), new, BLOCK_SHAPE, range(1), cached // BLOCK_SIZE)
+    floor = 4 * problem.q.numel() * K * BLOCK_SIZE / BF16_FLOP
+    return problem.case(f"block prefill {cached}+{new} h=16", floor, sglang=problem.sglang_prefill)
+
+
+def dense_case(requests: int, length: int) -> Case:
+    bytes_read = requests * length * 4 * DENSE_SHAPE[1] * DENSE_SHAPE[2]
+    problem = Problem(paged_batch(requests, length), requests, DENSE_SHAPE, rotation(bytes_read))
+    return problem.case(f"dense decode {requests}x{length}", bytes_read / BYTES, torch_sdpa=problem.torch_sdpa)
+
+
+def cases() -> Iterator[Case]:
+    yield from (block_decode_case(*shape) for shape in BLOCK_DECODE)
+    yield from (block_prefill_case(*shape) for shape in BLOCK_PREFILL)
+    yield from (dense_case(*shape) for shape in DENSE_DECODE)
