@@ -3,13 +3,16 @@ BIN := .venv/bin
 CUDA_SOURCES = $(wildcard src/keysieve/*/*.cu src/keysieve/*/*.cuh tests/emulator/*.cuh tests/emulator/*.cpp)
 SANITIZED = -m gpu tests/selection/test_strategies.py -k "each_strategy or defeats or outliers"
 
-.PHONY: run test lint format bench sanitize docs
+.PHONY: run test test-oldest lint format bench sanitize docs
 
 run: .venv/installed
 	$(BIN)/keysieve run $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+test-oldest: .venv/installed-dev .venv/oldest
+	PYTHONPATH=.venv/oldest $(BIN)/pytest --numprocesses=auto --maxprocesses=8 tests/integrations -k "not emulated"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,4 +45,8 @@ docs: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv/oldest: .venv/installed
+	$(BIN)/pip install --upgrade --target $@ "transformers==5.17.*" "numpy<2.4"
 	touch $@

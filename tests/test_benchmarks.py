@@ -3,7 +3,7 @@
 import pytest
 
 import keysieve as ks
-from benchmarks import blocks, gqa
+from benchmarks import blocks, gqa, models
 
 CASES = {
     "select_blocks": [lambda: blocks.prefill_case(2200, 5), lambda: blocks.decode_case(2, 2304)],
@@ -27,3 +27,9 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
     for case in cases:
         with pytest.raises(AssertionError, match="wrong result"):
             case.check()
+
+
+@pytest.mark.parametrize(("fits", "limit", "wanted"), [(9500, 131072, 9216), (10**9, 5000, 5000), (100, 5000, 0)])
+def test_the_search_for_the_longest_context(monkeypatch, fits, limit, wanted):
+    monkeypatch.setattr(models, "prefill", lambda _, tokens: tokens <= fits)
+    assert models.longest(None, limit) == wanted

@@ -140,3 +140,19 @@ def test_quantized_queries_carry_their_scale_in_the_weights(device, power_of_two
     assert same_bits(codes.cpu(), wanted)
     assert same_bits(folded.cpu(), weights.cpu() * scales)
     assert relative_error(codes.float() * folded[..., None], q * weights[..., None]) < 2**-4
+
+
+def test_on_a_cpu_fp32_caches_keep_every_bit():
+    slots, keys = torch.arange(4), torch.randn(4, 512)
+    latents, index = ks.LatentCache(torch.zeros(2, 2, 512)), ks.IndexCache.empty(2, 2, 8, dtype=torch.float32)
+    latents.write(slots, keys)
+    index.write(slots, keys[:, :8])
+    assert torch.equal(ks.sparse_attention(keys[None, :1], latents, slots[None, 3:], scale=1.0).out[0, 0], keys[3])
+    scores = ks.block_scores(torch.eye(8)[None], index, ks.Batch(slots[None, :2], slots[3:] + 1), block_size=1)
+    assert torch.equal(scores[0], keys[:, :8].T)
+
+
+def test_on_a_gpu_fp32_caches_are_refused(gpu):
+    for make in (ks.IndexCache, ks.LatentCache, lambda buffer: ks.KVCache(buffer[None], buffer[None])):
+        with pytest.raises(TypeError, match="has dtype float32"):
+            make(torch.zeros(1, 1, 512))

@@ -9,14 +9,14 @@ import pytest
 from benchmarks import attention, indexer, report, topk
 
 PAGES = [report.ROOT / "README.md", *sorted((report.ROOT / "docs").glob("*.md"))]
+EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in PAGES}
+EXAMPLES |= {program.name: program.read_text("utf-8") for program in sorted((report.ROOT / "examples").glob("*.py"))}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
-)
-def test_the_examples_run(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-    result = subprocess.run([sys.executable, "-c", code], cwd=report.ROOT / "src", capture_output=True, text=True)
+@pytest.mark.parametrize("name", [name for name, code in EXAMPLES.items() if code])
+def test_the_examples_run(name):
+    command = [sys.executable, "-c", EXAMPLES[name]]
+    result = subprocess.run(command, cwd=report.ROOT / "src", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -131,6 +131,8 @@ def test_a_compile_error_carries_the_log(tmp_path):
         compiler.build(compiler.Program(tmp_path / "broken.cu", "kernel", ()), "sm_90a")
 
 
-def test_importing_keysieve_needs_none_of_the_commands_libraries():
-    blocked = "import sys; sys.modules.update(dict.fromkeys(['typer', 'rich', 'matplotlib', 'safetensors']))"
+def test_importing_keysieve_needs_no_optional_library():
+    blocked = (
+        "import sys; sys.modules.update(dict.fromkeys(['typer', 'rich', 'matplotlib', 'safetensors', 'transformers']))"
+    )
     assert output_of(python("-c", f"{blocked}; import keysieve; print(keysieve.topk.__name__)")) == "topk\n"

@@ -37,7 +37,7 @@ def check_queries(q: Tensor, cache: LatentCache | KVCache, whose: str = "the ") 
     if isinstance(cache, KVCache):
         buffer, dtypes = cache.k, checks.HALVES if cache.k.dtype == checks.FP8 else (cache.k.dtype,)
     else:
-        buffer, dtypes = cache.buffer, (torch.bfloat16,)
+        buffer, dtypes = cache.buffer, (torch.bfloat16 if cache.buffer.dtype == torch.uint8 else cache.buffer.dtype,)
     checks.tensor(f"q, for {whose}cache,", q, ("rows", "heads", cache.dim), dtypes, buffer.device)
     if q.shape[1] % kv_heads_of(cache):
         raise ValueError(f"q has {q.shape[1]} heads; it takes a multiple of the cache's {kv_heads_of(cache)} KV heads")

@@ -16,7 +16,7 @@ class IndexCache:
 
     Args:
         buffer: uint8 [pages, page_size, 1, 132], which holds 128 e4m3 values and an fp32 scale for each key;
-            or bf16, fp16 or e4m3 [pages, page_size, dim].
+            or bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, dim].
         scale: what the values of a plain e4m3 buffer are multiplied by.
     """
 
@@ -24,7 +24,7 @@ class IndexCache:
         if isinstance(buffer, Tensor) and buffer.dtype == torch.uint8:
             packed.check_buffer(buffer, (PACKED_WIDTH,))
         else:
-            checks.tensor("buffer", buffer, ("pages", "page_size", "dim"), plain.DTYPES)
+            checks.tensor("buffer", buffer, ("pages", "page_size", "dim"), plain.dtypes_for(buffer))
             checks.integer("buffer's dim", buffer.shape[2], 1, checks.MAX_HEAD_DIM)
         check_pages("buffer", buffer)
         check_scale("scale", scale, buffer)
@@ -78,6 +78,6 @@ class IndexCache:
 
 def check_index_queries(q: Tensor, cache: IndexCache) -> None:
     checks.instance("cache", cache, IndexCache)
-    dtypes = (cache.buffer.dtype,) if cache.buffer.dtype in checks.HALVES else (checks.FP8, *checks.HALVES)
+    dtypes = (cache.buffer.dtype,) if cache.buffer.dtype in checks.FLOATS else (checks.FP8, *checks.HALVES)
     checks.tensor("q", q, ("rows", "heads", cache.dim), dtypes, cache.buffer.device)
     checks.integer("q's heads", q.shape[1], 1)

@@ -12,12 +12,12 @@ class KVCache:
     """A view of paged keys and values, with any strides.
 
     Args:
-        k, v: bf16, fp16 or e4m3 [pages, page_size, kv_heads, dim]. Their dims may differ.
+        k, v: bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, kv_heads, dim]. Their dims may differ.
         k_scale, v_scale: what the values of e4m3 buffers are multiplied by.
     """
 
     def __init__(self, k: Tensor, v: Tensor, k_scale: float = 1.0, v_scale: float = 1.0) -> None:
-        checks.tensor("k", k, ("pages", "page_size", "kv_heads", "dim"), plain.DTYPES)
+        checks.tensor("k", k, ("pages", "page_size", "kv_heads", "dim"), plain.dtypes_for(k))
         checks.tensor("v", v, (*k.shape[:3], "dim"), (k.dtype,), k.device)
         check_pages("k", k)
         checks.integer("k's kv_heads", k.shape[2], 1)

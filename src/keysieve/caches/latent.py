@@ -19,13 +19,15 @@ class LatentCache:
     Args:
         buffer: uint8 [pages, page_size, 1, 656] (DeepSeek-V3.2 and GLM-5, keys of 576), uint8
             [pages, page_size, 1, 584] (DeepSeek-V4, keys of 512), or bf16 [pages, page_size, 576 or 512].
+            On a CPU the last may be fp32.
     """
 
     def __init__(self, buffer: Tensor) -> None:
         if isinstance(buffer, Tensor) and buffer.dtype == torch.uint8:
             packed.check_buffer(buffer, PACKED_WIDTHS)
         else:
-            checks.tensor("buffer", buffer, ("pages", "page_size", "576 or 512"), (torch.bfloat16,))
+            dtypes = plain.dtypes_for(buffer, (torch.bfloat16,))
+            checks.tensor("buffer", buffer, ("pages", "page_size", "576 or 512"), dtypes)
             if buffer.shape[2] not in PLAIN_WIDTHS:
                 raise ValueError(f"buffer has keys of {buffer.shape[2]} dims; it takes 576 or 512")
         check_pages("buffer", buffer)

@@ -1,4 +1,4 @@
-"""Caches that are ordinary tensors: bf16, fp16, or e4m3 with one scale for the whole tensor."""
+"""Caches that are ordinary tensors: bf16, fp16, e4m3 with one scale for the whole tensor, or on a CPU fp32."""
 
 import torch
 import triton
@@ -14,6 +14,11 @@ from keysieve.runtime.ops import operator
 from keysieve.runtime.sizes import power_of_two_above
 
 DTYPES = (*checks.HALVES, checks.FP8)
+
+
+def dtypes_for(buffer: object, dtypes: tuple[torch.dtype, ...] = DTYPES) -> tuple[torch.dtype, ...]:
+    """No kernel takes fp32 keys, but the reference does."""
+    return (*dtypes, torch.float32) if isinstance(buffer, Tensor) and buffer.device.type == "cpu" else dtypes
 
 
 def storage(values: Tensor) -> Tensor:

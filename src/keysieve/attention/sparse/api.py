@@ -30,7 +30,7 @@ def sparse_attention(
     """Attends each row to the keys at its slots. A row with no keys gives zeros, and -inf or its sink as `lse`.
 
     Args:
-        q: [rows, heads, dim], in the cache's dtype; bf16 for a `LatentCache`, and bf16 or fp16 for e4m3 keys.
+        q: [rows, heads, dim], in the cache's dtype; bf16 for packed latents, and bf16 or fp16 for e4m3 keys.
         cache: the keys and values.
         slots: [rows, k], shared by all heads. -1 and any slot outside the cache are ignored; a repeat counts twice.
         scale: multiplies `q . key`.

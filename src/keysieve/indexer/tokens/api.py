@@ -73,7 +73,7 @@ def select_tokens(
 
 
 def _needs_quantizing(q: Tensor, cache: IndexCache) -> bool:
-    return cache.buffer.dtype not in checks.HALVES and q.dtype != checks.FP8
+    return cache.buffer.dtype not in checks.FLOATS and q.dtype != checks.FP8
 
 
 def _check(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> None:

@@ -1,0 +1,106 @@
+"""python -m benchmarks.models [FAMILY...]: transformers' models at their real widths, stock and on keysieve."""
+
+import copy
+import gc
+import json
+import os
+from typing import Annotated
+
+import torch
+import transformers
+import typer
+
+from keysieve.cli.outcome import relative_error, timed
+from keysieve.integrations.transformers import enable
+from keysieve.runtime.device import EXPERIMENTAL_VARIABLE
+
+# Only the depth, the MLPs and the vocabulary differ from the configuration classes' defaults.
+SMALL = {"vocab_size": 1024, "bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 2}
+FAMILIES = {
+    "deepseek_v32": {"intermediate_size": 256},
+    "glm_moe_dsa": {"intermediate_size": 256},
+    "deepseek_v4": {"num_hidden_layers": 3, "moe_intermediate_size": 128, "mlp_layer_types": ["moe"] * 3}
+    | {"n_routed_experts": 2, "num_experts_per_tok": 2}
+    | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]},
+    "minimax_m3_vl_text": {"dense_intermediate_size": 256, "mlp_layer_types": ["dense"] * 2}
+    | {"sparse_attention_config": {"sparse_attention_freq": [1, 1]}},
+}
+STEP, LONG, NEW_TOKENS = 1024, 131072, 8
+
+
+def build(family: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def prompt(tokens: int) -> torch.Tensor:
+    return torch.randint(SMALL["vocab_size"], (1, tokens))
+
+
+def in_bf16(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy that keeps RoPE's frequencies in fp32. `model.bfloat16()` rounds them, which swamps any other error."""
+    narrow = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.bfloat16)
+    narrow.load_state_dict(model.state_dict())
+    return narrow.eval()
+
+
+def errors(model: torch.nn.Module, tokens: int) -> dict[str, float]:
+    """Of the logits in bf16, against those of the fp32 stock `model`."""
+    ids, narrow = prompt(tokens), in_bf16(model)
+    wanted = model(ids).logits
+    stock = relative_error(narrow(ids).logits, wanted)
+    return {"stock_error": stock, "keysieve_error": relative_error(enable(narrow)(ids).logits, wanted)}
+
+
+def prefill(model: torch.nn.Module, tokens: int) -> dict[str, float] | None:
+    """The time and the peak memory, weights included; None if it does not fit."""
+    ids = prompt(tokens)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        _, microseconds = timed(lambda: model(ids, logits_to_keep=1), ids.device)
+    except torch.OutOfMemoryError:
+        return None
+    return {"ms": round(microseconds / 1000, 1), "gib": round(torch.cuda.max_memory_allocated() / 2**30, 2)}
+
+
+def longest(model: torch.nn.Module, limit: int) -> int:
+    """The longest prompt up to `limit` that fits, to within STEP tokens or an eighth."""
+    fits, fails = 0, None
+    while fits < limit and (fails is None or fails - fits > max(STEP, fits // 8)):
+        tokens = min(max(2 * fits, STEP), limit) if fails is None else (fits + fails) // 2
+        fits, fails = (tokens, fails) if prefill(model, tokens) else (fits, tokens)
+    return fits
+
+
+def main(
+    families: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(FAMILIES)}.")] = None,
+    limit: Annotated[int, typer.Option(min=STEP, help="The longest context to try.")] = LONG,
+) -> None:
+    """Print each family's errors, longest contexts, times and memory, as lines of JSON."""
+    if unknown := set(families or ()) - set(FAMILIES):
+        raise typer.BadParameter(f"no family is named {', '.join(unknown)}; there are {', '.join(FAMILIES)}")
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    os.environ[EXPERIMENTAL_VARIABLE] = "1"
+    torch.set_default_device("cuda")
+    torch.set_grad_enabled(False)
+    for family in families or FAMILIES:
+
+        def show(family: str = family, **figures: object) -> None:
+            print(json.dumps({"family": family, **figures}), flush=True)
+
+        model = build(family)
+        show(**errors(model, 6144))
+        model = in_bf16(model)
+        tokens = longest(model, limit)
+        show(stock_longest=tokens, stock=prefill(model, tokens), keysieve=prefill(enable(model), tokens))
+        generated = model.generate(prompt(LONG), max_new_tokens=NEW_TOKENS).shape[1] - LONG
+        show(tokens=LONG, keysieve=prefill(model, LONG), generated=generated)
+        show(keysieve_longest=longest(model, limit), limit=limit)
+
+
+if __name__ == "__main__":
+    typer.run(main)

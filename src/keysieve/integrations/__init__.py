@@ -1,0 +1,1 @@
+"""keysieve inside other libraries. Each is imported on its own, and needs its library installed."""

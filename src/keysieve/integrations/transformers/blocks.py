@@ -1,0 +1,74 @@
+"""MiniMax-M3: grouped-query attention over selected blocks, or in a layer with no indexer over every key."""
+
+from typing import Any
+
+from torch import Tensor
+
+from keysieve import checks
+from keysieve.attention.paged.api import block_attention, paged_attention
+from keysieve.caches.index import IndexCache
+from keysieve.caches.kv import KVCache
+from keysieve.indexer.blocks.api import select_blocks
+from keysieve.integrations.transformers.cache import Pages
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, require
+
+_PAGE_SIZE = 128
+
+
+def _pages(call: Call, name: str, entries: Tensor) -> Pages:
+    dtype = checks.FP8 if call.fp8 else call.dtype
+    return call.layer.pages(name, call.hidden, call.step.end, entries.shape[2:], dtype, _PAGE_SIZE)
+
+
+class MiniMaxM3(Forward):
+    stock_name = "MiniMaxM3VLAttention"
+    dtypes = checks.HALVES
+
+    @classmethod
+    def check_config(cls, config: Any, fp8: bool) -> None:
+        checks.integer("config.head_dim", config.head_dim, 1, checks.MAX_HEAD_DIM)
+        if set(config.layer_types) != {"full_attention"}:
+            require(config, "index_n_heads", config.num_key_value_heads, ", one for each KV head")
+            checks.integer("config.index_head_dim", config.index_head_dim, 1, checks.MAX_HEAD_DIM)
+            checks.integer("config.index_topk_blocks", config.index_topk_blocks, 1, checks.MAX_K)
+            checks.integer("config.index_local_blocks", config.index_local_blocks, 0, config.index_topk_blocks)
+
+    def _heads(self, call: Call, projection: Any, norm: Any, dim: int, part: slice = slice(None)) -> Tensor:
+        """Projected, normed and rotated: [sequences, tokens, heads, dim]."""
+        cos, sin = (angles[:, part, :dim] for angles in call.arguments["position_embeddings"])
+        x = norm(projection(call.hidden[:, part]).unflatten(2, (-1, dim)))
+        turned: Tensor = self.stock("apply_rotary_pos_emb")(x, x[:, :, :0], cos, sin, unsqueeze_dim=2)[0]
+        return turned
+
+    def store(self, call: Call) -> Attend:
+        module, indexer, step = self.module, self.module.indexer, call.step
+        keys = self._heads(call, module.k_proj, module.k_norm, module.head_dim)
+        values = module.v_proj(call.hidden).view(keys.shape)
+        pages = _pages(call, "keys", keys)
+        cache, slots = KVCache(pages.buffer, _pages(call, "values", values).buffer), pages.slots(step.positions)
+        cache.write(slots, keys.flatten(0, 1), values.flatten(0, 1))
+        if indexer is not None:
+            index_keys = self._heads(call, indexer.k_proj, indexer.k_norm, indexer.head_dim)[:, :, 0]
+            index = IndexCache(_pages(call, "index", index_keys).buffer)
+            index.write(slots, index_keys.flatten(0, 1))
+
+        def attend(part: slice) -> tuple[Tensor, Tensor | None]:
+            seen, chosen = step.positions[:, part] + 1, None
+            heads = self._heads(call, module.q_proj, module.q_norm, module.head_dim, part)
+            q, batch = heads.flatten(0, 1).to(call.dtype), pages.batch(seen)
+            if indexer is None:
+                out, _ = paged_attention(q, cache, batch, scale=module.scaling)
+            else:
+                index_q, size = (
+                    self._heads(call, indexer.q_proj, indexer.q_norm, indexer.head_dim, part),
+                    indexer.block_size,
+                )
+                blocks = select_blocks(
+                    index_q.flatten(0, 1).to(call.dtype), index, batch, indexer.topk_blocks,
+                    block_size=size, local=indexer.local_blocks,
+                )  # fmt: skip
+                out, _ = block_attention(q, cache, batch, blocks, scale=module.scaling, block_size=size)
+                chosen = blocks.unflatten(0, seen.shape)
+            return module.o_proj(out.view(*seen.shape, -1).to(call.hidden.dtype)), chosen
+
+        return attend

@@ -1,0 +1,131 @@
+"""DeepSeek-V4: a window of raw tokens, compressed entries and a sink, in one softmax."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keysieve.attention.sparse.api import sparse_attention
+from keysieve.caches.latent import VALUE_DIM, LatentCache
+from keysieve.integrations.transformers.cache import PAGE_SIZE
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+from keysieve.runtime.sizes import ceil_div
+
+_PACKED_WIDTH = 584
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    """`values` [sequences, n, dim] at `index` [sequences, ...]."""
+    return values[torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1)), index]
+
+
+def _after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
+    """The real tokens of `new`, after the `keep` before them, which the cache holds and is brought up to date with.
+
+    Position p of a sequence is at `keep + p - step.before`. Whatever lies outside its real tokens is zero.
+    """
+    step, (sequences, tokens, dim) = call.step, new.shape
+    joined, real = new.new_zeros(sequences, keep + tokens, dim), step.positions >= 0
+    if name in call.layer.tensors:
+        joined[:, :keep] = call.layer.tensors[name]
+    order = real.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
+    joined[:, keep:] = _take(new.masked_fill(~real[..., None], 0), order)
+    call.layer.tensors[name] = _take(joined, real.sum(1, keepdim=True) + torch.arange(keep, device=new.device))
+    return joined
+
+
+class DeepseekV4(Forward):
+    stock_name = "DeepseekV4Attention"
+    is_croppable = False
+    needs_own_position_ids = True  # entries are rotated by their own positions, so queries must count the same way
+
+    @classmethod
+    def check_config(cls, config: Any, fp8: bool) -> None:
+        require(config, "head_dim", VALUE_DIM)
+        TokenIndex.check_config(config, fp8)
+
+    def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """`x` is [sequences, tokens, heads, dim]."""
+        turned: Tensor = self.stock("apply_rotary_pos_emb")(x, cos, sin, unsqueeze_dim=2)
+        return turned
+
+    def _entries(self, call: Call, name: str, source: Any) -> tuple[Tensor, Tensor]:
+        """The entries that the new tokens may complete, and their positions: -1 for those that they do not.
+
+        An entry is a softmax-weighted sum, in each dim, over its own run of tokens. Where the projections are twice as
+        wide as an entry, it takes their second half from those, and their first half from the run before.
+        """
+        step, rate, dim = call.step, source.compress_rate, source.head_dim
+        runs, device = source.position_bias.shape[1] // dim, call.hidden.device
+        keep = runs * rate - 1
+        values, gates = (
+            _after_recent(call, f"{name} {what}", projection(call.hidden), keep)
+            for what, projection in (("values", source.kv_proj), ("gates", source.gate_proj))
+        )
+        entry = step.before // rate + torch.arange(ceil_div(call.hidden.shape[1], rate), device=device)
+        members, logits = [], []
+        for run in range(runs):
+            position = (entry[..., None] + run + 1 - runs) * rate + torch.arange(rate, device=device)
+            index = (keep + position - step.before[..., None]).clamp(max=values.shape[1] - 1)
+            half = slice(run * dim, (run + 1) * dim)
+            members.append(_take(values[..., half], index))
+            logit = _take(gates[..., half], index) + source.position_bias[:, half]
+            logits.append(logit.masked_fill(position[..., None] < 0, -math.inf))
+        weights = torch.cat(logits, 2).float().softmax(2)
+        pooled = source.kv_norm((torch.cat(members, 2) * weights).sum(2).to(values.dtype))
+        angles = source.rotary_emb(pooled, position_ids=entry * rate, layer_type="compress")
+        complete = (entry + 1) * rate <= step.positions.amax(1, keepdim=True) + 1
+        return self._rotated(pooled[:, :, None], *angles)[:, :, 0], torch.where(complete, entry, -1)
+
+    def _window(self, call: Call, keys: Tensor) -> tuple[LatentCache, Tensor]:
+        """A cache of the new and recent tokens for this call alone, and the new ones' slots in it."""
+        step, keep = call.step, self.module.sliding_window - 1
+        recent = _after_recent(call, "window", keys, keep)
+        first = torch.arange(len(recent), device=keys.device)[:, None] * recent.shape[1]
+        slots, recent = first + keep + step.positions - step.before, recent.flatten(0, 1)
+        if not call.fp8:
+            return LatentCache(recent[:, None].to(call.dtype)), slots
+        cache = LatentCache.empty(ceil_div(len(recent), PAGE_SIZE), PAGE_SIZE, _PACKED_WIDTH, device=keys.device)
+        cache.write(torch.arange(len(recent), device=keys.device), recent)
+        return cache, slots
+
+    def store(self, call: Call) -> Attend:
+        module, compressor, step = self.module, self.module.compressor, call.step
+        indexer, device = getattr(compressor, "indexer", None), call.hidden.device
+        cos, sin = call.arguments["position_embeddings"][module.rope_layer_type]
+        keys = self._rotated(module.kv_norm(module.kv_proj(call.hidden))[:, :, None], cos, sin)
+        window, own_slots = self._window(call, keys[:, :, 0])
+        back = torch.arange(module.sliding_window, device=device)
+        if compressor is not None:
+            count = step.end // compressor.compress_rate
+            pages = call.pages("entries", count, VALUE_DIM, _PACKED_WIDTH)
+            cache, (entries, positions) = LatentCache(pages.buffer), self._entries(call, "compressor", compressor)
+            cache.write(pages.slots(positions), entries.flatten(0, 1))
+        if indexer is not None:
+            index = TokenIndex(call, *self._entries(call, "indexer", indexer), count)
+
+        def attend(part: slice) -> tuple[Tensor, Tensor | None]:
+            hidden, position, angles = call.hidden[:, part], step.positions[:, part], (cos[:, part], sin[:, part])
+            low_rank, chosen, extra = module.q_a_norm(module.q_a_proj(hidden)), None, None
+            if compressor is not None:
+                seen = (position + 1) // compressor.compress_rate
+                if indexer is None:
+                    every = torch.arange(count // PAGE_SIZE * PAGE_SIZE + PAGE_SIZE, dtype=torch.int32, device=device)
+                    extra = (cache, pages.slots(torch.where(every < seen[..., None], every, -1)))
+                else:
+                    index_q = self._rotated(indexer.q_b_proj(low_rank).unflatten(2, (indexer.num_heads, -1)), *angles)
+                    chosen = index.select(index_q, indexer.scorer.weights_proj(hidden), seen, indexer.index_topk)
+                    extra = (cache, pages.slots(chosen))
+
+            q = self._rotated(module.q_b_norm(module.q_b_proj(low_rank).unflatten(2, (module.num_heads, -1))), *angles)
+            slots = torch.where(back <= position[..., None], own_slots[:, part, None] - back, -1).int().flatten(0, 1)
+            out, _ = sparse_attention(
+                q.flatten(0, 1).to(call.dtype), window, slots, scale=module.scaling, sinks=module.sinks, extra=extra
+            )
+            # The values are the keys, so they carry a rotation, which the query's own undoes.
+            out = self._rotated(out.view(q.shape).to(q.dtype), angles[0], -angles[1])
+            groups = module.o_a_proj(out.reshape(*hidden.shape[:2], module.config.o_groups, -1))
+            return module.o_b_proj(groups.flatten(2)), chosen
+
+        return attend

@@ -1,0 +1,94 @@
+"""DeepSeek-V3.2 and GLM-5: selected tokens, and latent attention with the up-projections absorbed."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from keysieve.attention.sparse.api import sparse_attention
+from keysieve.caches.latent import VALUE_DIM, LatentCache
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+
+_ROPE_DIM = 64
+_PACKED_WIDTH = 656
+_INTERLEAVED = "apply_rotary_pos_emb_interleave"
+
+
+def _matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
+    """[out, in]. A quantised, adapted or offloaded layer shows its matrix by what it does to the identity."""
+    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.weight.device == like.device:
+        return linear.weight
+    transposed: Tensor = linear(torch.eye(VALUE_DIM, dtype=like.dtype, device=like.device))
+    return transposed.T
+
+
+class DeepseekV32(Forward):
+    stock_name = "DeepseekV32Attention"
+    index_rope: ClassVar[str] = "apply_rotary_pos_emb"
+
+    @classmethod
+    def check_config(cls, config: Any, fp8: bool) -> None:
+        require(config, "kv_lora_rank", VALUE_DIM)
+        require(config, "qk_rope_head_dim", _ROPE_DIM)
+        TokenIndex.check_config(config, fp8)
+
+    def _rotated(self, call: Call, rope: str, x: Tensor, first: int, part: slice = slice(None)) -> Tensor:
+        """`x` [sequences, tokens, heads, dim], with the model's RoPE applied to 64 dims from `first`."""
+        cos, sin = (angles[:, part] for angles in call.arguments["position_embeddings"])
+        head, middle, tail = x.tensor_split([first, first + _ROPE_DIM], 3)
+        turned, _ = self.stock(rope)(middle, middle[:, :, :0], cos, sin, unsqueeze_dim=2)
+        return torch.cat([head, turned, tail], 3)
+
+    def store(self, call: Call) -> Attend:
+        module, indexer, step = self.module, self.module.indexer, call.step
+        keys = module.kv_a_proj_with_mqa(call.hidden)
+        keys = torch.cat([module.kv_a_layernorm(keys[..., :VALUE_DIM]), keys[..., VALUE_DIM:]], 2)
+        pages = call.pages("latents", step.end, keys.shape[2], _PACKED_WIDTH)
+        cache = LatentCache(pages.buffer)
+        cache.write(
+            pages.slots(step.positions), self._rotated(call, _INTERLEAVED, keys[:, :, None], VALUE_DIM).flatten(0, 2)
+        )
+        if indexer is not None:
+            index_keys = self._rotated(call, self.index_rope, indexer.k_norm(indexer.wk(call.hidden))[:, :, None], 0)
+            index = TokenIndex(call, index_keys[:, :, 0], step.positions, step.end)
+        plain = module.qk_nope_head_dim
+        up = _matrix_of(module.kv_b_proj, call.hidden).unflatten(0, (module.num_heads, -1))
+
+        def attend(part: slice) -> tuple[Tensor, Tensor]:
+            hidden = call.hidden[:, part]
+            low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
+            if indexer is None:
+                chosen = call.arguments["prev_topk_indices"][:, part].to(hidden.device)
+            else:
+                index_q = indexer.wq_b(low_rank).unflatten(2, (indexer.n_heads, -1))
+                index_q = self._rotated(call, self.index_rope, index_q, 0, part)
+                weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
+                chosen = index.select(index_q, weights, step.positions[:, part] + 1, indexer.index_topk)
+
+            q = module.q_b_proj(low_rank).unflatten(2, (module.num_heads, -1))
+            turned = self._rotated(call, _INTERLEAVED, q[..., plain:], 0, part)
+            q = torch.cat([torch.einsum("sthd,hdl->sthl", q[..., :plain], up[:, :plain]), turned], 3)
+            latents = sparse_attention(q.flatten(0, 1).to(call.dtype), cache, pages.slots(chosen), scale=module.scaling)
+            values = torch.einsum("rhl,hdl->rhd", latents.out.to(up.dtype), up[:, plain:])
+            return module.o_proj(values.reshape(*hidden.shape[:2], -1)), chosen
+
+        return attend
+
+
+class Glm5(DeepseekV32):
+    """A layer with no indexer takes the selection that the layer before it returns."""
+
+    stock_name = "GlmMoeDsaAttention"
+    index_rope = _INTERLEAVED
+
+    @classmethod
+    def check_config(cls, config: Any, fp8: bool) -> None:
+        super().check_config(config, fp8)
+        if config.indexer_types[0] == "shared":
+            raise ValueError("config.indexer_types starts with 'shared', but no earlier layer has a selection")
+
+    def passes_selection_on(self) -> bool:
+        return "shared" in self.module.config.indexer_types[self.index + 1 : self.index + 2]
+
+    def outputs(self, out: Tensor, chosen: Tensor | None) -> tuple[Tensor | None, ...]:
+        return out, None, chosen
