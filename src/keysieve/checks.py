@@ -10,6 +10,7 @@ MAX_K = 4096
 MAX_KEYS = 1 << 22
 MAX_SLOTS = 1 << 31
 MAX_HEAD_DIM = 256
+MAX_BLOCK_SIZE = 1 << 16
 
 FP8 = torch.float8_e4m3fn
 INTEGERS = (torch.int32, torch.int64)

@@ -179,6 +179,13 @@ def test_a_cache_that_a_failed_call_left_is_refused(failing):
         model(IDS, past_key_values=cache)
 
 
+def test_an_offloaded_compressor_is_refused():
+    model = ours(V4)
+    model.model.layers[2].to("meta")
+    with pytest.raises(ValueError, match="layer 2's compressor is offloaded"):
+        model(IDS)
+
+
 def test_v4s_cache_cannot_be_cropped():
     with pytest.raises(ValueError, match="cannot crop"):
         cache_of(ours(V4)(IDS)).crop(-1)

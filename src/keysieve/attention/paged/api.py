@@ -39,7 +39,7 @@ def block_attention(
     out = _prepare(q, cache, batch, scale, sinks, num_splits, out)
     checks.tensor("blocks", blocks, (q.shape[0], cache.kv_heads, "k"), checks.INTEGERS, q.device)
     checks.integer("blocks' k", blocks.shape[2], 0, checks.MAX_K)
-    checks.integer("block_size", block_size, 1, checks.MAX_KEYS)
+    checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
     _paged_attention(
         q, cache.k, cache.v, cache.k_scale, cache.v_scale, *flatten(batch), blocks, block_size, checks.MAX_KEYS,
         float(scale), sinks, num_splits, batch_invariant, out.out, out.lse,

@@ -91,7 +91,7 @@ def _checked(
 ) -> Scoring:
     check_index_queries(q, cache)
     check_batch(batch, q, cache.page_size)
-    checks.integer("block_size", block_size, 1, checks.MAX_KEYS)
+    checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
     if reduce not in ("max", "lse"):
         raise ValueError(f"reduce is {reduce!r}; it takes 'max' or 'lse'")
     checks.number("scale", scale, above=0.0)

@@ -45,6 +45,11 @@ class DeepseekV4(Forward):
         require(config, "head_dim", VALUE_DIM)
         TokenIndex.check_config(config, fp8)
 
+    def check_weights(self) -> None:
+        """accelerate brings an offloaded weight back when its module is called, which a compressor never is."""
+        if self.module.compressor is not None and self.module.compressor.position_bias.is_meta:
+            raise ValueError(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
+
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [sequences, tokens, heads, dim]."""
         turned: Tensor = self.stock("apply_rotary_pos_emb")(x, cos, sin, unsqueeze_dim=2)

@@ -72,6 +72,9 @@ class Forward(ABC):
     def store(self, call: Call) -> Attend:
         """Caches the new tokens' keys."""
 
+    def check_weights(self) -> None:  # noqa: B027
+        """Called before each step."""
+
     def passes_selection_on(self) -> bool:
         return False
 

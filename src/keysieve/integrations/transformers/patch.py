@@ -168,6 +168,8 @@ class _Patch:
         filled_by, count = self._format(), len(self.forwards)
         layers = None if cache is None else kept_layers(cache, filled_by, count)
         check_call(decoder, arguments, cache is not None)
+        for forward in self.forwards:
+            forward.check_weights()
         step = step_of(given[0], arguments.get("attention_mask"), layers[0].mask if layers else None, filled_by)
         if cache is not None:
             cache.layers = layers or [PagedLayer(filled_by, self.family.is_croppable) for _ in range(count)]
