@@ -77,7 +77,15 @@ def with_foreign_attention():
     return model
 
 
+def with_a_sharded_weight():
+    model = build(V32)
+    projection = model.model.layers[0].self_attn.o_proj
+    projection.weight = torch.nn.Parameter(projection.weight.data.as_subclass(type("DTensor", (torch.Tensor,), {})))
+    return model
+
+
 MODELS = {
+    "layer 0's o_proj.weight is sharded": with_a_sharded_weight,
     "model is a Linear; it takes transformers' own DeepSeek-V3.2": lambda: torch.nn.Linear(1, 1),
     "layer 1's attention is a Mine": with_foreign_attention,
     "config.kv_lora_rank is 64; keysieve takes 512": lambda: build(V32, kv_lora_rank=64),

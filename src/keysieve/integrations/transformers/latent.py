@@ -45,9 +45,8 @@ class DeepseekV32(Forward):
         keys = torch.cat([module.kv_a_layernorm(keys[..., :VALUE_DIM]), keys[..., VALUE_DIM:]], 2)
         pages = call.pages("latents", step.end, keys.shape[2], _PACKED_WIDTH)
         cache = LatentCache(pages.buffer)
-        cache.write(
-            pages.slots(step.positions), self._rotated(call, _INTERLEAVED, keys[:, :, None], VALUE_DIM).flatten(0, 2)
-        )
+        keys = self._rotated(call, _INTERLEAVED, keys[:, :, None], VALUE_DIM)
+        cache.write(pages.slots(step.positions), keys.flatten(0, 2))
         if indexer is not None:
             index_keys = self._rotated(call, self.index_rope, indexer.k_norm(indexer.wk(call.hidden))[:, :, None], 0)
             index = TokenIndex(call, index_keys[:, :, 0], step.positions, step.end)

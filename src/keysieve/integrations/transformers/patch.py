@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from keysieve.integrations.transformers.compressed import DeepseekV4
 from keysieve.integrations.transformers.forward import Forward
 from keysieve.integrations.transformers.latent import DeepseekV32, Glm5
 from keysieve.integrations.transformers.selections import Selections
-from keysieve.integrations.transformers.step import check_call, kept_layers, step_of
+from keysieve.integrations.transformers.step import check_call, kept_layers, setting, step_of
 from keysieve.integrations.transformers.versions import check_version
 from keysieve.runtime import device as devices
 
@@ -82,14 +82,13 @@ def record(model: nn.Module) -> Iterator[Mapping[int, Tensor]]:
             forward.selections = None
 
 
-def _is_stock(module: nn.Module, names: Any) -> bool:
+def _is_stock(module: nn.Module, names: Container[str]) -> bool:
     return type(module).__name__ in names and type(module).__module__.startswith("transformers.models.")
 
 
 def _decoders(model: object) -> list[Any]:
-    return (
-        [module for module in model.modules() if _is_stock(module, _FAMILIES)] if isinstance(model, nn.Module) else []
-    )
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [module for module in modules if _is_stock(module, _FAMILIES)]
 
 
 def _patches(model: object) -> list["_Patch"]:
@@ -114,9 +113,7 @@ class _Patch:
                 raise TypeError(f"{got}; keysieve takes transformers' own {self.family.stock_name}")
             for name, weight in forward.module.named_parameters():
                 if type(weight).__name__ == "DTensor":
-                    raise TypeError(
-                        f"layer {forward.index}'s {name} is sharded; keysieve takes whole attention weights"
-                    )
+                    raise TypeError(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
         self.family.check_config(decoder.config, fp8)
         self._format()
 
@@ -126,10 +123,8 @@ class _Patch:
         on_gpu = devices.gpu_of(weight.device) is not None
         dtypes = self.family.dtypes if on_gpu else (*self.family.dtypes, torch.float32)
         if not self.fp8 and weight.dtype not in dtypes:
-            takes = " or ".join(map(str, dtypes))
-            raise TypeError(
-                f"the model is {weight.dtype} on {weight.device}; there keysieve takes {takes}, or fp8=True"
-            )
+            got, takes = f"{weight.dtype} on {weight.device}", " or ".join(map(str, dtypes))
+            raise TypeError(f"the model is {got}; there keysieve takes {takes}, or fp8=True")
         return Format(type(self.decoder).__name__, weight.dtype, self.fp8)
 
     def apply(self) -> None:
@@ -160,9 +155,7 @@ class _Patch:
         cache_name = "cache" if "cache" in self.parameters else "past_key_values"
         caches = [arguments.pop(name, None) for name in (cache_name, "past_key_values")]
         cache = caches[1] if caches[0] is None else caches[0]
-        if cache is None and (
-            decoder.config.use_cache if arguments.get("use_cache") is None else arguments["use_cache"]
-        ):
+        if cache is None and setting(decoder, arguments, "use_cache"):
             cache = DynamicCache()
 
         filled_by, count = self._format(), len(self.forwards)

@@ -43,15 +43,17 @@ class Step:
         return [slice(first, first + span) for first in range(0, tokens, span)]
 
 
-def check_call(decoder: Any, arguments: dict[str, Any], has_cache: bool) -> None:
-    def setting(name: str) -> Any:
-        return getattr(decoder.config, name, None) if arguments.get(name) is None else arguments[name]
+def setting(decoder: Any, arguments: dict[str, Any], name: str) -> Any:
+    """An argument of the call, or its default from the configuration."""
+    return getattr(decoder.config, name, None) if arguments.get(name) is None else arguments[name]
 
+
+def check_call(decoder: Any, arguments: dict[str, Any], has_cache: bool) -> None:
     if decoder.training:
         raise RuntimeError("the model is in training mode, and keysieve has no gradients; call model.eval()")
-    if setting("output_attentions"):
+    if setting(decoder, arguments, "output_attentions"):
         raise ValueError("output_attentions is set, but keysieve forms no attention weights; record() gives the keys")
-    if setting("is_causal") is False:
+    if setting(decoder, arguments, "is_causal") is False:
         raise ValueError("is_causal is False; keysieve takes causal attention")
     mask, ids = arguments.get("attention_mask"), arguments.get("position_ids")
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
