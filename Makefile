@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most installed modules are never imported, so bytecode is made on first use, and must be kept.
+INSTALL = $(BIN)/pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 CUDA_SOURCES = $(wildcard src/keysieve/*/*.cu src/keysieve/*/*.cuh tests/emulator/*.cuh tests/emulator/*.cpp)
 SANITIZED = -m gpu tests/selection/test_strategies.py -k "each_strategy or defeats or outliers"
 
@@ -40,13 +43,13 @@ docs: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	$(INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 .venv/oldest: .venv/installed
-	$(BIN)/pip install --upgrade --target $@ "transformers==5.17.*" "numpy<2.4"
+	$(INSTALL) --upgrade --target $@ "transformers==5.17.*" "numpy<2.4"
 	touch $@

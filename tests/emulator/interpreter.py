@@ -36,7 +36,25 @@ def repair(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    skip_needless_work(monkeypatch)
 
+
+def skip_needless_work(monkeypatch):
     # Outside debug mode the interpreter computes an overflow check for each integer operation, and then ignores it.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+    # It also patches Triton's language again on every call of a device function. Once a module and launch will do.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(executor, *arguments, **keywords):
+        patched.clear()
+        return launch(executor, *arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)

@@ -43,6 +43,15 @@ def test_each_tuned_topk_plan_compiles_without_spills(plan, share):
     assert spilled_bytes(plan, share) == 0
 
 
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """Four times as fast, for tests that only ask whether a variant compiles."""
+    options = compiler._options
+    if int(compiler.nvrtc_version().split(".")[0]) >= 13:
+        monkeypatch.setattr(compiler, "_options", lambda *arguments: [*options(*arguments), "--Ofast-compile=max"])
+
+
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("capability", OTHER_GPUS)
 def test_each_portable_topk_plan_compiles(capability):
     gpu = Gpu(capability, 108)
@@ -51,6 +60,7 @@ def test_each_portable_topk_plan_compiles(capability):
         assert compiler.build(program, gpu.arch)[0].startswith(b"\x7fELF")
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("outputs", [wanted for wanted in itertools.product((False, True), repeat=3) if any(wanted)])
 def test_each_dtype_and_set_of_outputs_compiles(outputs):
     """The plans are tuned for an engine's call: fp32 scores, int32 arguments, positions and slots. Others may spill."""

@@ -44,12 +44,9 @@ def _score_tile(
     """Keys from `start`, up to `limit` and to each line's `seen`. With `seen` None, every line sees the whole tile."""
     buffer, page_stride, token_stride, dim_stride, pages, line, table_stride = source
     page_id, token = find_pages(line, table_stride, start, limit, SHAPE.keys, SHAPE.page_size, SHAPE.one_page)
-    in_cache = (page_id >= 0) & (page_id < pages)
-    present = tl.broadcast_to(in_cache, token.shape)
-    keys, key_scales = load_keys(
-        buffer, (page_stride, token_stride, dim_stride), tl.broadcast_to(page_id, token.shape), present, token,
-        SHAPE, SHAPE.page_size, LAYOUT,
-    )  # fmt: skip
+    page_ids = tl.broadcast_to(page_id, token.shape)
+    present, strides = (page_ids >= 0) & (page_ids < pages), (page_stride, token_stride, dim_stride)
+    keys, key_scales = load_keys(buffer, strides, page_ids, present, token, SHAPE, SHAPE.page_size, LAYOUT)
     if keys.dtype != q.dtype:
         keys = keys.to(tl.float16).to(tl.float32).to(q.dtype)  # exact; fp16 straight to bf16 is a slow instruction
     logits = tl.dot(q, tl.trans(keys))
@@ -58,7 +55,7 @@ def _score_tile(
     if seen is not None:
         logits = tl.where(tl.arange(0, SHAPE.keys)[None, :] < (seen - start)[:, None], logits, float("-inf"))
     if SHAPE.one_page:
-        score = tl.where(in_cache, _reduce(logits, scale, SHAPE.lse), float("-inf"))
+        score = tl.where((page_id >= 0) & (page_id < pages), _reduce(logits, scale, SHAPE.lse), float("-inf"))
     else:
         score = _reduce(tl.where(present[None, :], logits, float("-inf")), scale, SHAPE.lse)
     return score
