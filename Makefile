@@ -14,8 +14,10 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
+# The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
 test-oldest: .venv/installed-dev .venv/oldest
-	PYTHONPATH=.venv/oldest $(BIN)/pytest --numprocesses=auto --maxprocesses=8 tests/integrations -k "not emulated"
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist \
+	  --numprocesses=auto --maxprocesses=8 tests/integrations -k "not emulated"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
