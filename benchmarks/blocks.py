@@ -5,27 +5,13 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.timing import (
-    BF16_FLOP,
-    BYTES,
-    Calls,
-    Case,
-    each,
-    filled,
-    require_within_limits,
-    rotation,
-    shuffled_table,
-)
+from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, filled, full_batch, require_within_limits, rotation
 from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_block_selection
 
 PREFILL = [(80512, 305), (900000, 1000), (200000, 16384)]  # cached tokens, new tokens
 DECODE = [(1, 131072), (1, 1048576), (32, 131072)]  # requests, length
 DIM, K = 128, 16
 PEER_OPTIONS = {"topk": K, "init_blocks": 0, "local_blocks": 1, "disable_index_value": True, "page_size": BLOCK_SIZE}
-
-
-def paged_batch(requests: int, length: int) -> ks.Batch:
-    return ks.Batch(shuffled_table(requests, length, BLOCK_SIZE), torch.full((requests,), length, dtype=torch.int32))
 
 
 def sglang_requests(batch: ks.Batch) -> dict[str, torch.Tensor]:
@@ -48,7 +34,7 @@ def sglang_prefill(batch: ks.Batch, rows: int) -> dict:
 
 class Problem:
     def __init__(self, requests: int, new: int, length: int) -> None:
-        self.batch, self.length = paged_batch(requests, length), length
+        self.batch, self.length = full_batch(requests, length, BLOCK_SIZE), length
         pages, copies = self.batch.page_table.numel(), rotation(requests * length * 2 * DIM)
         self.caches = [filled(ks.IndexCache.empty(pages, BLOCK_SIZE, DIM, dtype=torch.bfloat16)) for _ in copies]
         self.q = torch.randn(requests * new, 1, DIM, dtype=torch.bfloat16)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.blocks import DIM, K, paged_batch, sglang_prefill, sglang_requests
-from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, require_within_limits, rotation
+from benchmarks.blocks import DIM, K, sglang_prefill, sglang_requests
+from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, full_batch, require_within_limits, rotation
 from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_paged_attention
 
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
@@ -66,19 +66,20 @@ class Problem:
 
 def block_decode_case(requests: int, length: int) -> Case:
     bytes_read = requests * K * BLOCK_SIZE * 4 * DIM
-    problem = Problem(paged_batch(requests, length), requests, BLOCK_SHAPE, rotation(bytes_read), length // BLOCK_SIZE)
+    batch = full_batch(requests, length, BLOCK_SIZE)
+    problem = Problem(batch, requests, BLOCK_SHAPE, rotation(bytes_read), length // BLOCK_SIZE)
     return problem.case(f"block decode {requests} h=16", bytes_read / BYTES, sglang=problem.sglang_decode)
 
 
 def block_prefill_case(cached: int, new: int) -> Case:
-    problem = Problem(paged_batch(1, cached + new), new, BLOCK_SHAPE, range(1), cached // BLOCK_SIZE)
+    problem = Problem(full_batch(1, cached + new, BLOCK_SIZE), new, BLOCK_SHAPE, range(1), cached // BLOCK_SIZE)
     floor = 4 * problem.q.numel() * K * BLOCK_SIZE / BF16_FLOP
     return problem.case(f"block prefill {cached}+{new} h=16", floor, sglang=problem.sglang_prefill)
 
 
 def dense_case(requests: int, length: int) -> Case:
     bytes_read = requests * length * 4 * DENSE_SHAPE[1] * DENSE_SHAPE[2]
-    problem = Problem(paged_batch(requests, length), requests, DENSE_SHAPE, rotation(bytes_read))
+    problem = Problem(full_batch(requests, length, BLOCK_SIZE), requests, DENSE_SHAPE, rotation(bytes_read))
     return problem.case(f"dense decode {requests}x{length}", bytes_read / BYTES, torch_sdpa=problem.torch_sdpa)
 
 

@@ -13,9 +13,9 @@ from benchmarks.timing import (
     Case,
     each,
     filled,
+    full_batch,
     require_within_limits,
     rotation,
-    shuffled_table,
 )
 from keysieve.cli.outcome import Outcome, check_selection
 
@@ -34,7 +34,7 @@ PREFILL = [
 class Problem:
     def __init__(self, requests: int, new: int, length: int, heads: int, k: int, copies: range) -> None:
         rows, self.k, self.length = requests * new, k, length
-        self.batch = ks.Batch(shuffled_table(requests, length), torch.full((requests,), length, dtype=torch.int32))
+        self.batch = full_batch(requests, length)
         self.caches = [filled(ks.IndexCache.empty(self.batch.page_table.numel(), PAGE_SIZE)) for _ in copies]
         self.q, self.weights = torch.randn(rows, heads, 128).to(torch.float8_e4m3fn), torch.randn(rows, heads)
         self.seen = torch.arange(length - new + 1, length + 1, dtype=torch.int32).repeat(requests, 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from keysieve import Batch
 from keysieve.cli.outcome import LIMITS, Outcome
 from keysieve.runtime.sizes import ceil_div
 
@@ -65,6 +66,10 @@ def rotation(bytes_read: int) -> range:
 
 def shuffled_table(requests: int, length: int, page_size: int = PAGE_SIZE) -> torch.Tensor:
     return torch.randperm(requests * ceil_div(length, page_size), dtype=torch.int32).view(requests, -1)
+
+
+def full_batch(requests: int, length: int, page_size: int = PAGE_SIZE) -> Batch:
+    return Batch(shuffled_table(requests, length, page_size), torch.full((requests,), length, dtype=torch.int32))
 
 
 def filled(cache):

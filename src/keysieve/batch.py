@@ -34,8 +34,7 @@ class Batch:
         checks.optional_tensor("query_starts", query_starts, (requests + 1,), checks.INTEGERS, device)
         checks.optional_tensor("visible", visible, ("rows",), checks.INTEGERS, device)
         checks.integer("compression", compression, 1, checks.MAX_KEYS)
-        if max_queries is not None:
-            checks.integer("max_queries", max_queries, 0)
+        checks.optional_integer("max_queries", max_queries, 0)
         self.page_table = page_table
         self.lengths = lengths
         self.query_starts = query_starts

@@ -61,6 +61,11 @@ def integer(name: str, value: object, least: int, most: int | None = None) -> No
         raise ValueError(f"{name} is {value}; it takes {takes}")
 
 
+def optional_integer(name: str, value: object, least: int) -> None:
+    if value is not None:
+        integer(name, value, least)
+
+
 def sizes(**values: int) -> None:
     for name, value in values.items():
         integer(name, value, 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from keysieve import checks, reference
 from keysieve.attention.softmax import finish
 from keysieve.results import AttentionState
+from keysieve.rows import strided
 from keysieve.runtime import device as devices
 from keysieve.runtime.ops import operator
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
@@ -113,6 +114,6 @@ def merge_into(outs: Tensor, lses: Tensor, sinks: Tensor | None, base: float, ou
     dim_block = min(power_of_two_above(dim), _VALUES_AT_ONCE // split_block, 512)
     with devices.current(outs.device):
         merge_kernel[rows * heads, ceil_div(dim, dim_block)](
-            outs, outs.stride(), lses, lses.stride(), sinks, 0 if sinks is None else sinks.stride(0), math.log(base),
+            outs, outs.stride(), lses, lses.stride(), *strided(sinks), math.log(base),
             splits, heads, out, out.stride(), lse, lse.stride(), dim, dim_block, split_block, num_stages=1,
         )  # fmt: skip

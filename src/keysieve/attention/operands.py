@@ -46,8 +46,7 @@ def check_queries(q: Tensor, cache: LatentCache | KVCache, whose: str = "the ") 
 def check_options(q: Tensor, scale: float, sinks: Tensor | None, num_splits: int | None) -> None:
     checks.number("scale", scale)
     checks.optional_tensor("sinks", sinks, (q.shape[1],), checks.FLOATS, q.device)
-    if num_splits is not None:
-        checks.integer("num_splits", num_splits, 1)
+    checks.optional_integer("num_splits", num_splits, 1)
 
 
 def shape_of(gpu: Gpu, cache: LatentCache | KVCache, heads: int, head_block: int, keys: int) -> Shape:

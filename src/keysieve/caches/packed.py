@@ -42,6 +42,11 @@ LAYOUTS = {
 }
 
 
+def layout_of(buffer: Tensor) -> Layout | None:
+    """None for a cache that is not packed."""
+    return LAYOUTS[buffer.shape[3]] if buffer.dtype == torch.uint8 else None
+
+
 def check_buffer(buffer: Tensor, widths: tuple[int, ...]) -> None:
     checks.tensor("buffer", buffer, ("pages", "page_size", 1, " or ".join(map(str, widths))), (torch.uint8,))
     pages, page_size, _, width = buffer.shape

@@ -73,8 +73,7 @@ def paged_attention(
         out: buffers to write; `out.out` may be fp32, bf16 or fp16. By default the output has the dtype of `q`.
     """
     out = _prepare(q, cache, batch, scale, sinks, num_splits, out)
-    if window is not None:
-        checks.integer("window", window, 1)
+    checks.optional_integer("window", window, 1)
     _paged_attention(
         q, cache.k, cache.v, cache.k_scale, cache.v_scale, *flatten(batch),
         None, None, checks.MAX_KEYS if window is None else min(window, checks.MAX_KEYS),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from keysieve.attention.merge import merge_into
@@ -14,7 +13,7 @@ from keysieve.attention.sparse.plan import AttentionPlan
 from keysieve.attention.splits import partial_targets
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.caches.packed import LAYOUTS, Layout
+from keysieve.caches.packed import Layout, layout_of
 from keysieve.results import AttentionState
 from keysieve.rows import strided
 from keysieve.runtime import device as devices
@@ -27,9 +26,8 @@ def _source(cache: LatentCache | KVCache, slots: Tensor) -> tuple[tuple[Any, ...
     """A source as the kernel takes it, with its page size and byte layout."""
     keys, values = tensors_of(cache)
     buffer = cache.k if isinstance(cache, KVCache) else cache.buffer
-    layout = LAYOUTS[buffer.shape[3]] if buffer.dtype == torch.uint8 else None
     picks = (slots, *slots.stride(), slots.shape[1], len(buffer) * cache.page_size)
-    return (keys, values, picks), cache.page_size, layout
+    return (keys, values, picks), cache.page_size, layout_of(buffer)
 
 
 def launch_attention(

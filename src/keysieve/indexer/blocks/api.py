@@ -95,8 +95,7 @@ def _checked(
     if reduce not in ("max", "lse"):
         raise ValueError(f"reduce is {reduce!r}; it takes 'max' or 'lse'")
     checks.number("scale", scale, above=0.0)
-    if num_splits is not None:
-        checks.integer("num_splits", num_splits, 1)
+    checks.optional_integer("num_splits", num_splits, 1)
     return Scoring(block_size, reduce == "lse", float(scale), num_splits)
 
 

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from keysieve.batch import Batch, rows_per_request
-from keysieve.caches.index import PACKED_WIDTH, IndexCache
-from keysieve.caches.packed import LAYOUTS
+from keysieve.caches.index import IndexCache
+from keysieve.caches.packed import layout_of
 from keysieve.caches.plain import storage
 from keysieve.indexer.blocks.kernel import block_score_kernel
 from keysieve.indexer.blocks.plan import plan_blocks
@@ -74,7 +73,7 @@ def launch_block_scores(
             storage(q), q.stride(), storage(buffer), buffer.stride(), len(buffer), scoring.scale * cache.scale,
             table, table.stride(), batch_argument(batch), capacity, offset, count, rows,
             out, out.stride(), 0 if forcing is None else forcing.first, selection,
-            shape, LAYOUTS[PACKED_WIDTH] if buffer.dtype == torch.uint8 else None, batch.compression,
+            shape, layout_of(buffer), batch.compression,
             num_warps=plan.warps, num_stages=plan.stages,
             enable_fp_fusion=False,  # which products fuse could differ between tile shapes, and with it the bits
         )  # fmt: skip

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from keysieve.batch import Batch, rows_per_request
-from keysieve.caches.index import PACKED_WIDTH, IndexCache
-from keysieve.caches.packed import LAYOUTS
+from keysieve.caches.index import IndexCache
+from keysieve.caches.packed import layout_of
 from keysieve.caches.plain import storage
 from keysieve.indexer.tokens.kernel import score_kernel
 from keysieve.indexer.tokens.plan import plan_scores
@@ -50,7 +49,7 @@ def launch_scores(
             batch_argument(batch), capacity, offset, count, rows, out, out.stride(),
             *((None, None) if found is None else found.unbind()),
             _Shape(plan.rows, plan.keys, heads, plan.head_block, dim, plan.dim_block, gpu.native_fp8),
-            cache.page_size, LAYOUTS[PACKED_WIDTH] if buffer.dtype == torch.uint8 else None, batch.compression, fill,
+            cache.page_size, layout_of(buffer), batch.compression, fill,
             num_warps=plan.warps, num_stages=plan.stages,
             enable_fp_fusion=False,  # which products fuse could differ between tile shapes, and with it the bits
         )  # fmt: skip

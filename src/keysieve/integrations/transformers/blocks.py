@@ -59,15 +59,12 @@ class MiniMaxM3(Forward):
             if indexer is None:
                 out, _ = paged_attention(q, cache, batch, scale=module.scaling)
             else:
-                index_q, size = (
-                    self._heads(call, indexer.q_proj, indexer.q_norm, indexer.head_dim, part),
-                    indexer.block_size,
-                )
+                index_q = self._heads(call, indexer.q_proj, indexer.q_norm, indexer.head_dim, part)
                 blocks = select_blocks(
                     index_q.flatten(0, 1).to(call.dtype), index, batch, indexer.topk_blocks,
-                    block_size=size, local=indexer.local_blocks,
+                    block_size=indexer.block_size, local=indexer.local_blocks,
                 )  # fmt: skip
-                out, _ = block_attention(q, cache, batch, blocks, scale=module.scaling, block_size=size)
+                out, _ = block_attention(q, cache, batch, blocks, scale=module.scaling, block_size=indexer.block_size)
                 chosen = blocks.unflatten(0, seen.shape)
             return module.o_proj(out.view(*seen.shape, -1).to(call.hidden.dtype)), chosen
 

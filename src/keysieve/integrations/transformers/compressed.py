@@ -29,8 +29,7 @@ def _after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
     joined, real = new.new_zeros(sequences, keep + tokens, dim), step.positions >= 0
     if name in call.layer.tensors:
         joined[:, :keep] = call.layer.tensors[name]
-    order = real.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
-    joined[:, keep:] = _take(new.masked_fill(~real[..., None], 0), order)
+    joined[:, keep:] = _take(new.masked_fill(~real[..., None], 0), step.real_first)
     call.layer.tensors[name] = _take(joined, real.sum(1, keepdim=True) + torch.arange(keep, device=new.device))
     return joined
 

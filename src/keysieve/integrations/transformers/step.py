@@ -1,5 +1,6 @@
 """One call of the decoder: what is refused, and what its layers need to know in place of a mask."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,11 @@ class Step:
     @property
     def start(self) -> int:
         return self.end - self.positions.shape[1]
+
+    @functools.cached_property
+    def real_first(self) -> Tensor:
+        """[sequences, new tokens], the order that moves the padding after the real tokens."""
+        return (self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True)
 
     def on(self, device: torch.device) -> "Step":
         if device == self.positions.device:
