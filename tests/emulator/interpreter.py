@@ -8,6 +8,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from keysieve.runtime import dependent
+
 # Types that the interpreter holds as raw bits.
 RAW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
 
@@ -36,6 +38,8 @@ def repair(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    for instruction in ("gdc_wait", "gdc_launch_dependents"):  # kernels run one after another here
+        monkeypatch.setattr(dependent, instruction, lambda: None)
     skip_needless_work(monkeypatch)
 
 

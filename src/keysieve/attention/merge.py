@@ -12,10 +12,12 @@ from keysieve.attention.softmax import finish
 from keysieve.results import AttentionState
 from keysieve.rows import strided
 from keysieve.runtime import device as devices
+from keysieve.runtime.dependent import take_turn
 from keysieve.runtime.ops import operator
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
 _VALUES_AT_ONCE = 4096
+_SPLITS_AT_ONCE = 64
 
 
 def merge_states(
@@ -71,8 +73,10 @@ def merge_kernel(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """The grid is (rows × heads, blocks of dims). The order of the sums depends on the splits alone."""
+    take_turn(DEPENDENT)
     row, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
     dim = tl.program_id(1).to(tl.int64) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)
     outs += row * part_strides[1] + head * part_strides[2] + dim[None, :] * part_strides[3]
@@ -106,14 +110,16 @@ def merge_into(outs: Tensor, lses: Tensor, sinks: Tensor | None, base: float, ou
     splits, rows, heads, dim = outs.shape
     if not out.numel():
         return
-    if devices.gpu_of(outs.device) is None:
+    gpu = devices.gpu_of(outs.device)
+    if gpu is None:
         for row in range(rows):
             out[row], lse[row] = reference.merge_states(outs[:, row], lses[:, row], sinks, base)
         return
-    split_block = min(power_of_two_above(splits), 32)
+    split_block = min(power_of_two_above(splits), _SPLITS_AT_ONCE)
     dim_block = min(power_of_two_above(dim), _VALUES_AT_ONCE // split_block, 512)
     with devices.current(outs.device):
         merge_kernel[rows * heads, ceil_div(dim, dim_block)](
             outs, outs.stride(), lses, lses.stride(), *strided(sinks), math.log(base),
-            splits, heads, out, out.stride(), lse, lse.stride(), dim, dim_block, split_block, num_stages=1,
+            splits, heads, out, out.stride(), lse, lse.stride(), dim, dim_block, split_block,
+            gpu.tuned, num_stages=1, launch_pdl=gpu.tuned,
         )  # fmt: skip

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from keysieve.attention.core import LOG2_E, attend_tile, begin, normalise, store_values
 from keysieve.rows import find_pages, find_tile, share_of
+from keysieve.runtime.dependent import take_turn
 
 
 @triton.jit
@@ -50,6 +51,7 @@ def paged_attention_kernel(
     ONE_PAGE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     COMPRESSION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Attends rows [offset, offset + count) of `q`. `out` and `lse` hold only those, behind a leading split axis.
 
@@ -57,6 +59,7 @@ def paged_attention_kernel(
     rows share a tile, and so each read of the keys, unless WIDTH is whole tiles. The keys are those of the k `blocks`
     of the tile's one row, or else each row's last `window`.
     """
+    take_turn(DEPENDENT)
     kv_head = (tl.program_id(0) % SHAPE.kv_heads).to(tl.int64)
     request, row, member, real, seen = find_tile(
         tl.program_id(0) // SHAPE.kv_heads, offset, count, rows, batch, capacity, WIDTH, SHAPE.head_block, COMPRESSION

@@ -40,7 +40,8 @@ def launch_paged(
             blocks, None if blocks is None else blocks.stride(), reach.k, reach.window, *strided(own_sinks), scale,
             outs, outs.stride(), lses, lses.stride(),
             shape_of(gpu, cache, heads, plan.lines, plan.keys), plan.width, cache.page_size, plan.one_page,
-            reach.block_size, batch.compression, num_warps=plan.warps, num_stages=plan.stages,
+            reach.block_size, batch.compression, gpu.tuned,
+            num_warps=plan.warps, num_stages=plan.stages, launch_pdl=gpu.tuned,
         )  # fmt: skip
     if plan.splits > 1:
         merge_into(outs, lses, sinks, math.e, state.out, state.lse)

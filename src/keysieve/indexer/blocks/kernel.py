@@ -5,6 +5,7 @@ import triton.language as tl
 
 from keysieve.indexer.operands import load_keys, load_operand
 from keysieve.rows import find_pages, find_tile, share_of
+from keysieve.runtime.dependent import take_turn
 
 
 @triton.jit
@@ -124,6 +125,7 @@ def block_score_kernel(
     SHAPE: tl.constexpr,
     LAYOUT: tl.constexpr,
     COMPRESSION: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Scores rows [offset, offset + count) of `q` into `out` [count × heads, blocks].
 
@@ -131,6 +133,7 @@ def block_score_kernel(
     tile's live blocks, so each score is written once. The first `forced` blocks score +inf, where they win every tie.
     Without a `selection`, unseen blocks are filled with -inf.
     """
+    take_turn(DEPENDENT)
     request, row, head, real, seen = find_tile(
         tl.program_id(0), offset, count, rows, batch, capacity, SHAPE.heads, SHAPE.lines, COMPRESSION
     )

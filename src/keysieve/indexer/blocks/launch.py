@@ -73,7 +73,7 @@ def launch_block_scores(
             storage(q), q.stride(), storage(buffer), buffer.stride(), len(buffer), scoring.scale * cache.scale,
             table, table.stride(), batch_argument(batch), capacity, offset, count, rows,
             out, out.stride(), 0 if forcing is None else forcing.first, selection,
-            shape, layout_of(buffer), batch.compression,
-            num_warps=plan.warps, num_stages=plan.stages,
+            shape, layout_of(buffer), batch.compression, gpu.tuned,
+            num_warps=plan.warps, num_stages=plan.stages, launch_pdl=gpu.tuned,
             enable_fp_fusion=False,  # which products fuse could differ between tile shapes, and with it the bits
         )  # fmt: skip
