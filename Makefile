@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most installed modules are never imported, so bytecode is made on first use, and must be kept.
 INSTALL = $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-CUDA_SOURCES = $(wildcard src/keysieve/*/*.cu src/keysieve/*/*.cuh tests/emulator/*.cuh tests/emulator/*.cpp)
+CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SANITIZED = -m gpu tests/selection/test_strategies.py -k "each_strategy or defeats or outliers"
 
 .PHONY: run test test-oldest lint format bench sanitize docs

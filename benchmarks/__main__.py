@@ -1,16 +1,14 @@
 """python -m benchmarks [SUITE...] [--json FILE] [--trace FILE]"""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from benchmarks import attention, blocks, gqa, indexer, topk, topk_inputs
+from benchmarks import attention, blocks, gqa, indexer, layer, topk, topk_inputs
 from benchmarks.timing import Case, microseconds
-from keysieve.runtime.device import EXPERIMENTAL_VARIABLE
 
 SUITES = {
     "topk": lambda _: topk.cases(),
@@ -18,10 +16,16 @@ SUITES = {
     "topk-lengths": lambda _: topk_inputs.length_cases(),
     "topk-hints": topk_inputs.hint_cases,
     # Last, since the short kernels above measure slower just after these long ones.
-    "indexer": lambda _: indexer.cases(),
-    "attention": lambda _: attention.cases(),
-    "blocks": lambda _: blocks.cases(),
     "gqa": lambda _: gqa.cases(),
+    "blocks": lambda _: blocks.cases(),
+    "attention-padding": lambda _: attention.padding_cases(),
+    "attention": lambda _: attention.cases(),
+    "attention-fp8": lambda _: attention.packed_prefill_cases(),
+    "layer": lambda _: layer.cases(),
+    "indexer-capacity": lambda _: indexer.capacity_cases(),
+    "indexer": lambda _: indexer.cases(),
+    "indexer-trace": indexer.trace_cases,
+    "indexer-gating": lambda _: indexer.gating_cases(),
 }
 
 
@@ -48,7 +52,6 @@ def main(
         raise typer.BadParameter(f"no suite is named {', '.join(unknown)}; there are {', '.join(SUITES)}")
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need an NVIDIA GPU")
-    os.environ[EXPERIMENTAL_VARIABLE] = "1"  # each result is checked before it is timed
     torch.set_default_device("cuda")
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     rows = []

@@ -20,11 +20,18 @@ DECODE = [
 ]
 DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
+PADDING = [(1, 256), (32, 256), (128, 256)]  # rows, live slots
 WINDOW = 128
 
 
 def cache_of(tokens: int, width: int) -> ks.LatentCache:
     return filled(ks.LatentCache.empty(tokens // PAGE_SIZE, PAGE_SIZE, width))
+
+
+def copy_of(cache: ks.LatentCache) -> ks.LatentCache:
+    """With the same page stride, which FlashMLA wants padded."""
+    buffer = cache.buffer
+    return ks.LatentCache(torch.empty_strided(buffer.shape, buffer.stride(), dtype=buffer.dtype).copy_(buffer))
 
 
 def picks(rows: int, length: int, k: int, shared: bool = False) -> torch.Tensor:
@@ -68,10 +75,15 @@ class Problem:
         return each(run, self.copies)
 
     def flashmla_prefill(self) -> Calls:
+        """It takes one bf16 cache and one list. Dequantising and joining those is not timed."""
         from vllm.third_party.flashmla import flash_mla_interface as peer
 
-        ((cache, slots),) = self.copies[0]
-        return [lambda: peer.flash_mla_sparse_fwd(self.q, cache.buffer.view(-1, 1, 576), slots[:, None], self.scale)]
+        keys, lists = [], []
+        for cache, slots in self.copies[0]:
+            lists.append(torch.where(slots < 0, -1, slots + sum(map(len, keys))))
+            keys.append(cache.read(torch.arange(len(cache.buffer) * cache.page_size)).bfloat16())
+        joined = (torch.cat(keys)[:, None], torch.cat(lists, 1)[:, None])
+        return [lambda: peer.flash_mla_sparse_fwd(self.q, *joined, self.scale, attn_sink=self.sinks)]
 
     def case(self, name: str, floor: float, peer) -> Case:
         return Case(name, each(self.run, self.copies), self.check, floor, {"flashmla": peer})
@@ -94,12 +106,30 @@ def v4_case(rows: int, heads: int, k: int) -> Case:
     return problem.case(f"decode v4 {rows} h={heads} k={WINDOW}+{k}", floor, problem.flashmla_decode)
 
 
-def prefill_case(rows: int, heads: int, k: int) -> Case:
-    problem = Problem(rows, heads, [[(cache_of(32768, 576), picks(rows, 32768, k, shared=True))]], False)
+def prefill_case(rows: int, heads: int, k: int, width: int = 576) -> Case:
+    problem = Problem(rows, heads, [[(cache_of(32768, width), picks(rows, 32768, k, shared=True))]], False)
     floor = 2 * rows * heads * k * (576 + 512) / BF16_FLOP
-    return problem.case(f"prefill bf16 {rows} h={heads} k={k}", floor, problem.flashmla_prefill)
+    kind = "bf16" if width == 576 else "fp8"
+    return problem.case(f"prefill {kind} {rows} h={heads} k={k}", floor, problem.flashmla_prefill)
 
 
 def cases() -> Iterator[Case]:
     for make, shapes in ((decode_case, DECODE), (v4_case, DECODE_V4), (prefill_case, PREFILL)):
         yield from (make(*shape) for shape in shapes)
+
+
+def packed_prefill_cases() -> Iterator[Case]:
+    yield from (prefill_case(*shape, 656) for shape in PREFILL)
+
+
+def padding_case(rows: int, live: int) -> Case:
+    """2,048 slots of which `live` are keys, beside a list of just those."""
+    slots, caches = picks(rows, 8192, live), [cache_of(rows * 8192, 656) for _ in rotation(rows * live * 656)]
+    padded = torch.nn.functional.pad(slots, (0, 2048 - live), value=-1)
+    wide, tight = (Problem(rows, 16, [[(cache, listed)] for cache in caches], True) for listed in (padded, slots))
+    others = {"keysieve_tight": lambda: each(tight.run, tight.copies)}
+    return Case(f"decode fp8 {rows} h=16 k={live}", each(wide.run, wide.copies), wide.check, None, others)
+
+
+def padding_cases() -> Iterator[Case]:
+    yield from (padding_case(*shape) for shape in PADDING)

@@ -1,6 +1,9 @@
 """`select_tokens` over the paged FP8 cache."""
 
+import copy
 from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -13,11 +16,13 @@ from benchmarks.timing import (
     Case,
     each,
     filled,
-    full_batch,
     require_within_limits,
     rotation,
+    shuffled_table,
 )
 from keysieve.cli.outcome import Outcome, check_selection
+from keysieve.cli.trace_file import Trace, load_trace
+from keysieve.indexer.tokens import gated
 
 # requests, rows each, length, heads, k
 DECODE = [
@@ -29,16 +34,36 @@ PREFILL = [
     (0, 8192, 64, 2048), (80512, 305, 64, 2048), (61440, 4096, 64, 2048), (61440, 4096, 32, 2048),
     (13824, 4096, 64, 512), (900000, 1000, 64, 2048),
 ]  # fmt: skip
+CAPACITY = [(1, 1, 8192), (32, 1, 8192), (128, 1, 8192), (1, 8192, 8192)]  # requests, rows each, length
+GATING = [(61440, 4096), (260096, 2048), (900000, 1000), (1048576, 8192)]  # cached tokens, new tokens
 
 
 class Problem:
-    def __init__(self, requests: int, new: int, length: int, heads: int, k: int, copies: range) -> None:
-        rows, self.k, self.length = requests * new, k, length
-        self.batch = full_batch(requests, length)
-        self.caches = [filled(ks.IndexCache.empty(self.batch.page_table.numel(), PAGE_SIZE)) for _ in copies]
+    def __init__(
+        self, requests: int, new: int, length: int, heads: int, k: int, copies: range, compression: int = 1
+    ) -> None:
+        rows, self.k, self.length = requests * new, k, length // compression
+        lengths = torch.full((requests,), length, dtype=torch.int32)
+        self.batch = ks.Batch(shuffled_table(requests, self.length), lengths, compression=compression)
+        first = filled(ks.IndexCache.empty(self.batch.page_table.numel(), PAGE_SIZE))
+        self.caches = [ks.IndexCache(first.buffer.clone()) for _ in copies]
         self.q, self.weights = torch.randn(rows, heads, 128).to(torch.float8_e4m3fn), torch.randn(rows, heads)
-        self.seen = torch.arange(length - new + 1, length + 1, dtype=torch.int32).repeat(requests, 1)
+        self.seen = torch.arange(length - new + 1, length + 1, dtype=torch.int32).repeat(requests, 1) // compression
         self.out = ks.Selection(*torch.empty(2, rows, k, dtype=torch.int32))
+
+    def follow(self, trace: Trace) -> None:
+        """Takes the trace's keys, tiled along each request with a tenth of their spread as noise, and its queries."""
+        positions = torch.arange(self.length)
+        for pages in self.batch.page_table:
+            keys = trace.index_k[positions % len(trace.index_k)]
+            noisy = keys + 0.1 * trace.index_k.std() * torch.randn_like(keys)
+            self.caches[0].write(pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, noisy)
+        for cache in self.caches[1:]:
+            cache.buffer.copy_(self.caches[0].buffer)
+        rows, heads, _ = self.q.shape
+        picked = torch.arange(rows)[:, None] + torch.arange(heads // trace.index_q.shape[1])  # neighbours fill 64 heads
+        queries = (part[picked % len(part)].flatten(1, 2) for part in (trace.index_q, trace.index_weights))
+        self.q, self.weights = ks.quantize_index_queries(*queries)
 
     def run(self, cache: ks.IndexCache) -> None:
         ks.select_tokens(self.q, self.weights, cache, self.batch, self.k, out=self.out)
@@ -84,20 +109,66 @@ class Problem:
         return [run]
 
 
-def decode_case(requests: int, new: int, length: int, heads: int, k: int) -> Case:
+def decode_case(requests: int, new: int, length: int, heads: int, k: int, trace: Trace | None = None) -> Case:
     bytes_read = 132 * requests * length
     problem = Problem(requests, new, length, heads, k, rotation(bytes_read))
+    if trace:
+        problem.follow(trace)
     name, calls = f"decode {requests}x{new}x{length} h={heads} k={k}", each(problem.run, problem.caches)
     return Case(name, calls, problem.check, bytes_read / BYTES, {"deepgemm+sglang": problem.peers_decode})
 
 
-def prefill_case(cached: int, new: int, heads: int, k: int) -> Case:
+def prefill_case(cached: int, new: int, heads: int, k: int, trace: Trace | None = None) -> Case:
     problem = Problem(1, new, cached + new, heads, k, range(1))
+    if trace:
+        problem.follow(trace)
     name, calls = f"prefill {cached}+{new} h={heads} k={k}", each(problem.run, problem.caches)
     floor = 2 * heads * 128 * int(problem.seen.sum()) / FP8_FLOP
     return Case(name, calls, problem.check, floor, {"deepgemm+sglang": problem.peers_prefill})
 
 
-def cases() -> Iterator[Case]:
-    yield from (decode_case(*shape) for shape in DECODE)
-    yield from (prefill_case(*shape) for shape in PREFILL)
+def cases(trace: Trace | None = None) -> Iterator[Case]:
+    yield from (decode_case(*shape, trace) for shape in DECODE)
+    yield from (prefill_case(*shape, trace) for shape in PREFILL)
+
+
+def trace_cases(path: Path | None) -> Iterator[Case]:
+    if path is not None:
+        yield from cases(load_trace(path, torch.device("cuda")))
+
+
+def capacity_case(requests: int, new: int, length: int) -> Case:
+    """Short requests under a page table for 1M keys, beside the same under a table that just holds them."""
+    tight = Problem(requests, new, length, 64, 2048, rotation(132 * requests * length) if new == 1 else range(1))
+    wide, table = copy.copy(tight), tight.batch.page_table
+    wide.batch = ks.Batch(
+        torch.nn.functional.pad(table, (0, (1 << 20) // PAGE_SIZE - table.shape[1])), tight.batch.lengths
+    )
+    name = f"decode {requests}x1x{length}" if new == 1 else f"prefill {length - new}+{new}"
+    return Case(
+        name, each(wide.run, wide.caches), wide.check, None, {"keysieve_tight": lambda: each(tight.run, tight.caches)}
+    )
+
+
+def capacity_cases() -> Iterator[Case]:
+    yield from (capacity_case(*shape) for shape in CAPACITY)
+
+
+def gating_case(cached: int, new: int) -> Case:
+    problem = Problem(1, new, cached + new, 64, 2048, range(1))
+
+    def calls(min_keys: int) -> Calls:
+        def run() -> None:
+            with mock.patch.multiple(gated, MIN_KEYS=min_keys, MIN_SCORES=0):
+                gated.plan_gated.cache_clear()
+                problem.run(problem.caches[0])
+            gated.plan_gated.cache_clear()
+
+        return [run]
+
+    others = {"keysieve_gated": lambda: calls(0), "keysieve_ungated": lambda: calls(1 << 30)}
+    return Case(f"prefill {cached}+{new}", each(problem.run, problem.caches), problem.check, None, others)
+
+
+def gating_cases() -> Iterator[Case]:
+    yield from (gating_case(*shape) for shape in GATING)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import os
 from typing import Annotated
 
 import torch
@@ -12,7 +11,6 @@ import typer
 
 from keysieve.cli.outcome import relative_error, timed
 from keysieve.integrations.transformers import enable
-from keysieve.runtime.device import EXPERIMENTAL_VARIABLE
 
 # Only the depth, the MLPs and the vocabulary differ from the configuration classes' defaults.
 SMALL = {"vocab_size": 1024, "bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 2}
@@ -84,7 +82,6 @@ def main(
         raise typer.BadParameter(f"no family is named {', '.join(unknown)}; there are {', '.join(FAMILIES)}")
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need an NVIDIA GPU")
-    os.environ[EXPERIMENTAL_VARIABLE] = "1"
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
     for family in families or FAMILIES:

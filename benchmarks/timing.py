@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from keysieve import Batch
-from keysieve.cli.outcome import LIMITS, Outcome
+from keysieve.cli.outcome import LIMITS, Outcome, elapsed
 from keysieve.runtime.sizes import ceil_div
 
 Calls = Sequence[Callable[[], object]]
@@ -37,25 +37,16 @@ def require_within_limits(found: Outcome) -> None:
     require(all(error <= LIMITS[name] for name, error in found.errors.items()), str(found.errors))
 
 
-def _elapsed_us(call: Callable[[], object]) -> float:
-    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    before.record()
-    call()
-    after.record()
-    after.synchronize()
-    return 1000 * before.elapsed_time(after)
-
-
 def microseconds(calls: Calls) -> float:
     """The time of one call: the median of 7 replays, after 2 warm ones, of a graph that cycles through `calls`."""
     for call in calls:
         call()
-    repeats = max(len(calls), 20 if _elapsed_us(calls[0]) <= 1000 else 2)
+    repeats = max(len(calls), 20 if elapsed(calls[0])[1] <= 1000 else 2)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for turn in range(repeats):
             calls[turn % len(calls)]()
-    replays = [_elapsed_us(graph.replay) for _ in range(9)]
+    replays = [elapsed(graph.replay)[1] for _ in range(9)]
     return round(statistics.median(replays[2:]) / repeats, 1)
 
 

@@ -4,7 +4,7 @@
     emulated    the real kernels on CPU tensors (tests/emulator), where there is no GPU
     cuda        the real kernels on a GPU
 
-The last two use the experimental kernels, and also run with the portable path forced.
+The last two also run with the portable path forced.
 Each fixture makes its device torch's default.
 """
 
@@ -42,15 +42,17 @@ def emulate(request, monkeypatch, portable):
     pretended = devices.Gpu((9, 0), 132, portable)
     monkeypatch.setattr(devices, "gpu_of", lambda _: pretended)
     monkeypatch.setattr(launcher, "launch", fibres.Launcher(request.node.nodeid))
+    monkeypatch.setattr(launcher, "tensor_map", fibres.tensor_map)
     interpreter.repair(monkeypatch)
 
 
 def backend(request, monkeypatch):
     kind, _, portable = request.param.partition("-")
     monkeypatch.setenv("KEYSIEVE_PORTABLE", "1" if portable else "0")
-    monkeypatch.setenv("KEYSIEVE_EXPERIMENTAL", "1")
     if kind == "cuda" and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+    if kind == "cuda" and request.fixturename in ("tuned", "hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     if kind == "emulated":
         emulate(request, monkeypatch, bool(portable))
     torch.manual_seed(0)
@@ -69,6 +71,18 @@ def device(request, monkeypatch):
 @pytest.fixture(params=KERNELS)
 def kernels(request, monkeypatch):
     """For what only the kernels have, and for comparisons that would set the reference against itself."""
+    yield from backend(request, monkeypatch)
+
+
+@pytest.fixture(params=["emulated", GPU[0]])
+def tuned(request, monkeypatch):
+    """For Hopper's own kernels."""
+    yield from backend(request, monkeypatch)
+
+
+@pytest.fixture(params=GPU[:1])
+def hopper(request, monkeypatch):
+    """For Hopper's own kernels, on inputs too large to emulate."""
     yield from backend(request, monkeypatch)
 
 

@@ -60,7 +60,10 @@ def test_the_block_preset_saves_the_positions_of_its_blocks(tmp_path):
 @pytest.mark.parametrize("model", PRESETS)
 def test_a_preset_names_its_kernels(kernels, model):
     names = PRESETS[model].kernels(torch.empty(0).device, 1, 1, 131072)
-    assert [name.split(",")[0] for name in names.values()] == ["Triton", "CUDA", "Triton", "Triton"]
+    tuned = "Triton" if kernels.endswith("portable") else "CUDA"
+    wanted = ["Triton" if model == "minimax-m3" else tuned, "CUDA", tuned]
+    assert [names[stage].split(",")[0] for stage in ("score", "select", "attend")] == wanted
+    assert names["reduce"] in ("Triton", f"{tuned}, within a cluster")
 
 
 def test_run_needs_no_arguments():

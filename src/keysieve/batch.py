@@ -3,7 +3,10 @@
 from torch import Tensor
 
 from keysieve import checks
+from keysieve.runtime.fields import strided
 from keysieve.runtime.sizes import ceil_div
+
+BATCH_FIELDS = 23
 
 
 class Batch:
@@ -74,6 +77,14 @@ def batch_tensors(batch: Batch) -> dict[str, Tensor | None]:
 def flatten(batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, int | None, int, Tensor | None]:
     """The batch as a torch operator can take it."""
     return batch.page_table, batch.lengths, batch.query_starts, batch.max_queries, batch.compression, batch.visible
+
+
+def batch_fields(batch: Batch, rows: int, page_size: int) -> tuple[int, ...]:
+    """The batch as batch.cuh takes it."""
+    return (
+        *strided(batch.page_table), *strided(batch.lengths), *strided(batch.query_starts), *strided(batch.visible),
+        batch.requests, rows // max(batch.requests, 1), batch.capacity(page_size),
+    )  # fmt: skip
 
 
 def rows_per_request(batch: Batch, rows: int) -> int:

@@ -12,14 +12,14 @@ from pathlib import Path
 from keysieve.runtime import compiler
 
 HERE = Path(__file__).parent
-RUNTIME = Path(compiler.__file__).parent
 BUILDS = HERE.parents[1] / "build" / "emulator"
 COMPILER = os.environ.get("CXX", "g++")
 
 
 @functools.cache
 def build(program):
-    sources = sorted([*HERE.glob("*.c*"), *RUNTIME.glob("*.cuh"), *program.source.parent.glob("*.cu*")])
+    folders = (*compiler.SHARED_HEADERS, program.source.parent)
+    sources = sorted([*HERE.glob("*.c*"), *(path for folder in folders for path in folder.glob("*.cu*"))])
     digest = hashlib.sha256(repr((program, [path.read_bytes() for path in sources])).encode()).hexdigest()
     library = BUILDS / f"{digest[:24]}.so"
     if not library.exists():
@@ -27,13 +27,16 @@ def build(program):
         draft = library.with_suffix(f".{os.getpid()}")
         options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"]
         kernel = [f'-DKERNEL_FILE="{program.source}"', f"-DKERNEL_NAME={program.entry}", *program.flags]
-        subprocess.run(
-            [COMPILER, *options, f"-I{HERE}", f"-I{RUNTIME}", *kernel, HERE / "main.cpp", "-o", draft], check=True
-        )
+        includes = [f"-I{folder}" for folder in (HERE, *folders)]
+        subprocess.run([COMPILER, *options, *includes, *kernel, HERE / "main.cpp", "-o", draft], check=True)
         draft.replace(library)
     emulate = ctypes.CDLL(str(library)).emulate
     emulate.restype = ctypes.c_char_p
     return emulate
+
+
+def tensor_map(_, address, pages, page_stride, page_size, box_tokens):
+    return address, pages, page_stride, page_size, box_tokens, *[0] * 11
 
 
 class Launcher:

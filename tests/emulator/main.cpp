@@ -2,8 +2,10 @@
 #include "ptx.cuh"
 #include KERNEL_FILE
 
-extern "C" __attribute__((visibility("default"))) const char* emulate(const Params* params, int blocks, int cluster,
+extern "C" __attribute__((visibility("default"))) const char* emulate(const char* bytes, int blocks, int cluster,
                                                                       int threads, int shared_bytes, unsigned seed) {
-  emulator::kernel = [params] { KERNEL_NAME(*params); };
+  Params params;
+  std::memcpy(&params, bytes, sizeof params);
+  emulator::kernel = [&params] { KERNEL_NAME(params); };
   return emulator::run_grid(blocks, cluster, threads, shared_bytes, seed);
 }

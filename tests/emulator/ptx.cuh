@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -27,6 +28,12 @@ struct alignas(8) uint2 {
 };
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
 };
 struct Index {
   unsigned x;
@@ -49,11 +56,14 @@ struct Fibre {
   ucontext_t context;
   std::function<bool()> ready;
   bool done = false;
+  int cluster_turns = 0;
+  std::deque<std::function<void()>> copies, products;  // asynchronous work, done as late as it may be
 };
 
 struct Warp {
   Barrier barrier;
   unsigned values[2][32];
+  uint4 vectors[2][32];
 };
 
 struct Message {
@@ -63,17 +73,16 @@ struct Message {
 // The fields of an mbarrier.
 struct Mailbox {
   int32_t bytes_due;
-  uint8_t expected, parity;
-  uint16_t signature;
+  uint32_t arrivals : 6, arrivals_due : 13, parity : 1, signature : 12;
 
   void settle() {
-    if (signature != 0x600d) fault = "a mailbox was used before it was initialised";
-    if (expected && bytes_due == 0) expected = 0, parity ^= 1;
+    if (signature != 0x60d) fault = "a mailbox was used before it was initialised";
+    if (arrivals_due == 0 && bytes_due == 0) arrivals_due = arrivals, parity ^= 1;
   }
 };
 
 struct Machine {
-  int threads, blocks, first_block, shared_bytes, running = 0, cluster_arrivals = 0;
+  int threads, blocks, first_block, shared_bytes, running = 0, pending_copies = 0;
   std::vector<Fibre> fibres;
   std::vector<Warp> warps;
   std::vector<Barrier> barriers;
@@ -115,6 +124,14 @@ inline const unsigned* share(unsigned value) {
   return values;
 }
 
+inline const uint4* share_vectors(uint4 value) {
+  Warp& warp = machine->warps[machine->running / 32];
+  uint4* vectors = warp.vectors[warp.barrier.generation & 1];
+  vectors[machine->running % 32] = value;
+  meet(warp.barrier, 32);
+  return vectors;
+}
+
 inline void fibre_main() {
   kernel();
   machine->fibres[machine->running].done = true;
@@ -154,11 +171,15 @@ inline void deliver_some(Machine& m, std::mt19937& random) {
   }
 }
 
+inline void finish_copies(Machine& m, Fibre& fibre) {
+  for (; !fibre.copies.empty(); fibre.copies.pop_front(), --m.pending_copies) fibre.copies.front()();
+}
+
 inline void run_cluster(int first_block, int blocks, int threads, int shared_bytes, char* stacks,
                         std::mt19937& random) {
   Machine m{threads, blocks, first_block, shared_bytes};
   machine = &m;
-  m.fibres.resize(blocks * threads), m.warps.resize(blocks * threads / 32), m.barriers.resize(blocks);
+  m.fibres.resize(blocks * threads), m.warps.resize(blocks * threads / 32), m.barriers.resize(16 * blocks);
   m.alive.assign(blocks, threads);
   m.memory.assign(blocks, std::vector<uint4>((shared_bytes + GUARD_BYTES) / 16 + 1,
                                              {0xabababab, 0xabababab, 0xabababab, 0xabababab}));
@@ -176,8 +197,13 @@ inline void run_cluster(int first_block, int blocks, int threads, int shared_byt
     if (moved) deliver_some(m, random);
     std::shuffle(order.begin(), order.end(), random);
     for (int warp : order) moved |= run_warp(m, warp, random);
-    if (!moved) fault = "deadlock: threads wait at a barrier or mailbox that will never open";
+    if (!moved && m.pending_copies) {  // only when nothing else can run, and then only some threads'
+      for (Fibre& fibre : m.fibres)
+        if (random() % 4) finish_copies(m, fibre);
+    } else if (!moved)
+      fault = "deadlock: threads wait at a barrier or mailbox that will never open";
   }
+  if (!fault && m.pending_copies) fault = "a block exited with copies in flight";
   for (int block = 0; block < blocks; ++block) {
     const char* guard = m.shared(block) + shared_bytes;
     if (std::count(guard, guard + GUARD_BYTES, char(0xab)) != GUARD_BYTES) fault = "a write past shared memory";
@@ -204,8 +230,9 @@ To bit_cast(From from) {
 }  // namespace emulator
 
 inline void __syncthreads() {
-  emulator::meet(emulator::machine->barriers[emulator::machine->rank()], emulator::machine->threads);
+  emulator::meet(emulator::machine->barriers[16 * emulator::machine->rank()], emulator::machine->threads);
 }
+inline void __syncwarp() { emulator::share(0); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
 
 inline unsigned __reduce_add_sync(unsigned, unsigned value) {
@@ -232,6 +259,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32;
 inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }
 inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fsub_rn(float a, float b) { return a - b == a - b ? a - b : __uint_as_float(0x7fffffff); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, int shift) { return high << shift | low >> (32 - shift); }
 inline float __fdividef(float a, float b) { return a / b; }
@@ -241,6 +269,15 @@ inline float rsqrtf(float value) { return 1.0f / std::sqrt(value); }
 // The C library's versions turn a signalling NaN into a quiet one; the GPU's return the other operand.
 #define fmaxf(a, b) [](float x, float y) { return x != x || y > x ? y : x; }(a, b)
 #define fminf(a, b) [](float x, float y) { return x != x || y < x ? y : x; }(a, b)
+
+#define __expf(x) std::exp(x)
+#define __logf(x) std::log(x)
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
@@ -291,10 +328,10 @@ inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value);
 inline void wait_for_earlier_kernels() {}
 inline void release_later_kernels() {}
 inline void publish_mailboxes() {}
-inline void mailbox_init(Mailbox* box) { fields(box) = {0, 0, 0, 0x600d}; }
+inline void mailbox_init(Mailbox* box, unsigned arrivals = 1) { fields(box) = {0, arrivals, arrivals, 0, 0x60d}; }
 
 inline void mailbox_expect(Mailbox* box, int bytes) {
-  if (fields(box).expected++) emulator::fault = "a mailbox was armed twice";
+  if (!fields(box).arrivals_due--) emulator::fault = "a mailbox was armed twice";
   fields(box).bytes_due += bytes;
   fields(box).settle();
 }
@@ -308,10 +345,14 @@ inline void send(int rank, unsigned long long* slot, unsigned long long value, M
   m.in_flight.push_back({m.in_block(slot, rank), value, m.in_block(box, rank)});
 }
 
-inline void cluster_arrive() { ++emulator::machine->cluster_arrivals; }
+inline void cluster_arrive() { ++emulator::machine->fibres[emulator::machine->running].cluster_turns; }
 
 inline void cluster_wait() {
-  emulator::wait_until([] { return size_t(emulator::machine->cluster_arrivals) == emulator::machine->fibres.size(); });
+  const auto& fibres = emulator::machine->fibres;
+  emulator::wait_until([&fibres, turns = fibres[emulator::machine->running].cluster_turns, next = size_t(0)]() mutable {
+    while (next < fibres.size() && (fibres[next].done || fibres[next].cluster_turns >= turns)) ++next;
+    return next == fibres.size();
+  });
 }
 
 }  // namespace ptx

@@ -6,7 +6,6 @@ It is a program of its own, since the other tests put Triton in interpreter mode
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -51,7 +50,6 @@ def compile_instead_of_launching(capability, report=report):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     devices.gpu_of = lambda _: devices.Gpu(divmod(capability, 10), 132)
     launcher.launch = lambda *_: None
-    os.environ[devices.EXPERIMENTAL_VARIABLE] = "1"
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **options: report(kernel.warmup(*arguments, grid=grid, **options))
     )

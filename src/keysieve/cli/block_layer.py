@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
+from keysieve.attention.hopper.launch import entries_of
+from keysieve.attention.hopper.plan import plan_hopper
 from keysieve.attention.paged.plan import Reach, plan_paged
 from keysieve.cli.describe import REFERENCE, names_of
 from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_block_selection, check_paged_attention
@@ -27,20 +29,20 @@ class BlockModel:
     k: int
     heads: int
 
-    def has_kernels(self, device: torch.device) -> bool:
-        return devices.gpu_of(device) is not None and devices.is_set(devices.EXPERIMENTAL_VARIABLE)
-
     def kernels(self, device: torch.device, requests: int, new: int, tokens: int) -> dict[str, str]:
         gpu = devices.gpu_of(device)
-        if gpu is None or not self.has_kernels(device):
+        if gpu is None:
             return REFERENCE
         rows, blocks = requests * new, ceil_div(tokens, BLOCK_SIZE)
         capacity, reach = blocks * BLOCK_SIZE, Reach(BLOCK_SIZE, self.k)
+        entries = entries_of(gpu, ks.KVCache.empty(1, BLOCK_SIZE, 1, DIM, device="cpu"))
         at_once = rows_per_pass(rows, 1, capacity, BLOCK_SIZE, self.k, DEFAULT_SCRATCH_BYTES)
         return names_of(
             plan_blocks(gpu, at_once, new, 1, DIM, capacity, BLOCK_SIZE),
             plan_topk(gpu, at_once, blocks, self.k - 1),
-            plan_paged(gpu, rows, new, self.heads, 1, (DIM, DIM), capacity, BLOCK_SIZE, reach),
+            plan_hopper(gpu, entries, rows, self.heads, 1, self.k * BLOCK_SIZE)
+            if entries
+            else plan_paged(gpu, rows, new, self.heads, 1, (DIM, DIM), capacity, BLOCK_SIZE, reach),
         )
 
     def layer(self, requests: int, tokens: int) -> "_Layer":

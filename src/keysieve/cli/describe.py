@@ -2,14 +2,23 @@
 
 import torch
 
+from keysieve import IndexCache, KVCache, LatentCache
+from keysieve.attention.hopper import plan as hopper_attention
+from keysieve.attention.hopper.launch import entries_of
+from keysieve.attention.operands import kv_heads_of
 from keysieve.attention.paged.plan import PagedPlan
 from keysieve.attention.sparse.plan import AttentionPlan, plan_attention
 from keysieve.indexer.blocks.plan import BlockPlan
 from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES
+from keysieve.indexer.tokens.gated import plan_gated
+from keysieve.indexer.tokens.hopper import plan as hopper_scores
+from keysieve.indexer.tokens.hopper.launch import serves
 from keysieve.indexer.tokens.plan import ScorePlan, plan_scores, rows_per_pass
 from keysieve.runtime import device as devices
 from keysieve.selection.plan import TopkPlan, plan_topk
 
+Scoring = ScorePlan | BlockPlan | hopper_scores.HopperPlan
+Attending = AttentionPlan | PagedPlan | hopper_attention.HopperPlan
 REFERENCE = dict.fromkeys(("score", "select", "attend"), "PyTorch reference")
 
 
@@ -27,26 +36,40 @@ def kernel_names(
     rows: int,
     requests: int,
     capacity: int,
-    index_shape: tuple[int, int],
+    index: IndexCache,
+    index_heads: int,
     k: int,
-    attention_shape: tuple[int, int, int, bool],
+    cache: LatentCache | KVCache,
+    heads: int,
     window: int = 0,
 ) -> dict[str, str]:
-    """`index_shape` is (heads, dim), and `attention_shape` (heads, KV heads, value dim, packed)."""
+    """Only the caches' layouts matter, so they may be small and anywhere."""
     gpu = devices.gpu_of(device)
     if gpu is None:
         return REFERENCE
-    heads, dim = index_shape
-    at_once = rows_per_pass(rows, capacity, heads * (dim + 4), DEFAULT_SCRATCH_BYTES)
-    scoring = plan_scores(gpu, at_once, min(rows // requests, at_once), capacity, heads, dim)
-    attention = plan_attention(gpu, rows, *attention_shape, (k, window) if window else (k,))
-    return names_of(scoring, plan_topk(gpu, at_once, capacity, k), attention)
+    query_bytes, tuned_scores = index_heads * (index.dim + 4), serves(gpu, index, index_heads)
+    gated = (
+        plan_gated(rows, rows // requests, capacity, k, query_bytes, DEFAULT_SCRATCH_BYTES) if tuned_scores else None
+    )
+    at_once = gated.rows if gated else rows_per_pass(rows, capacity, query_bytes, DEFAULT_SCRATCH_BYTES)
+    shape = (at_once, min(rows // requests, at_once), capacity, index_heads)
+    scoring = hopper_scores.plan_hopper(gpu, *shape) if tuned_scores else plan_scores(gpu, *shape, index.dim)
+    attention: Attending
+    if entries := entries_of(gpu, cache):
+        attention = hopper_attention.plan_hopper(gpu, entries, rows, heads, kv_heads_of(cache), k + window)
+    else:
+        packed = isinstance(cache, LatentCache) and cache.buffer.dtype == torch.uint8
+        attention = plan_attention(gpu, rows, heads, kv_heads_of(cache), cache.value_dim, packed, (k, window))
+    names = names_of(scoring, plan_topk(gpu, at_once, capacity, k), attention)
+    return names | {"select": "CUDA, among the keys that pass a sampled gate"} if gated else names
 
 
-def names_of(scoring: ScorePlan | BlockPlan, topk: TopkPlan, attention: AttentionPlan | PagedPlan) -> dict[str, str]:
+def names_of(scoring: Scoring, topk: TopkPlan, attention: Attending) -> dict[str, str]:
+    tuned = isinstance(attention, hopper_attention.HopperPlan)
+    in_cluster = isinstance(attention, hopper_attention.HopperPlan) and attention.parts == 1
     return {
-        "score": f"Triton, {scoring.describe()}",
+        "score": f"{'CUDA' if isinstance(scoring, hopper_scores.HopperPlan) else 'Triton'}, {scoring.describe()}",
         "select": f"CUDA, {topk.describe()}",
-        "attend": f"Triton, {attention.describe()}",
-        "reduce": "Triton" if attention.splits > 1 else "none needed",
+        "attend": f"{'CUDA' if tuned else 'Triton'}, {attention.describe()}",
+        "reduce": "none needed" if attention.splits == 1 else "CUDA, within a cluster" if in_cluster else "Triton",
     }

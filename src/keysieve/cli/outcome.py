@@ -53,6 +53,11 @@ def timed(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
         began = time.perf_counter()
         return call(), (time.perf_counter() - began) * 1e6
     call()
+    return elapsed(call)
+
+
+def elapsed(call: Callable[[], T]) -> tuple[T, float]:
+    """The call's result, and the microseconds that it takes on the current GPU."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     result = call()

@@ -37,7 +37,7 @@ def run_preset(
     if model not in PRESETS:
         raise InputError(f"--model is {model!r}; it takes {', '.join(PRESETS)}")
     preset = PRESETS[model]
-    on_gpu = preset.has_kernels(device)
+    on_gpu = device.type == "cuda"
     context, requests = context or (32768 if on_gpu else 4096), requests or (4 if on_gpu else 1)
     prompt = context - DECODE_STEPS
     new = min(prompt, max(1, (4096 if on_gpu else 32) // requests))

@@ -28,15 +28,12 @@ class TokenModel:
     compression: int = 1
     window: int = 0  # recent raw tokens; models with a window have sinks too
 
-    def has_kernels(self, device: torch.device) -> bool:
-        return device.type == "cuda"
-
     def kernels(self, device: torch.device, requests: int, new: int, tokens: int) -> dict[str, str]:
         return kernel_names(
             device, rows=requests * new, requests=requests,
             capacity=ceil_div(tokens, self.compression * PAGE_SIZE) * PAGE_SIZE,
-            index_shape=(self.index_heads, INDEX_DIM), k=self.k,
-            attention_shape=(self.heads, 1, 512, True), window=self.window,
+            index=ks.IndexCache.empty(1, PAGE_SIZE, device="cpu"), index_heads=self.index_heads, k=self.k,
+            cache=ks.LatentCache.empty(1, PAGE_SIZE, self.width, device="cpu"), heads=self.heads, window=self.window,
         )  # fmt: skip
 
     def layer(self, requests: int, tokens: int) -> "_Layer":

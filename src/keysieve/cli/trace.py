@@ -50,15 +50,15 @@ def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
 
 
 def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
-    (rows, heads, _), (tokens, kv_heads, value_dim), device = trace.q.shape, trace.v.shape, trace.q.device
+    (rows, heads, _), tokens, device = trace.q.shape, len(trace.v), trace.q.device
     outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}")
     index_q, weights, index, batch = index_of(trace)
-    outcome.kernels = kernel_names(
-        device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE), index_shape=(index_q.shape[1], index.dim),
-        k=k, attention_shape=(heads, kv_heads, value_dim, False),
-    )  # fmt: skip
     dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
     q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])
+    outcome.kernels = kernel_names(
+        device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE),
+        index=index, index_heads=index_q.shape[1], k=k, cache=cache, heads=heads,
+    )  # fmt: skip
 
     task = progress.add_task("Sparse attention", total=3)
     (positions, slots, _), outcome.microseconds["score and select"] = timed(

@@ -3,8 +3,8 @@
 from keysieve.runtime.sizes import ceil_div
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
-_ROW_MULTIPLE = 8  # whole tiles of the token scorer
-_ALLOCATOR_SLACK = 4096  # torch rounds each of the scratch tensors up to 512 bytes
+_ROW_MULTIPLE = 16  # whole tiles of the token scorer
+ALLOCATOR_SLACK = 4096  # torch rounds each of the scratch tensors up to 512 bytes
 
 
 def scratch_width(scores: int) -> int:
@@ -14,11 +14,11 @@ def scratch_width(scores: int) -> int:
 
 def rows_that_fit(rows: int, row_bytes: int, capacity: int, scratch_bytes: int) -> int:
     """How many rows to take at once: as few passes as fit, all of about one size."""
-    fit = (scratch_bytes - _ALLOCATOR_SLACK) // row_bytes
+    fit = (scratch_bytes - ALLOCATOR_SLACK) // row_bytes
     if fit < 1:
-        needed = row_bytes + _ALLOCATOR_SLACK
+        needed = row_bytes + ALLOCATOR_SLACK
         raise ValueError(f"scratch_bytes is {scratch_bytes}; a capacity of {capacity} keys takes at least {needed}")
     if rows <= fit:
         return max(rows, 1)
-    step = _ROW_MULTIPLE if fit >= 4 * _ROW_MULTIPLE else 1
+    step = _ROW_MULTIPLE if fit >= 2 * _ROW_MULTIPLE else 1
     return ceil_div(ceil_div(rows, ceil_div(rows, fit // step * step)), step) * step

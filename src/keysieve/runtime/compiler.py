@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 CACHE_VARIABLE = "KEYSIEVE_CACHE_DIR"
+SHARED_HEADERS = (Path(__file__).parent, Path(__file__).parents[1])
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
 class Program:
-    """One variant of a kernel. It may include the `.cuh` files beside it and beside this module."""
+    """One variant of a kernel. It may include the `.cuh` files in its own folder and in `SHARED_HEADERS`."""
 
     source: Path
     entry: str
@@ -52,7 +53,7 @@ def nvrtc_version() -> str:
 
 @functools.cache
 def _texts(source: Path) -> dict[str, bytes]:
-    headers = sorted([*Path(__file__).parent.glob("*.cuh"), *source.parent.glob("*.cuh")])
+    headers = sorted(path for folder in (*SHARED_HEADERS, source.parent) for path in folder.glob("*.cuh"))
     return {path.name: path.read_bytes() for path in [source, *headers]}
 
 

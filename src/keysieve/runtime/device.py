@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
-EXPERIMENTAL_VARIABLE = "KEYSIEVE_EXPERIMENTAL"
 MAX_SPLITS = 65535  # a grid's second axis
 
 
@@ -33,6 +31,11 @@ class Gpu:
         return self.tuned
 
     @property
+    def widest_cluster(self) -> int:
+        """On Hopper. Only a full chip surely has 16 SMs in a GPC."""
+        return 16 if self.multiprocessors >= 128 else 8
+
+    @property
     def arch(self) -> str:
         return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
 
@@ -46,27 +49,11 @@ def _describe(device: torch.device, portable: bool) -> Gpu:
     return Gpu(capability, properties.multi_processor_count, portable)
 
 
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
-
-
 def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU whose kernels serve tensors on `device`, or None where the reference does."""
     if device.type != "cuda":
         return None
-    return _describe(device, is_set(PORTABLE_VARIABLE))
-
-
-def experimental_gpu_of(device: torch.device, operation: str) -> Gpu | None:
-    """`gpu_of` for an operation whose kernel has not been run on a GPU: the reference serves it by default."""
-    gpu = gpu_of(device)
-    if gpu is None or is_set(EXPERIMENTAL_VARIABLE):
-        return gpu
-    advice = f"its kernel has not been run on a GPU; set {EXPERIMENTAL_VARIABLE}=1 to use it"
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"{operation} runs the PyTorch reference, which a CUDA graph cannot capture, as {advice}")
-    warnings.warn(f"{operation} runs the slow PyTorch reference, as {advice}", stacklevel=2)
-    return None
+    return _describe(device, os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0"))
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -51,6 +51,27 @@ def _ensure_context(index: int) -> None:
         _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index)))
 
 
+@functools.lru_cache(maxsize=1024)
+def tensor_map(
+    device: torch.device, address: int, pages: int, page_stride: int, page_size: int, box_tokens: int
+) -> tuple[int, ...]:
+    """The 16 fields through which the copy engine reads pages of 128-byte tokens into swizzled panels."""
+    driver = _driver()
+    with devices.current(device):
+        _ensure_context(device.index)
+        encoded = _call(
+            "cuTensorMapEncodeTiled", driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, address,
+            [driver.cuuint64_t(size) for size in (128, page_size, pages)],
+            [driver.cuuint64_t(stride) for stride in (128, page_stride)],
+            [driver.cuuint32_t(size) for size in (128, box_tokens, 1)], [driver.cuuint32_t(1)] * 3,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )  # fmt: skip
+    return struct.unpack("16q", ctypes.string_at(encoded.getPtr(), 128))
+
+
 def _attributes(kernel: Kernel) -> list[Any]:
     driver, attributes = _driver(), []
     if kernel.cluster > 1:

@@ -1,12 +1,12 @@
-// Named wrappers for the PTX that the kernels use. Nothing else holds inline assembly, so the
-// tests can run the kernels on a CPU by putting their own version of this one file first.
+// Named wrappers for the PTX that the kernels use. Only this file and ptx_hopper.cuh hold inline
+// assembly, so the tests can run the kernels on a CPU by putting their own versions of the two first.
 #pragma once
 
 namespace ptx {
 
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {
-  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
@@ -102,7 +102,7 @@ __device__ __forceinline__ void release_later_kernels() { asm volatile("griddepc
 
 // ---- Clusters (sm_90 and later) ----
 
-// A mailbox is an mbarrier that opens once a stated number of bytes has landed in its block.
+// A mailbox is an mbarrier. It opens once it has had its arrivals, and the bytes that it expects have landed.
 using Mailbox = unsigned long long;
 
 __device__ __forceinline__ unsigned address_in_block(const void* pointer, int rank) {
@@ -111,8 +111,8 @@ __device__ __forceinline__ unsigned address_in_block(const void* pointer, int ra
   return address;
 }
 
-__device__ __forceinline__ void mailbox_init(Mailbox* box) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(box)) : "memory");
+__device__ __forceinline__ void mailbox_init(Mailbox* box, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(box)), "r"(arrivals) : "memory");
 }
 
 __device__ __forceinline__ void publish_mailboxes() {

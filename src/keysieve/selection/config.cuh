@@ -1,11 +1,12 @@
 // What plan.py fixes at compile time, and the parameters that launch.py packs for each call.
 #pragma once
-#include "warp.cuh"
+#include "params.cuh"
 
 enum class Format { fp32, bf16, fp16 };
 
 // The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last.
-enum class Share { all, outliers, others };
+// Listed rows come as lists of survivors, and a launch for the nonempty rows writes nothing for the others.
+enum class Share { all, outliers, others, listed, nonempty };
 
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;
@@ -48,15 +49,6 @@ struct PerRow {
   }
 };
 
-// A matrix with unit column stride.
-template <class T>
-struct Matrix {
-  T* data;
-  i64 stride;
-
-  KS_INLINE T* line(u32 row) const { return data + row * stride; }
-};
-
 template <Format>
 struct Storage {
   using Bits = u16;
@@ -72,14 +64,6 @@ struct Storage<Format::fp32> {
 using Bits = Storage<FORMAT>::Bits;      // one score
 using Vector = Storage<FORMAT>::Vector;  // four scores
 
-// A 32-bit value in a field of its own.
-struct alignas(8) Word {
-  int value;
-
-  KS_INLINE operator int() const { return value; }
-};
-
-// Every field is 8 bytes wide, so the host packs them without padding rules.
 struct Params {
   Matrix<const Bits> scores;
   Matrix<const PageId> table;
@@ -88,6 +72,8 @@ struct Params {
   Matrix<int> slots;
   Matrix<Bits> selected_scores;
   PerRow lengths, starts, requests, hint_shifts;
+  int* to_redo;  // written for listed rows
+  Word list_room;
   int* outlier_length;  // the outliers' launch writes the length beyond which it takes a row
   Word outlier_floor, outlier_divisor;
   Word rows, width, k;

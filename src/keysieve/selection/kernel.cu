@@ -1,5 +1,6 @@
 // Exact top-k with ascending output. The strategy follows each row's live length, read on the device;
 // docs/topk.md explains the method.
+#include "listed.cuh"
 #include "resident.cuh"
 #include "streamed.cuh"
 
@@ -42,15 +43,6 @@ KS_INLINE void select_outliers(const Params& p, Cluster& cluster, Block& block) 
   }
 }
 
-// The parameters' first reads miss the constant cache. This takes that wait while the earlier kernel still runs.
-KS_INLINE void touch(const Params& p) {
-  u32 sum = 0;
-#pragma unroll
-  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14)
-    sum += reinterpret_cast<const u32*>(&p)[word];
-  if (threadIdx.x == 0) shared().unused = sum;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     keysieve_topk(const __grid_constant__ Params p) {
   shared().histogram[threadIdx.x] = {0, 0, 0, 0};  // a barrier precedes every strategy's first tally
@@ -60,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   }
   if constexpr (CLUSTER > 1) Cluster::open_mailboxes();
   if constexpr (DEPENDENT_LAUNCH) {
-    touch(p);
+    touch(p, shared().unused);
     ptx::wait_for_earlier_kernels();
     // Where the GPU is about to be full, early blocks would crowd onto the few free SMs.
     if constexpr (CLUSTER > 1 && SHARE != Share::outliers) ptx::release_later_kernels();
@@ -70,9 +62,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   Cluster cluster{block};
   if constexpr (SHARE == Share::outliers) {
     select_outliers(p, cluster, block);
+  } else if constexpr (SHARE == Share::listed) {
+    select_listed(p, block, Row(p, blockIdx.x));
   } else {
     const Row row(p, blockIdx.x / CLUSTER);
     if (SHARE == Share::others && row.length > *p.outlier_length) return;
+    if (SHARE == Share::nonempty && row.length == 0) return;
     if constexpr (CLUSTER > 1) {
       select_row(p, cluster, block, row);
     } else {

@@ -6,16 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from keysieve.checks import MAX_K, MAX_SLOTS
+from keysieve.checks import MAX_K, MAX_KEYS, MAX_SLOTS
 from keysieve.results import Selection
 from keysieve.runtime import launcher
 from keysieve.runtime.compiler import Program
+from keysieve.runtime.fields import matrix
 from keysieve.runtime.sizes import ceil_div
 from keysieve.selection.plan import HINT_FROM_LENGTH_PER_K, TopkPlan
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_FIELDS = 39
+_FIELDS = 41
 
 
 @functools.cache
@@ -58,12 +59,8 @@ def page_divider(page_size: int) -> tuple[int, int]:
     return ceil_div(1 << (22 + shift), page_size), shift
 
 
-def _dense(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
-
-
-def _matrix(matrix: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if matrix is None else (matrix.data_ptr(), matrix.stride(0))
+def _dense(values: Tensor) -> Tensor:
+    return values if values.stride(1) == 1 else values.contiguous()
 
 
 def _per_row(values: Tensor | None) -> tuple[int, int, int]:
@@ -86,9 +83,11 @@ def launch_topk(
     requests: Tensor | None = None,
     hint: Tensor | None = None,
     hint_shift: int | Tensor = 0,
+    to_redo: Tensor | None = None,
+    only_nonempty: bool = False,
 ) -> None:
-    """Takes checked arguments with at least one row."""
-    rows, width = scores.shape
+    """Takes checked arguments with at least one row. With `to_redo`, `scores` holds the lists of listed.cuh."""
+    rows, width = len(scores), scores.shape[1] if to_redo is None else MAX_KEYS
     scores = _dense(scores)
     table = None if page_table is None else _dense(page_table)
     capacity = width if table is None else min(width, table.shape[1] * page_size if len(table) else 0)
@@ -96,7 +95,7 @@ def launch_topk(
     hint_lines = 0 if hint is None else hint.shape[0]
     by_request = requests is not None and hint_lines != rows
     shifts, shift = (hint_shift, 0) if isinstance(hint_shift, Tensor) else (None, hint_shift)
-    targets = [None if buffer is None else _dense(buffer) for buffer in out]
+    targets = [None if buffer is None else _dense(buffer) for buffer in out]  # copies, so unwritten rows keep theirs
 
     outliers, outlier_fields = plan.outliers, (0, 0, 0)
     if outliers is not None:
@@ -104,9 +103,10 @@ def launch_topk(
         outlier_fields = (limit.data_ptr(), outliers.floor, outliers.divisor)
 
     fields = (
-        *_matrix(scores), *_matrix(table), *_matrix(hint),
-        *_matrix(targets[0]), *_matrix(targets[1]), *_matrix(targets[2]),
+        *matrix(scores), *matrix(table), *matrix(hint),
+        *matrix(targets[0]), *matrix(targets[1]), *matrix(targets[2]),
         *_per_row(lengths), *_per_row(starts), *_per_row(requests), *_per_row(shifts),
+        *((0, 0) if to_redo is None else (to_redo.data_ptr(), scores.shape[1] // 2)),
         *outlier_fields, rows, width, k, capacity, 0 if table is None else table.shape[0],
         page_size, MAX_SLOTS // page_size - 1, *page_divider(page_size),
         hint_lines, shift % (1 << 32), 0 if by_request else ceil_div(rows, max(hint_lines, 1)),
@@ -115,7 +115,7 @@ def launch_topk(
     plain_rows = starts is None and all(given is None or given.dtype == torch.int32 for given in (lengths, requests))
     variant = (scores.dtype, tuple(buffer is not None for buffer in out), wide_table, plain_rows)
     launches = (
-        [(plan, "all", rows)]
+        [(plan, "listed" if to_redo is not None else "nonempty" if only_nonempty else "all", rows)]
         if outliers is None
         else [(outliers.plan, "outliers", outliers.clusters), (plan, "others", rows)]
     )

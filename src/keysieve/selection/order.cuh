@@ -5,7 +5,6 @@
 // A larger key is a better entry. No two entries of a row share a key.
 using Key = u64;
 
-KS_INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 KS_INLINE float without_nan(float score) { return fmaxf(score, minus_infinity()); }
 
 // An unsigned integer that sorts as the score does, with NaN as -inf and -0.0 as 0.0.

@@ -85,5 +85,9 @@ def prepare(
     return Prepared(hint, shifts, shift, positions, slots, scores)
 
 
+def rows_of(out: Selection, part: slice) -> Selection:
+    return Selection(*(None if buffer is None else buffer[part] for buffer in out))
+
+
 def check_separate(out: Selection, inputs: dict[str, Tensor | None]) -> None:
     checks.separate({"out.positions": out.positions, "out.slots": out.slots, "out.scores": out.scores}, inputs)

@@ -69,9 +69,8 @@ def _sample_vectors(width: int, k: int, threads: int, cluster: int) -> int:
 
 
 def _widest_cluster(gpu: Gpu) -> tuple[int, int]:
-    """Its size, and how many run at once with an SM for each block. Only a full chip surely has 16 SMs in a GPC."""
-    size = 16 if gpu.multiprocessors >= 128 else 8
-    return size, max(1, gpu.multiprocessors // size - 1)
+    """Its size, and how many run at once with an SM for each block."""
+    return gpu.widest_cluster, max(1, gpu.multiprocessors // gpu.widest_cluster - 1)
 
 
 def _many(gpu: Gpu, rows: int) -> bool:
@@ -101,6 +100,12 @@ def _outliers(gpu: Gpu, rows: int, width: int, cluster: int) -> Outliers | None:
     size, at_once = _widest_cluster(gpu)
     plan = TopkPlan(MAX_THREADS, MAX_THREADS * SCORES_PER_THREAD, size, 4, dependent=True, threads_per_sm=MAX_THREADS)
     return Outliers(plan, at_once, floor, max(2, gpu.multiprocessors // (OUTLIER_SHARES * cluster)))
+
+
+def plan_listed(k: int) -> TopkPlan:
+    """For rows that come as lists of at most `survivors` entries."""
+    threads = 256 if k <= 1024 else MAX_THREADS
+    return TopkPlan(threads, threads * SCORES_PER_THREAD, dependent=True)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from keysieve import checks, reference
+from keysieve.attention.hopper.launch import entries_of, launch_hopper
+from keysieve.attention.hopper.plan import plan_hopper
 from keysieve.attention.merge import prepare_state
 from keysieve.attention.operands import check_options, check_queries
 from keysieve.attention.paged.launch import launch_paged
@@ -113,7 +115,7 @@ def _paged_attention(
     if not out.numel():
         return
     rows, heads, _ = q.shape
-    gpu = devices.experimental_gpu_of(q.device, "paged_attention" if blocks is None else "block_attention")
+    gpu = devices.gpu_of(q.device)
     if gpu is None:
         for row, (request, seen) in enumerate(reference.rows_of(batch, rows, cache.page_size)):
             pages = table[request : request + 1].flatten()
@@ -124,9 +126,18 @@ def _paged_attention(
             out[row], lse[row] = state
         return
     reach = Reach(block_size, 0 if blocks is None else blocks.shape[2], window)
+    each, capacity = rows_per_request(batch, rows), batch.capacity(cache.page_size)
+    # Hopper's kernel takes one row at a time. The Triton kernel reads a key once for several.
+    if not reach.shares_keys(each, batch_invariant) and (entries := entries_of(gpu, cache)):
+        most = reach.most_keys(capacity, batch_invariant)
+        tuned = plan_hopper(
+            gpu, entries, rows, heads, cache.kv_heads, most, num_splits, batch_invariant, blocks is None
+        )
+        launch_hopper(tuned, q, [(cache, blocks)], scale, sinks, AttentionState(out, lse), batch, block_size, window)
+        return
     plan = plan_paged(
-        gpu, rows, rows_per_request(batch, rows), heads, cache.kv_heads, (cache.dim, cache.value_dim),
-        batch.capacity(cache.page_size), cache.page_size, reach, num_splits, batch_invariant,
+        gpu, rows, each, heads, cache.kv_heads, (cache.dim, cache.value_dim),
+        capacity, cache.page_size, reach, num_splits, batch_invariant,
     )  # fmt: skip
     for offset in range(0, rows, plan.rows_per_pass):
         part = slice(offset, offset + plan.rows_per_pass)

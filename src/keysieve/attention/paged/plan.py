@@ -20,6 +20,15 @@ class Reach(NamedTuple):
     k: int = 0
     window: int = MAX_KEYS
 
+    def shares_keys(self, rows_per_request: int, batch_invariant: bool) -> bool:
+        """Whether several rows may be attended together."""
+        return self.block_size is None and rows_per_request > 1 and not batch_invariant
+
+    def most_keys(self, capacity: int, batch_invariant: bool) -> int:
+        if self.block_size is not None:
+            return self.k * self.block_size
+        return self.window if batch_invariant else min(self.window, capacity)
+
 
 @dataclass(frozen=True)
 class PagedPlan:
@@ -45,17 +54,16 @@ def plan_paged(
 ) -> PagedPlan:  # fmt: skip
     """`dims` holds those of a key and a value. Under `batch_invariant`, the rows and the capacity change no sum."""
     group, dim = heads // kv_heads, power_of_two_above(max(dims))
-    shared = reach.block_size is None and not batch_invariant
-    each = max(1, min(rows_per_request, rows)) if shared else 1
+    each = min(rows_per_request, rows) if reach.shares_keys(rows_per_request, batch_invariant) else 1
+    most = reach.most_keys(capacity, batch_invariant)
     lines = min(max(16, power_of_two_above(each * group)), 64 if gpu.tuned and dim <= 128 else 16)
     width = group if each > 1 else ceil_div(group, lines) * lines
     keys = min(max(32, 8192 // dim), 128) if gpu.tuned and lines == 16 else 32
     if reach.block_size is None:
-        most = reach.window if batch_invariant else min(reach.window, capacity)
         steps = ceil_div(most, keys)
     else:
         keys = min(keys, max(16, power_of_two_above(reach.block_size)))
-        most, steps = reach.k * reach.block_size, reach.k * ceil_div(reach.block_size, keys)
+        steps = reach.k * ceil_div(reach.block_size, keys)
 
     if num_splits is None:
         programs = kv_heads * ceil_div(rows, each) * ceil_div(each * width, lines)
@@ -63,5 +71,5 @@ def plan_paged(
     splits = max(1, min(num_splits, steps, MAX_SPLITS))
     one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
     # With an id for each key, Triton spends half the stages on loading those.
-    stages = (4 if one_page else 5) if gpu.tuned else 2
+    stages = (3 if one_page else 5) if gpu.tuned else 2
     return PagedPlan(lines, width, keys, one_page, splits, rows_per_pass(rows, heads, dims[1], splits), 4, stages)

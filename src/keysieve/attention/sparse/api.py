@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from keysieve import checks, reference
+from keysieve.attention.hopper.launch import entries_of, launch_hopper
+from keysieve.attention.hopper.plan import KEYS, plan_hopper
 from keysieve.attention.merge import prepare_state
 from keysieve.attention.operands import check_options, check_queries, kv_heads_of
 from keysieve.attention.sparse.launch import Source, launch_attention
@@ -13,6 +15,7 @@ from keysieve.caches.latent import LatentCache
 from keysieve.results import AttentionState
 from keysieve.runtime import device as devices
 from keysieve.runtime.ops import operator
+from keysieve.runtime.sizes import ceil_div
 
 
 def sparse_attention(
@@ -105,6 +108,11 @@ def _sparse_attention(
             out[row], lse[row] = reference.attend(q[row], sources(row), scale, sinks)
         return
     widths = tuple(chosen.shape[1] for chosen in slots)
+    if entries := entries_of(gpu, *caches):
+        keys = sum(ceil_div(width, KEYS) * KEYS for width in widths)
+        tuned = plan_hopper(gpu, entries, rows, heads, kv_heads_of(caches[0]), keys, num_splits, batch_invariant)
+        launch_hopper(tuned, q, list(zip(caches, slots, strict=True)), scale, sinks, AttentionState(out, lse))
+        return
     packed = any(buffer.dtype == torch.uint8 for buffer in buffers)
     plan = plan_attention(
         gpu, rows, heads, kv_heads_of(caches[0]), value_dim, packed, widths, num_splits, batch_invariant

@@ -110,7 +110,7 @@ def _block_scores(
     batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
     if not out.numel():
         return
-    gpu = devices.experimental_gpu_of(q.device, "block_scores")
+    gpu = devices.gpu_of(q.device)
     if gpu is None:
         owners = reference.rows_of(batch, len(q), cache.page_size)
         out.copy_(reference.block_scores(q, cache, table, owners, block_size, lse, scale))
@@ -133,7 +133,7 @@ def _select_blocks(
     step = rows_per_pass(rows, heads, capacity, block_size, k, scratch_bytes)
     if not out.numel():
         return
-    gpu = devices.experimental_gpu_of(q.device, "select_blocks")
+    gpu = devices.gpu_of(q.device)
     if gpu is None:
         owners = reference.rows_of(batch, rows, cache.page_size)
         for offset in range(0, rows, step):

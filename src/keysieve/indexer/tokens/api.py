@@ -3,19 +3,20 @@
 import torch
 from torch import Tensor
 
-from keysieve import checks, reference
-from keysieve.batch import Batch, batch_tensors, check_batch, flatten
+from keysieve import checks
+from keysieve.batch import Batch, batch_tensors, check_batch, flatten, rows_per_request
 from keysieve.caches.index import IndexCache, check_index_queries
 from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES, scratch_width
-from keysieve.indexer.tokens.launch import launch_scores
+from keysieve.indexer.tokens.gated import plan_gated, select_gated
+from keysieve.indexer.tokens.hopper.launch import serves
 from keysieve.indexer.tokens.plan import rows_per_pass
-from keysieve.indexer.tokens.queries import quantize_index_queries
+from keysieve.indexer.tokens.scoring import copied_bytes, score_rows, take_rows
 from keysieve.results import Selection
 from keysieve.runtime import device as devices
 from keysieve.runtime.ops import operator
 from keysieve.selection.api import select_rows
 from keysieve.selection.hints import HintBuffer
-from keysieve.selection.outputs import check_separate, prepare
+from keysieve.selection.outputs import check_separate, prepare, rows_of
 
 
 def index_scores(
@@ -72,45 +73,10 @@ def select_tokens(
     return prepared.selection
 
 
-def _needs_quantizing(q: Tensor, cache: IndexCache) -> bool:
-    return cache.buffer.dtype not in checks.FLOATS and q.dtype != checks.FP8
-
-
 def _check(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch) -> None:
     check_index_queries(q, cache)
     checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
     check_batch(batch, q, cache.page_size)
-
-
-def _score_rows(
-    q: Tensor,
-    weights: Tensor,
-    cache: IndexCache,
-    batch: Batch,
-    part: slice,
-    out: Tensor,
-    fill: bool,
-    found: Tensor | None,
-) -> None:
-    """Scores the rows `part` into `out`, and leaves their requests and lengths in `found` [2, rows]."""
-    rows = len(q)
-    q, weights = q[part], weights[part]
-    if _needs_quantizing(q, cache):
-        q, weights = quantize_index_queries(q, weights)
-    gpu = devices.gpu_of(q.device)
-    if gpu is not None:
-        launch_scores(gpu, q, weights, cache, batch, part.start, rows, out, fill, found)
-        return
-    owners = reference.rows_of(batch, rows, cache.page_size)[part]
-    if found is not None:
-        found.copy_(torch.tensor(owners, device=q.device).T)
-    capacity = batch.capacity(cache.page_size)
-    step = max(1, (1 << 22) // max(capacity, 1))
-    for first in range(0, len(q), step):
-        some = slice(first, first + step)
-        scores = reference.index_scores(q[some], weights[some], cache, batch.page_table, owners[some])
-        for line, values, (_, seen) in zip(out[some], scores, owners[some], strict=True):
-            line[: capacity if fill else seen] = values[: capacity if fill else seen]
 
 
 @operator(writes=("out",))
@@ -123,7 +89,8 @@ def _index_scores(
     batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
     checks.separate({"out": out}, {"q": q, "weights": weights, "cache": keys, **batch_tensors(batch)})
     if out.numel():
-        _score_rows(q, weights, IndexCache(keys, key_scale), batch, slice(0, len(q)), out, fill, None)
+        gpu = devices.gpu_of(q.device)
+        score_rows(gpu, take_rows(gpu, q, weights, IndexCache(keys, key_scale), batch, slice(0, len(q))), out, fill)
 
 
 @operator(writes=("positions", "slots", "chosen"))
@@ -139,19 +106,27 @@ def _select_tokens(
     batch = Batch(table, lengths, starts, max_queries=max_queries, compression=compression, visible=visible)
     out = Selection(positions, slots, chosen)
     check_separate(out, {"q": q, "weights": weights, "cache": keys, **batch_tensors(batch)})
-    (rows, heads, dim), capacity = q.shape, batch.capacity(cache.page_size)
-    step = rows_per_pass(rows, capacity, heads * (dim + 4) if _needs_quantizing(q, cache) else 0, scratch_bytes)
+    (rows, heads, _), capacity, gpu = q.shape, batch.capacity(cache.page_size), devices.gpu_of(q.device)
+    query_bytes = copied_bytes(gpu, q, weights, cache)
+    step = rows_per_pass(rows, capacity, query_bytes, scratch_bytes)
     if not rows or not k:
+        return
+    gated = plan_gated(rows, rows_per_request(batch, rows), capacity, k, query_bytes, scratch_bytes)
+    if gpu is not None and gated is not None and chosen is None and serves(gpu, cache, heads):
+        for first in range(0, rows, gated.rows):
+            part = slice(first, first + gated.rows)
+            select_gated(gpu, gated, take_rows(gpu, q, weights, cache, batch, part), k, rows_of(out, part))
         return
     scratch = torch.empty(step, scratch_width(capacity), dtype=torch.float32, device=q.device)
     owners = torch.empty(2, step, dtype=torch.int32, device=q.device)
     for first in range(0, rows, step):
         part, count = slice(first, first + step), min(step, rows - first)
         scores, found = scratch[:count], owners[:, :count]
-        _score_rows(q, weights, cache, batch, part, scores, False, found)
+        score_rows(
+            gpu, take_rows(gpu, q, weights, cache, batch, part), scores, False, found, k if chosen is None else 0
+        )
         select_rows(
             scores, k, found[1], None, table, cache.page_size, found[0],
             hint[part] if hint is not None and len(hint) == rows else hint,
-            None if hint_shifts is None else hint_shifts[part], hint_shift,
-            *(None if buffer is None else buffer[part] for buffer in out),
+            None if hint_shifts is None else hint_shifts[part], hint_shift, *rows_of(out, part),
         )  # fmt: skip

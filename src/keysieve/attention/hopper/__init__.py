@@ -1,0 +1,1 @@
+"""Hopper's attention kernel, for sparse, block and paged attention alike."""

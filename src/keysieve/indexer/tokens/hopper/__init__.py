@@ -1,0 +1,1 @@
+"""Hopper's scoring kernel for the packed FP8 cache."""

@@ -1,0 +1,67 @@
+// What plan.py fixes at compile time, the parameters that launch.py packs, and the block's shared memory.
+#pragma once
+#include "batch.cuh"
+#include "pipeline.cuh"
+
+// What a launch scores and keeps: every key; one key in each SAMPLE_STRIDE; or every key that reaches its row's gate.
+enum class Mode { all, sample, gated };
+
+constexpr Mode MODE = Mode::KS_MODE;
+constexpr bool DECODE = KS_EVEN_ROWS;  // also, each request is one group, and there is no `wanted`
+constexpr int HEADS = KS_HEADS;
+constexpr int PAGE_SIZE = KS_PAGE_SIZE;
+constexpr int STAGES = KS_STAGES;
+constexpr int SAMPLE_STRIDE = KS_SAMPLE_STRIDE;
+
+// Two warpgroups, the teams, score ROWS rows each. They share each tile and have rows of their own, or share the rows
+// and take the tiles in turn. A group is the rows of one request that a block scores together.
+constexpr int TEAMS = 2;
+constexpr int ROWS = KS_ROWS;
+constexpr bool SHARED_TILES = KS_SHARED_TILES;
+constexpr int GROUP = SHARED_TILES ? TEAMS * ROWS : ROWS;
+constexpr int COLUMNS = ROWS * HEADS;
+
+// The third warpgroup loads the keys. If a tile is a run of one page, one warp has the copy engine do that. Otherwise
+// two warps gather them, and another publishes what has landed.
+constexpr bool WHOLE_TILES = PAGE_SIZE % KEYS == 0 && MODE != Mode::sample;
+constexpr int LOADERS = 2;
+constexpr int MATH_THREADS = TEAMS * WARPGROUP;
+constexpr int THREADS = MATH_THREADS + WARPGROUP;
+static_assert(STAGES % LOADERS == 0 && STAGES % TEAMS == 0, "a stage must always have the same loader and team");
+
+constexpr u32 NO_KEY = 0xffffffffu;  // in place of a key's scale, where its page is not in the cache
+
+struct alignas(8) Candidate {
+  float score;
+  int position;
+};
+
+// A launch takes rows [offset, offset + count) of the batch. All tensors but the batch's hold only those.
+struct Params {
+  ptx::TensorMap map;  // of the cache's keys
+  Strided q, weights, out;
+  Matrix<const char> cache;  // a line is a page
+  Batch batch;
+  int *row_requests, *row_lengths;  // written if given
+  const int* wanted;                // if given, only the rows with a nonzero entry are scored
+  Matrix<const float> gates;        // a row's gate is the least of its `gate_rank` entries
+  Matrix<Candidate> candidates;     // a row has `room`. The first counts the others, including any that did not fit
+  Word gate_rank, room;
+  Word pages, offset, count;
+  Word first_request, last_request;  // the requests that may own those rows
+  Word skip_up_to;                   // rows that see no more keys than this are not scored
+  Word fill;
+  Word release_early;  // whether the next kernel's blocks may start with this one's
+};
+
+struct Shared {
+  Panel<COLUMNS> queries[TEAMS];
+  Panel<KEYS> keys[STAGES];
+  float scales[STAGES][KEYS];
+  Ring<STAGES> ring;
+  ptx::Mailbox landed[STAGES];
+  u32 per_warp[THREADS / 32];
+  u32 first_place, cost_before, unused;
+};
+
+KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }

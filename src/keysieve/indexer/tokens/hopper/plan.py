@@ -1,0 +1,62 @@
+"""The launch configuration of Hopper's scoring kernel, as a pure function of shapes and device facts."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from keysieve.runtime.device import Gpu
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+
+HEADS = (32, 64)
+KEYS, THREADS = 64, 384
+SAMPLE_STRIDE = 64
+_MAX_COLUMNS = 256
+_TILES_PER_BLOCK = 4  # with fewer, a block would spend most of its time starting
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One variant of the kernel. The fields are the constants of the same meaning in config.cuh."""
+
+    heads: int
+    rows: int
+    shared_tiles: bool
+    stages: int = 8
+
+    @property
+    def group(self) -> int:
+        return 2 * self.rows if self.shared_tiles else self.rows
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of `Shared` in config.cuh."""
+        return 2 * 128 * self.rows * self.heads + ceil_div(self.stages * (132 * KEYS + 24) + 60, 1024) * 1024
+
+    @property
+    def claimed_bytes(self) -> int:
+        """Over half an SM's, so that blocks which start early cannot crowd onto the SMs that are free first."""
+        return max(self.shared_bytes, 114 << 10)
+
+
+@dataclass(frozen=True)
+class HopperPlan:
+    tiling: Tiling
+    blocks: int
+
+    def describe(self) -> str:
+        return f"{self.tiling.group}-row × {KEYS}-key tiles, {self.blocks} persistent blocks"
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_hopper(gpu: Gpu, rows: int, rows_per_request: int, keys: int, heads: int) -> HopperPlan:
+    """`keys` is the most that a row can be scored against. No choice here changes a score's bits."""
+    most = _MAX_COLUMNS // heads
+    tiling = Tiling(heads, min(power_of_two_above(rows_per_request), most), rows_per_request > most)
+    groups = ceil_div(rows, max(1, min(rows_per_request, tiling.group)))
+    return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(keys, _TILES_PER_BLOCK * KEYS))))
+
+
+def gate_rank(k: int) -> int:
+    """The rank in a row's sample to gate at: well past the winners that the sample should hold."""
+    winners = k / SAMPLE_STRIDE
+    return math.ceil(winners + 4 * math.sqrt(winners) + 4)

@@ -1,0 +1,85 @@
+// What the warp-specialised kernels share: the layout that the tensor cores read, and a ring of buffers.
+#pragma once
+#include <ptx_hopper.cuh>
+
+#include "warp.cuh"
+
+constexpr int WARPGROUP = 128;
+constexpr int KEYS = 64;  // in a tile: the MMA's fixed side
+
+// Rows of 128 bytes whose 16-byte chunks are permuted by the row, so that no access pattern meets a bank conflict.
+template <int ROWS>
+struct alignas(1024) Panel {
+  unsigned char bytes[ROWS * 128];
+
+  static KS_INLINE int offset(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
+  KS_INLINE u32 address() const { return ptx::shared_address(this); }
+
+  template <class T>
+  KS_INLINE T& at(int offset) {
+    return *reinterpret_cast<T*>(bytes + offset);
+  }
+};
+
+// An MMA operand in panels. Adding bytes moves along a row, or on to other rows and panels.
+struct Operand {
+  u32 low;
+
+  template <int ROWS>
+  KS_INLINE Operand(const Panel<ROWS>& panel) : low(panel.address() >> 4 & 0x3fff | sizeof(panel) >> 4 << 16) {}
+
+  KS_INLINE u64 operator+(int bytes) const { return u64(1u << 30 | 1024 >> 4) << 32 | (low + (bytes >> 4)); }
+};
+
+// Hands buffers from the warps that fill them to the warps that use them, and back. Turn n has stage n % STAGES.
+template <int STAGES>
+struct Ring {
+  ptx::Mailbox full[STAGES], empty[STAGES];
+
+  // A barrier must follow.
+  KS_INLINE void open(int filling_warps, int using_warps) {
+    if (threadIdx.x < STAGES) {
+      ptx::mailbox_init(full + threadIdx.x, filling_warps);
+      ptx::mailbox_init(empty + threadIdx.x, using_warps);
+      ptx::publish_mailboxes();
+    }
+  }
+
+  static KS_INLINE u32 stage(u32 turn) { return turn % STAGES; }
+  static KS_INLINE int parity(u32 turn) { return turn / STAGES & 1; }
+
+  KS_INLINE void wait_until_empty(u32 turn) { ptx::mailbox_wait(empty + stage(turn), parity(turn) ^ 1); }
+  KS_INLINE void wait_until_full(u32 turn) { ptx::mailbox_wait(full + stage(turn), parity(turn)); }
+  KS_INLINE void mark_full(u32 turn) { arrive_as_warp(full + stage(turn)); }
+  KS_INLINE void mark_empty(u32 turn) { arrive_as_warp(empty + stage(turn)); }
+
+  static KS_INLINE void arrive_as_warp(ptx::Mailbox* box) {
+    __syncwarp();
+    if (warp::lane() == 0) ptx::mailbox_arrive(box);
+  }
+};
+
+// This thread's place in the layout of an MMA's sums.
+struct Fragment {
+  int warp, row, quad_lane;  // within the warpgroup; its rows are `row` and `row + 8`
+
+  KS_INLINE Fragment() : warp(warp::index() % 4), row(16 * warp + warp::lane() / 4), quad_lane(warp::lane() % 4) {}
+};
+
+// A value that a warp's lanes share, in a form from which the compiler knows that they do.
+KS_INLINE int uniform(int value) { return warp::from_lane(value, 0); }
+
+// The opposite. ptxas 13.0 miscompiles a READ_ONCE copy whose shared address has a uniform term, and this hides
+// the terms of an address that differs between lanes. Only constants may be added afterwards.
+KS_INLINE u32 per_lane(u32 address) { return warp::from_lane(address, warp::lane()); }
+
+KS_INLINE float across_lanes(float value, int mask) {
+  return __uint_as_float(warp::from_lane(__float_as_uint(value), warp::lane() ^ mask));
+}
+
+KS_INLINE const char* pointer_from_lane(const char* pointer, int lane) {
+  const u64 bits = reinterpret_cast<u64>(pointer);
+  const char* theirs =
+      reinterpret_cast<const char*>(u64(warp::from_lane(bits >> 32, lane)) << 32 | warp::from_lane(bits, lane));
+  return theirs;
+}

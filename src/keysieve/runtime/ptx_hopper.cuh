@@ -1,0 +1,259 @@
+// Named wrappers for the PTX of Hopper's pipelines: asynchronous copies, warpgroup MMA and cluster memory.
+// The tests have their own version of this file, as they have of ptx.cuh.
+#pragma once
+#include <ptx.cuh>
+
+#define KS_PTX __device__ __forceinline__
+
+namespace ptx {
+
+// ---- Barriers ----
+
+KS_PTX void mailbox_arrive(Mailbox* box) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(box)) : "memory");
+}
+
+// A barrier among some of a block's warps. `__syncthreads` has id 0.
+KS_PTX void meet(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Moves registers between warpgroups. All four warps of each must call it.
+template <int COUNT>
+KS_PTX void release_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+KS_PTX void claim_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// ---- Copies from global to shared memory ----
+
+// An L2 policy for data that is read once, so that it displaces nothing else.
+KS_PTX unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Copies 16 bytes, or with `live` false writes zeros and reads nothing.
+template <bool READ_ONCE = false>
+KS_PTX void copy_16(unsigned to, const void* from, bool live = true) {
+  if constexpr (READ_ONCE) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(
+            to),
+        "l"(from), "r"(int(live)), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+                 "l"(from), "r"(int(live))
+                 : "memory");
+  }
+}
+
+KS_PTX void copy_4(unsigned to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+KS_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Keeps `box` from opening until this thread's copies so far have landed. It does not count as an arrival.
+KS_PTX void hold_for_copies(Mailbox* box) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(box)) : "memory");
+}
+
+// Makes `box` wait for more bytes of bulk copies. It does not count as an arrival.
+KS_PTX void mailbox_expect_more(Mailbox* box, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(box)), "r"(bytes) : "memory");
+}
+
+// Copies by the copy engine, and credits the bytes to `box`. The addresses and `bytes` are multiples of 16.
+template <bool READ_ONCE = false>
+KS_PTX void copy_bulk(unsigned to, const void* from, int bytes, Mailbox* box) {
+  if constexpr (READ_ONCE) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(shared_address(box)), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(shared_address(box))
+                 : "memory");
+  }
+}
+
+// What `launcher.tensor_map` encodes.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+KS_PTX void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// As `copy_bulk`, for the map's box at a token of a page, into a panel. A page that the map lacks reads as zeros.
+template <bool READ_ONCE>
+KS_PTX void copy_box(unsigned to, const TensorMap& map, int page, int token, Mailbox* box) {
+#define KS_COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+  if constexpr (READ_ONCE) {
+    asm volatile(KS_COPY_BOX ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(token),
+                 "r"(page), "r"(shared_address(box)), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile(KS_COPY_BOX " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(token), "r"(page),
+                 "r"(shared_address(box))
+                 : "memory");
+  }
+}
+
+KS_PTX void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// If `wanted`, adds to a global counter and returns its old value in `before`. Nothing waits until that is used.
+KS_PTX void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsigned amount) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%2], %3; }"
+               : "+r"(before)
+               : "r"(wanted), "l"(counter), "r"(amount));
+}
+
+// ---- Warpgroup MMA ----
+
+// Must lie between a write to shared memory and an MMA that reads it. It waits for all of this thread's memory
+// operations, so a thread that has global loads or stores in flight should leave it to another.
+KS_PTX void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+KS_PTX void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+KS_PTX void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+KS_PTX void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving arithmetic on `sums` across this point.
+template <int COUNT>
+KS_PTX void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+KS_PTX void pin(uint4& v) { asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory"); }
+
+// Four 8 × 8 matrices of 16-bit values; lane 8 m + r gives the address of row r of matrix m. Lane 4 g + t gets columns
+// 2 t and 2 t + 1 of row g of each, or if TRANSPOSED those rows of column g.
+template <bool TRANSPOSED>
+KS_PTX uint4 load_matrices(unsigned address) {
+  uint4 v;
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return v;
+}
+
+enum class Input { bf16, fp16, e4m3 };
+
+// clang-format off
+#define KS_NAMES_4 "%0,%1,%2,%3"
+#define KS_NAMES_8 KS_NAMES_4 ",%4,%5,%6,%7"
+#define KS_TEN(n) ",%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9"
+#define KS_NAMES_16 KS_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define KS_NAMES_32 KS_NAMES_16 ",%16,%17,%18,%19" KS_TEN(2) ",%30,%31"
+#define KS_NAMES_64 KS_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39" KS_TEN(4) KS_TEN(5) ",%60,%61,%62,%63"
+#define KS_NAMES_128 KS_NAMES_64 ",%64,%65,%66,%67,%68,%69" KS_TEN(7) KS_TEN(8) KS_TEN(9) KS_TEN(10) KS_TEN(11) \
+                     ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define KS_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define KS_SUMS_8(i) KS_SUMS_4(i), KS_SUMS_4(i + 4)
+#define KS_SUMS_16(i) KS_SUMS_8(i), KS_SUMS_8(i + 8)
+#define KS_SUMS_32(i) KS_SUMS_16(i), KS_SUMS_16(i + 16)
+#define KS_SUMS_64(i) KS_SUMS_32(i), KS_SUMS_32(i + 32)
+#define KS_SUMS_128(i) KS_SUMS_64(i), KS_SUMS_64(i + 64)
+#define KS_WGMMA(COUNT, SHAPE, AB, ADD, REST)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64" SHAPE " {"          \
+               KS_NAMES_##COUNT "}, " AB ", p, 1, 1" REST "; }"                                                  \
+               : KS_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(int(add)), "n"(int(A_ACROSS)), "n"(int(B_ACROSS)))
+#define KS_MMA(COUNT, N, AB, ADD, ACROSS)                                                                        \
+  template <Input INPUT, bool A_ACROSS = false, bool B_ACROSS = false>                                           \
+  KS_PTX void mma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add) {                     \
+    if constexpr (INPUT == Input::bf16) KS_WGMMA(COUNT, N "k16.f32.bf16.bf16", AB, ADD, ACROSS);                 \
+    if constexpr (INPUT == Input::fp16) KS_WGMMA(COUNT, N "k16.f32.f16.f16", AB, ADD, ACROSS);                   \
+    if constexpr (INPUT == Input::e4m3) KS_WGMMA(COUNT, N "k32.f32.e4m3.e4m3", AB, ADD, "");                     \
+  }
+
+// d [64, 2 COUNT] = a [64, 32 bytes] × b [2 COUNT, 32 bytes]ᵀ, plus d if `add`. `a` and `b` describe shared memory,
+// where the summed axis runs along the rows, or for a 16-bit operand that is ACROSS, across them.
+// d[4 j + 2 r + e] of lane 4 g + t of warp w is row 16 w + 8 r + g, column 8 j + 2 t + e.
+KS_MMA(4, "n8", "%4, %5", "%6", ", %7, %8")
+KS_MMA(8, "n16", "%8, %9", "%10", ", %11, %12")
+KS_MMA(16, "n32", "%16, %17", "%18", ", %19, %20")
+KS_MMA(32, "n64", "%32, %33", "%34", ", %35, %36")
+KS_MMA(64, "n128", "%64, %65", "%66", ", %67, %68")
+KS_MMA(128, "n256", "%128, %129", "%130", ", %131, %132")
+
+#define KS_WGMMA_HELD(COUNT, SHAPE, AB, ADD)                                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " ADD ", 0; wgmma.mma_async.sync.aligned.m64" SHAPE " {"          \
+               KS_NAMES_##COUNT "}, " AB ", p, 1, 1, 0; }"                                                       \
+               : KS_SUMS_##COUNT(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)))
+#define KS_MMA_HELD(COUNT, N, AB, ADD)                                                                           \
+  template <Input INPUT>                                                                                         \
+  KS_PTX void mma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {                           \
+    if constexpr (INPUT == Input::bf16) KS_WGMMA_HELD(COUNT, N "k16.f32.bf16.bf16", AB, ADD);                    \
+    if constexpr (INPUT == Input::fp16) KS_WGMMA_HELD(COUNT, N "k16.f32.f16.f16", AB, ADD);                      \
+  }
+
+// The same with `a` in registers, which must keep their values until the MMA has been waited for. Its words hold
+// columns 2 t and 2 t + 1 of row g, the same of row g + 8, and then those 8 columns further on.
+KS_MMA_HELD(4, "n8", "{%4, %5, %6, %7}, %8", "%9")
+KS_MMA_HELD(8, "n16", "{%8, %9, %10, %11}, %12", "%13")
+// clang-format on
+
+// ---- Arithmetic ----
+
+KS_PTX float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two values to nearest. `low` takes the low half.
+template <Input INPUT>
+KS_PTX unsigned pack(float low, float high) {
+  unsigned pair;
+  if constexpr (INPUT == Input::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (INPUT == Input::fp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Four codes to two pairs, exactly.
+KS_PTX uint2 e4m3_to_fp16(unsigned codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+// ---- Reading the other blocks of a cluster ----
+
+// A barrier among a cluster's living threads, after which they see what the others wrote to shared memory.
+// The restricted fences spare the wait for global memory that a plain release has.
+KS_PTX void cluster_publish() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive(), cluster_wait();
+#else
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+template <class T>
+KS_PTX T read_block(const T* own, int rank) {
+  return *static_cast<const T*>(__cluster_map_shared_rank(own, rank));
+}
+
+}  // namespace ptx

@@ -1,0 +1,61 @@
+// Rows that the gated scorer has already thinned out: `Params::scores` holds an entry that counts each one's
+// survivors, and then those, in any order.
+#pragma once
+#include "streamed.cuh"
+
+// Writes the survivors that pass `cut` in position order: a counting sort into equal runs of the row, and then a
+// comparison of all pairs within each run.
+KS_INLINE void write_sorted(const Outputs& outputs, Block& block, const Survivors& survivors, Cut cut) {
+  Shared& s = shared();
+  u32* ends = reinterpret_cast<u32*>(s.histogram);
+  const int shift = max(0, __clz(Block::BINS - 1) - __clz(outputs.row.length - 1));
+  const auto each_winner = [&](auto visit) {
+    survivors.each([&](float score, int position) {
+      if (cut.passes(score, position)) visit(position);
+    });
+  };
+  each_winner([&](int position) { tally(position >> shift); });
+  __syncthreads();
+  const uint4 counts = s.histogram[threadIdx.x];
+  const u32 mine = first_of_four(counts, 4), running = warp::running_sum(mine);
+  const u32 before = block.sum_warps(running).before + running - mine;
+  s.histogram[threadIdx.x] = {before, before + counts.x, before + first_of_four(counts, 2), before + mine - counts.w};
+  __syncthreads();
+  each_winner([&](int position) { s.winners()[atomicAdd(ends + (position >> shift), 1u)] = position; });
+  __syncthreads();
+
+#pragma unroll 2
+  for (int i = threadIdx.x; i < outputs.p.k; i += THREADS) {
+    const Outputs::Record record = outputs.look_up(s.winners()[i]);
+    const int run = record.position >> shift, begin = run ? ends[run - 1] : 0, end = ends[run];
+    int index = begin;
+#pragma unroll 1
+    for (int other = begin; other < end; ++other) index += s.winners()[other] < record.position;
+    outputs.write_if(true, index, record);
+  }
+}
+
+// Leaves in `to_redo` 0, or the row's length if its gate proved wrong and nothing was written.
+KS_INLINE void select_listed(const Params& p, Block& block, const Row& row) {
+  const Entry* entries = reinterpret_cast<const Entry*>(row.scores);
+  const u32 count = __float_as_uint(entries->score), room = p.list_room;
+  const bool gate_held = count >= u32(p.k) && count + 1 < room;
+  Extent extent;
+  if (gate_held) {
+#pragma unroll 8
+    for (u32 i = threadIdx.x; i < count; i += THREADS) {
+      const Entry entry = entries[1 + i];
+      shared().list[i] = entry, extent.add(entry.score);
+    }
+  }
+  extent = block.extent(extent);
+  if (threadIdx.x == 0) p.to_redo[row.index] = gate_held || row.length <= p.k ? 0 : row.length;
+
+  const Outputs outputs(p, row);
+  if (row.length <= p.k) {
+    outputs.write_whole_row();
+  } else if (gate_held) {
+    const Survivors survivors(count);
+    write_sorted(outputs, block, survivors, guess_exactly(block, survivors, extent, p.k).gate);
+  }
+}
