@@ -4,7 +4,11 @@ BIN := .venv/bin
 INSTALL = $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
-SANITIZED = -m gpu tests/selection/test_strategies.py -k "each_strategy or defeats or outliers"
+# cuda.bindings probes the driver for functions that it may lack, which memcheck would report as API errors.
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --error-exitcode 1 \
+  --report-api-errors no --tool
+SANITIZED = tests/selection/test_strategies.py tests/indexer/test_tokens_hopper.py tests/attention/test_hopper.py
+SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
 
 .PHONY: run test test-oldest lint format bench sanitize docs
 
@@ -33,12 +37,9 @@ format: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# cuda.bindings probes the driver for functions that it may lack, which memcheck would report as API errors.
 sanitize: .venv/installed-dev
-	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no --kernel-name kns=keysieve_topk $(BIN)/python -m pytest $(SANITIZED) || exit; \
-	done
+	$(SANITIZE) memcheck --kernel-name kns=keysieve_ $(BIN)/python -m pytest -m gpu $(SANITIZED) -k "$(SANITIZED_CASES)"
+	$(SANITIZE) racecheck --kernel-name kns=keysieve_topk $(BIN)/python -m pytest -m gpu $(SANITIZED) -k "$(SANITIZED_CASES)"
 
 docs: .venv/installed
 	$(BIN)/python -m benchmarks.report

@@ -1,5 +1,6 @@
 """Inputs and comparisons that several test files share."""
 
+import os
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from keysieve.runtime import device as devices
 
 FP8 = torch.float8_e4m3fn
 POISON = -77
+REAL_LAYER = os.environ.get("KEYSIEVE_TEST_TRACE")
 
 
 def ints(*values):

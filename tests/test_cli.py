@@ -1,7 +1,6 @@
 """The `keysieve` command."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ from typer.testing import CliRunner
 import keysieve as ks
 from keysieve.cli.main import app
 from keysieve.cli.presets import PRESETS
-
-REAL_LAYER = os.environ.get("KEYSIEVE_TEST_TRACE")
+from tests.helpers import REAL_LAYER
 
 
 def keysieve(*arguments):

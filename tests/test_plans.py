@@ -6,11 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keysieve.attention.hopper.plan import Entries, plan_hopper
 from keysieve.attention.paged.plan import Reach, plan_paged
 from keysieve.attention.sparse.plan import plan_attention
 from keysieve.attention.splits import PARTIALS_BYTES
+from keysieve.caches.packed import LAYOUTS
 from keysieve.indexer.blocks import plan as block_plan
 from keysieve.indexer.scratch import scratch_width
+from keysieve.indexer.tokens.gated import MIN_SCORES, plan_gated
 from keysieve.indexer.tokens.plan import plan_scores, rows_per_pass
 from keysieve.runtime.device import Gpu
 from keysieve.selection.launch import page_divider
@@ -100,7 +103,7 @@ def test_a_batch_invariant_plan_ignores_the_rows(rows):
 def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads, block_size, wanted):
     plan = block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, wanted)
     alone = block_plan.plan_blocks(gpu, 1, 1, heads, 128, 64, block_size)
-    assert (plan.keys, plan.warps) == (alone.keys, alone.warps)
+    assert plan.keys == alone.keys
     assert plan.lines % (16 * plan.warps) == 0
     assert 1 <= plan.splits <= max(1, min(-(-capacity // block_size), wanted or 65535, 65535))
 
@@ -108,7 +111,7 @@ def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads
 @pytest.mark.parametrize(("rows", "capacity"), [(1, 131072), (305, 80896), (1000, 901120), (16384, 216448)])
 def test_the_block_scorer_fills_the_gpu(rows, capacity):
     plan = block_plan.plan_blocks(H100, rows, rows, 1, 128, capacity, 128)
-    assert -(-rows // plan.lines) * plan.splits >= 1.9 * H100.multiprocessors
+    assert -(-rows // plan.lines) * plan.splits * plan.warps >= 1.9 * 4 * H100.multiprocessors
 
 
 @given(ROWS, WIDTHS, st.integers(1, 8), st.integers(1, 4096))
@@ -131,3 +134,44 @@ def test_paged_plans_bound_their_partials_and_can_ignore_the_batch(gpu, rows, ca
     assert reach.block_size is None or free.width % free.lines == 0
     assert fixed.width % fixed.lines == 0
     assert replace(fixed, rows_per_pass=1) == plan(1, 16, True)
+
+
+ENTRIES = st.one_of(
+    st.builds(Entries, st.integers(1, 4), st.integers(1, 4), st.just(False), st.none(), st.booleans()),
+    st.sampled_from([Entries(9, 8, True, LAYOUTS[656]), Entries(8, 8, True, LAYOUTS[584]), Entries(9, 8, True)]),
+)
+
+
+@settings(max_examples=1000)
+@given(
+    st.sampled_from([H100, Gpu((9, 0), 78)]),
+    ENTRIES,
+    ROWS,
+    st.integers(1, 130),
+    WIDTHS,
+    st.none() | st.integers(1, 999),
+)
+def test_hoppers_attention_plans_fit_and_can_ignore_the_batch(gpu, entries, rows, group, keys, wanted):
+    kv_heads = 1 if entries.latent else 2
+
+    def plan(rows, invariant):
+        return plan_hopper(gpu, entries, rows, kv_heads * group, kv_heads, keys, wanted, invariant)
+
+    free, many, one = plan(rows, False), plan(rows, True), plan(1, True)
+    assert free.tiling.blocks_per_sm * (free.tiling.shared_bytes + 1024) <= 228 << 10
+    assert free.cluster in (1, free.splits)
+    assert free.cluster <= gpu.widest_cluster
+    assert 1 <= free.splits <= (wanted or 256)
+    assert (many.tiling.lines, many.splits, many.cluster) == (one.tiling.lines, one.splits, one.cluster)
+
+
+@given(st.integers(16, 100_000), st.integers(1 << 18, 1 << 22), st.integers(1, 4096), st.integers(17 << 20, 1 << 30))
+def test_gated_scratch_stays_within_its_limit(rows, capacity, k, limit):
+    plan = plan_gated(rows, rows, capacity, k, 8448, limit)
+    if plan is None:
+        assert rows * capacity < MIN_SCORES or limit < 256 << 20
+        return
+    assert 4 * plan.floats + plan.rows * (8448 + 4 * plan.rank + 12) <= limit
+    assert plan.floats >= max(plan.rows * plan.width, plan.redone * capacity)
+    assert plan.width >= max(2 * plan.room, 4 + capacity // 64)
+    assert k < 64 * plan.rank < plan.room - 1  # so a row too short for a gate still fits

@@ -149,9 +149,9 @@ def test_page_offsets_beyond_32_bits(device):
     assert same_bits(out[0], out[1])
 
 
-@pytest.mark.parametrize(("kind", "heads"), [("656", 16), ("656", 1), ("kv bf16", 16)])
+@pytest.mark.parametrize(("kind", "heads"), [("656", 16), ("584", 1), ("656", 64), ("kv bf16", 16)])
 def test_batch_invariance(device, kind, heads):
-    q, cache, slots = problem(kind, 128 if device.startswith("cuda") else 3, heads, 1100)
+    q, cache, slots = problem(kind, 128 if device.startswith("cuda") else 2, heads, 1100 if heads < 64 else 400)
     together = attend(q, cache, slots, batch_invariant=True)
     alone = checked(q[1:2], cache, slots[1:2], batch_invariant=True)
     assert same_bits(alone.out[0], together.out[1])

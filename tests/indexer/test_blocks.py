@@ -219,6 +219,13 @@ def test_a_long_chunk_stays_within_its_scratch(gpu):
     assert torch.equal(out[-1:], select(q[-1:], cache, ks.Batch(batch.page_table, batch.lengths), 16))
 
 
+@pytest.mark.parametrize("reduce", ["max", "lse"])
+def test_the_largest_tile_gives_a_row_the_bits_that_it_gets_alone(gpu, reduce):
+    q, cache, batch = problem("bf16", [(600_000, 600)], heads=1)
+    last = ks.block_scores(q[-1:], cache, ks.Batch(batch.page_table, batch.lengths), reduce=reduce)
+    assert same_bits(ks.block_scores(q, cache, batch, reduce=reduce)[-1:], last)
+
+
 def test_a_graph_captured_at_one_length_replays_at_any_other(gpu):
     q, cache, batch = problem("bf16", [(1, 2), (1, 2)], capacity=1 << 16)
     graph, got = captured(lambda: select(q, cache, batch, 16, first=1))

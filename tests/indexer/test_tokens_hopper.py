@@ -1,15 +1,19 @@
 """What only Hopper's token scorer has: its tilings, its division of the work, and the gated selection."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 import keysieve as ks
 from keysieve import reference
+from keysieve.cli.trace import index_of
+from keysieve.cli.trace_file import load_trace
 from keysieve.indexer.tokens import gated
 from tests.helpers import (
     FP8,
+    REAL_LAYER,
     alone,
     assert_same_selection,
     batch_of,
@@ -181,3 +185,13 @@ def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, red
         graph.replay()
         assert_same_selection(got, topk_of_scores(q, weights, cache, batch, 512))
     assert redone
+
+
+@pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
+@pytest.mark.parametrize("k", [512, 2048])
+def test_the_real_layer_selects_the_topk_of_its_scores(hopper, redone, k):
+    inputs = index_of(load_trace(Path(REAL_LAYER), torch.device("cuda")))
+    check_selection(*inputs, k)
+    assert len(redone) == 256
+    ungated = ks.select_tokens(*inputs, k, return_scores=True)
+    assert_same_selection(ungated._replace(scores=None), topk_of_scores(*inputs, k))

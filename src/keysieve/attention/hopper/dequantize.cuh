@@ -77,8 +77,6 @@ KS_INLINE void dequantize_tiles(const Gatherer& g) {
   const int tiles = g.finder.count_tiles();
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const Key later = g.find(tile + 2);
-    Packed::prefetch(later);
     s.ring.wait_until_empty(tile);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
@@ -86,6 +84,7 @@ KS_INLINE void dequantize_tiles(const Gatherer& g) {
       if (round == ROUNDS - 1) g.hand_over(tile, now);
       held[round % 2] = Packed(g, round + 2 < ROUNDS ? now : next, (round + 2) % ROUNDS);
     }
-    now = next, next = later;
+    now = next, next = g.find(tile + 2);
+    Packed::prefetch(next);
   }
 }

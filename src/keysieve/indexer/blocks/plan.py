@@ -7,7 +7,7 @@ from keysieve.indexer.scratch import rows_that_fit, scratch_width
 from keysieve.runtime.device import MAX_SPLITS, Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
-_PROGRAMS_PER_SM = 2
+_BEYOND_L2 = 1 << 19  # keys; it then pays to read each for twice as many queries
 _MAX_WAVES = 4
 _BLOCKS_PER_WAVE = 32  # a shorter run spends too much of its time loading queries and filling the pipeline
 
@@ -41,16 +41,18 @@ def plan_blocks(
     keys = min(max(16, power_of_two_above(block_size)), 128 if roomy else 64)
     each = max(1, min(rows_per_request, rows))
     lines = 128 if roomy and each * heads > 64 else 64
-    blocks = ceil_div(capacity, block_size)
+    if roomy and each * heads >= 512 and capacity >= _BEYOND_L2:
+        lines = 256
+    blocks, per_sm = ceil_div(capacity, block_size), 1 if lines == 256 else 2
     if num_splits is None:
-        tiles, wave = ceil_div(rows, each) * ceil_div(each * heads, lines), _PROGRAMS_PER_SM * gpu.multiprocessors
+        tiles, wave = ceil_div(rows, each) * ceil_div(each * heads, lines), per_sm * gpu.multiprocessors
         # Whole waves of programs: more of them even out unequal rows.
         waves = max(1, min(tiles * blocks // (wave * _BLOCKS_PER_WAVE), _MAX_WAVES))
         num_splits = waves * wave // tiles
     splits = max(1, min(num_splits, blocks, MAX_SPLITS))
-    # Triton shares the stages between the page's id and its keys: 5 give three buffers, and 3 give two. Either way two
-    # programs fit on an SM, so that one reduces while the other multiplies.
-    return BlockPlan(lines, keys, dim_block, splits, 4, (3 if lines > 64 else 5) if roomy else 2)
+    # Triton shares the stages between the page's id and its keys: 5 give three buffers, and 3 give two. Up to 128
+    # lines, two programs fit on an SM, so that one reduces while the other multiplies.
+    return BlockPlan(lines, keys, dim_block, splits, 8 // per_sm, (3 if lines == 128 else 5) if roomy else 2)
 
 
 def rows_per_pass(rows: int, heads: int, capacity: int, block_size: int, k: int, scratch_bytes: int) -> int:

@@ -1,0 +1,65 @@
+"""Hopper's scoring and attention kernels compile, keep their registers, and keep their MMAs asynchronous."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from keysieve.attention.hopper.launch import Lookup, attention_kernel
+from keysieve.attention.hopper.plan import Entries, plan_hopper
+from keysieve.caches.packed import LAYOUTS
+from keysieve.indexer.tokens.hopper import plan as scoring
+from keysieve.indexer.tokens.hopper.launch import score_kernel
+from keysieve.runtime import compiler
+from keysieve.runtime.device import Gpu
+from keysieve.selection.launch import topk_kernel
+from keysieve.selection.plan import plan_listed
+
+H100 = Gpu((9, 0), 132)
+MODES = ("all", "sample", "gated")
+V32, V4, BF16 = Entries(9, 8, True, LAYOUTS[656]), Entries(8, 8, True, LAYOUTS[584]), Entries(9, 8, True)
+
+
+def assert_sound(kernel, folder):
+    cubin, log = compiler.build(kernel.program, "sm_90a")
+    assert kernel.max_shared_bytes <= 227 << 10
+    assert " 0 bytes spill stores" in log
+    assert not re.search("warning|Performance Loss", log)
+    (folder / "kernel.cubin").write_bytes(cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"]
+    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "EXIT" in sass
+    assert not re.search(r"desc\[UR\d*[13579]\]", sass)  # the miscompilation that `per_lane` avoids
+
+
+@pytest.mark.parametrize("heads", scoring.HEADS)
+@pytest.mark.parametrize(
+    ("rows", "mode", "page_size"),
+    [(1, "all", 64), (2, "all", 64), (4, "all", 128), (8, "all", 1), *((99, mode, 64) for mode in MODES)],
+)
+def test_scoring(tmp_path, heads, rows, mode, page_size):
+    tiling = scoring.plan_hopper(H100, rows, rows, 1 << 20, heads).tiling
+    assert_sound(score_kernel(tiling, mode, page_size, 1, "int", rows <= 8), tmp_path)
+
+
+@pytest.mark.parametrize("k", [512, 2048])
+def test_selecting_among_candidates(tmp_path, k):
+    assert_sound(topk_kernel(plan_listed(k), torch.float32, (True, True, False), False, True, "listed"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("entries", "lookup", "rows", "heads", "kv_heads"),
+    [
+        *((V32, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((1, 16), (8, 16), (128, 16), (32, 64))),
+        *((V4, Lookup("slots", 64, 2), rows, heads, 1) for rows, heads in ((32, 8), (128, 16), (128, 64))),
+        *((BF16, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((32, 16), (4096, 32), (4096, 128))),
+        *((Entries(2, 2), Lookup("blocks", 128, 0, 128), rows, 16, 1) for rows in (1, 32, 4096)),
+        (Entries(1, 1, dense_heads=True), Lookup("window", 1), 32, 64, 8),
+        (Entries(4, 4), Lookup("window", 16, integer="i64", even_rows=0), 8, 64, 2),
+    ],
+)
+def test_attention(tmp_path, entries, lookup, rows, heads, kv_heads):
+    plan = plan_hopper(H100, entries, rows, heads, kv_heads, 2048)
+    assert_sound(attention_kernel(plan.tiling, lookup, torch.bfloat16, plan.cluster), tmp_path)
