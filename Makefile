@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most installed modules are never imported, so bytecode is made on first use, and must be kept.
 INSTALL = $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 # cuda.bindings probes the driver for functions that it may lack, which memcheck would report as API errors.
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --error-exitcode 1 \
   --report-api-errors no --tool

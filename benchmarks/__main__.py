@@ -1,6 +1,5 @@
 """python -m benchmarks [SUITE...] [--json FILE] [--trace FILE]"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import torch
 import typer
 
 from benchmarks import attention, blocks, gqa, indexer, layer, topk, topk_inputs
-from benchmarks.timing import Case, microseconds
+from benchmarks.timing import Case, microseconds, write_rows
 
 SUITES = {
     "topk": lambda _: topk.cases(),
@@ -65,7 +64,7 @@ def main(
                 flush=True,
             )
             if json_file is not None:  # after every row, so that an interrupted run keeps what it measured
-                json_file.write_text("[\n" + ",\n".join(f" {json.dumps(row)}" for row in rows) + "\n]\n")
+                write_rows(json_file, rows)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,16 @@
 import copy
 import gc
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import transformers
 import typer
 
-from keysieve.cli.outcome import relative_error, timed
+from benchmarks.timing import write_rows
+from keysieve.cli.outcome import elapsed, relative_error
 from keysieve.integrations.transformers import enable
 
 # Only the depth, the MLPs and the vocabulary differ from the configuration classes' defaults.
@@ -52,16 +55,19 @@ def errors(model: torch.nn.Module, tokens: int) -> dict[str, float]:
 
 
 def prefill(model: torch.nn.Module, tokens: int) -> dict[str, float] | None:
-    """The time and the peak memory, weights included; None if it does not fit."""
+    """The time and the peak memory, weights included; None if it does not fit. A first call includes compiling."""
     ids = prompt(tokens)
     gc.collect()
-    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
-        _, microseconds = timed(lambda: model(ids, logits_to_keep=1), ids.device)
+        microseconds = elapsed(lambda: model(ids, logits_to_keep=1))[1]
     except torch.OutOfMemoryError:
         return None
     return {"ms": round(microseconds / 1000, 1), "gib": round(torch.cuda.max_memory_allocated() / 2**30, 2)}
+
+
+def warm_prefill(model: torch.nn.Module, tokens: int) -> dict[str, float] | None:
+    return prefill(model, tokens) and prefill(model, tokens)
 
 
 def longest(model: torch.nn.Module, limit: int) -> int:
@@ -73,30 +79,37 @@ def longest(model: torch.nn.Module, limit: int) -> int:
     return fits
 
 
+def measure(family: str, limit: int) -> Iterator[dict]:
+    model = build(family)
+    yield errors(model, 6144)
+    model = in_bf16(model)
+    tokens = longest(model, limit)
+    yield {"stock_longest": tokens, "stock": warm_prefill(model, tokens), "keysieve": warm_prefill(enable(model), tokens)}
+    yield {"generated": model.generate(prompt(LONG), max_new_tokens=NEW_TOKENS).shape[1] - LONG}
+    yield {"keysieve_long": prefill(model, LONG)}
+    yield {"keysieve_longest": limit if prefill(model, limit) else longest(model, limit), "limit": limit}
+
+
 def main(
     families: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(FAMILIES)}.")] = None,
-    limit: Annotated[int, typer.Option(min=STEP, help="The longest context to try.")] = LONG,
+    limit: Annotated[int, typer.Option(min=STEP, help="The longest context to try.")] = 4 * LONG,
+    json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
 ) -> None:
-    """Print each family's errors, longest contexts, times and memory, as lines of JSON."""
+    """Print each family's errors, longest contexts, times and memory."""
     if unknown := set(families or ()) - set(FAMILIES):
         raise typer.BadParameter(f"no family is named {', '.join(unknown)}; there are {', '.join(FAMILIES)}")
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need an NVIDIA GPU")
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
+    rows = []
     for family in families or FAMILIES:
-
-        def show(family: str = family, **figures: object) -> None:
-            print(json.dumps({"family": family, **figures}), flush=True)
-
-        model = build(family)
-        show(**errors(model, 6144))
-        model = in_bf16(model)
-        tokens = longest(model, limit)
-        show(stock_longest=tokens, stock=prefill(model, tokens), keysieve=prefill(enable(model), tokens))
-        generated = model.generate(prompt(LONG), max_new_tokens=NEW_TOKENS).shape[1] - LONG
-        show(tokens=LONG, keysieve=prefill(model, LONG), generated=generated)
-        show(keysieve_longest=longest(model, limit), limit=limit)
+        rows.append({"suite": "models", "shape": family})
+        for figures in measure(family, limit):
+            print(family, json.dumps(figures), flush=True)
+            rows[-1] |= figures
+            if json_file is not None:
+                write_rows(json_file, rows)
 
 
 if __name__ == "__main__":

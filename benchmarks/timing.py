@@ -1,8 +1,10 @@
 """A benchmark case, and how it is timed."""
 
+import json
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -48,6 +50,10 @@ def microseconds(calls: Calls) -> float:
             calls[turn % len(calls)]()
     replays = [elapsed(graph.replay)[1] for _ in range(9)]
     return round(statistics.median(replays[2:]) / repeats, 1)
+
+
+def write_rows(path: Path, rows: Sequence[dict]) -> None:
+    path.write_text("[\n" + ",\n".join(f" {json.dumps(row)}" for row in rows) + "\n]\n")
 
 
 def rotation(bytes_read: int) -> range:

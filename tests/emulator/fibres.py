@@ -16,20 +16,29 @@ BUILDS = HERE.parents[1] / "build" / "emulator"
 COMPILER = os.environ.get("CXX", "g++")
 
 
+# Fortified `longjmp` refuses to change stacks.
+OPTIONS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+
+
+def compiled(name, identity, *arguments):
+    """The compiler's output, which is kept under a digest of `identity`."""
+    target = BUILDS / hashlib.sha256(repr((COMPILER, OPTIONS, identity)).encode()).hexdigest()[:24] / name
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_suffix(f".{os.getpid()}")
+        subprocess.run([COMPILER, *OPTIONS, *arguments, "-o", draft], check=True)
+        draft.replace(target)
+    return target
+
+
 @functools.cache
 def build(program):
-    folders = (*compiler.SHARED_HEADERS, program.source.parent)
-    sources = sorted([*HERE.glob("*.c*"), *(path for folder in folders for path in folder.glob("*.cu*"))])
-    digest = hashlib.sha256(repr((program, [path.read_bytes() for path in sources])).encode()).hexdigest()
-    library = BUILDS / f"{digest[:24]}.so"
-    if not library.exists():
-        BUILDS.mkdir(parents=True, exist_ok=True)
-        draft = library.with_suffix(f".{os.getpid()}")
-        options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden"]
-        kernel = [f'-DKERNEL_FILE="{program.source}"', f"-DKERNEL_NAME={program.entry}", *program.flags]
-        includes = [f"-I{folder}" for folder in (HERE, *folders)]
-        subprocess.run([COMPILER, *options, *includes, *kernel, HERE / "main.cpp", "-o", draft], check=True)
-        draft.replace(library)
+    folders = (HERE, *compiler.SHARED_HEADERS, program.source.parent)
+    texts = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.[ch]*"))]
+    standard = compiled("standard.h.gch", (HERE / "standard.h").read_bytes(), "-x", "c++-header", HERE / "standard.h")
+    includes = [f"-I{folder}" for folder in (standard.parent, *folders)]
+    kernel = [f'-DKERNEL_FILE="{program.source}"', f"-DKERNEL_NAME={program.entry}", *program.flags]
+    library = compiled("kernel.so", (program, texts), "-shared", *includes, *kernel, HERE / "main.cpp")
     emulate = ctypes.CDLL(str(library)).emulate
     emulate.restype = ctypes.c_char_p
     return emulate

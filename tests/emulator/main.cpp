@@ -1,4 +1,6 @@
 // The entry point of an emulated kernel. KERNEL_FILE and KERNEL_NAME say which.
+#include <standard.h>
+
 #include "ptx.cuh"
 #include KERNEL_FILE
 

@@ -4,18 +4,6 @@
 // blocks, and delivers messages between blocks late and out of order. So a warp can run far ahead of the
 // others, as on a GPU, and a missing barrier shows. Shared memory starts as garbage and ends in a guard.
 #pragma once
-#include <ucontext.h>
-
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <numeric>
-#include <random>
-#include <vector>
 
 #define __device__
 #define __global__
@@ -53,7 +41,9 @@ struct Barrier {
 };
 
 struct Fibre {
-  ucontext_t context;
+  ucontext_t context;  // starts the fibre; jumps then resume it, as they make no system call
+  jmp_buf resume;
+  bool started = false;
   std::function<bool()> ready;
   bool done = false;
   int cluster_turns = 0;
@@ -89,7 +79,7 @@ struct Machine {
   std::vector<std::vector<uint4>> memory;
   std::vector<Message> in_flight;
   std::vector<int> alive;
-  ucontext_t scheduler;
+  jmp_buf scheduler;
 
   int rank() const { return running / threads; }
   char* shared(int block) { return reinterpret_cast<char*>(memory[block].data()); }
@@ -106,7 +96,7 @@ inline std::function<void()> kernel;
 inline void wait_until(std::function<bool()> ready) {
   Fibre& self = machine->fibres[machine->running];
   self.ready = std::move(ready);
-  swapcontext(&self.context, &machine->scheduler);
+  if (!_setjmp(self.resume)) _longjmp(machine->scheduler, 1);
 }
 
 inline void meet(Barrier& barrier, int count) {
@@ -136,6 +126,14 @@ inline void fibre_main() {
   kernel();
   machine->fibres[machine->running].done = true;
   --machine->alive[machine->rank()];
+  _longjmp(machine->scheduler, 1);
+}
+
+__attribute__((noinline)) inline void run_until_blocked(Fibre& fibre) {
+  if (_setjmp(machine->scheduler)) return;
+  if (fibre.started) _longjmp(fibre.resume, 1);
+  fibre.started = true;
+  setcontext(&fibre.context);
 }
 
 // Runs a warp's lanes, from a random one on, until none can go on. Returns whether any did.
@@ -149,7 +147,7 @@ inline bool run_warp(Machine& m, int warp, std::mt19937& random) {
       Fibre& fibre = m.fibres[m.running];
       if (fibre.done || (fibre.ready && !fibre.ready())) continue;
       threadIdx.x = m.running % m.threads, blockIdx.x = m.first_block + m.rank();
-      swapcontext(&m.scheduler, &fibre.context);
+      run_until_blocked(fibre);
       moved = true;
     }
   }
@@ -187,7 +185,6 @@ inline void run_cluster(int first_block, int blocks, int threads, int shared_byt
     ucontext_t& context = m.fibres[i].context;
     getcontext(&context);
     context.uc_stack = {.ss_sp = stacks + i * STACK_BYTES, .ss_size = STACK_BYTES};
-    context.uc_link = &m.scheduler;
     makecontext(&context, fibre_main, 0);
   }
   std::vector<int> order(m.warps.size());

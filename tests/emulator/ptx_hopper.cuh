@@ -1,8 +1,6 @@
 // Stands in for src/keysieve/runtime/ptx_hopper.cuh. Copies land only when every thread is blocked, and an MMA reads
 // its operands only when it is waited for, so a buffer that is used too early or released too early shows.
 #pragma once
-#include <array>
-
 #include "ptx.cuh"
 
 namespace emulator {

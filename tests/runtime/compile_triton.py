@@ -49,7 +49,7 @@ def report(kernel):
 def compile_instead_of_launching(capability, report=report):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     devices.gpu_of = lambda _: devices.Gpu(divmod(capability, 10), 132)
-    launcher.launch = lambda *_: None
+    launcher.launch, launcher.tensor_map = lambda *_: None, lambda *_: ()
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *arguments, **options: report(kernel.warmup(*arguments, grid=grid, **options))
     )

@@ -43,39 +43,6 @@ def test_each_tuned_topk_plan_compiles_without_spills(plan, share):
     assert spilled_bytes(plan, share) == 0
 
 
-@pytest.fixture
-def unoptimised(monkeypatch):
-    """Four times as fast, for tests that only ask whether a variant compiles."""
-    options = compiler._options
-    if int(compiler.nvrtc_version().split(".")[0]) >= 13:
-        monkeypatch.setattr(compiler, "_options", lambda *arguments: [*options(*arguments), "--Ofast-compile=max"])
-
-
-@pytest.mark.usefixtures("unoptimised")
-@pytest.mark.parametrize("capability", OTHER_GPUS)
-def test_each_portable_topk_plan_compiles(capability):
-    gpu = Gpu(capability, 108)
-    for plan, share in launches_on(gpu):
-        program = topk_kernel(plan, torch.float32, ENGINE_OUTPUTS, False, True, share).program
-        assert compiler.build(program, gpu.arch)[0].startswith(b"\x7fELF")
-
-
-@pytest.mark.usefixtures("unoptimised")
-@pytest.mark.parametrize("outputs", [wanted for wanted in itertools.product((False, True), repeat=3) if any(wanted)])
-def test_each_dtype_and_set_of_outputs_compiles(outputs):
-    """The plans are tuned for an engine's call: fp32 scores, int32 arguments, positions and slots. Others may spill."""
-    for dtype, general in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True)):
-        kernel = topk_kernel(plan_topk(Gpu((9, 0), 132), 1, 131072, 2048), dtype, outputs, general, not general)
-        assert compiler.build(kernel.program, "sm_90a")[0].startswith(b"\x7fELF")
-
-
-def test_outputs_that_are_not_asked_for_are_compiled_out():
-    def size(*outputs):
-        return len(compiler.build(topk_kernel(TopkPlan(128), torch.float32, outputs, False, True).program, "sm_90a")[0])
-
-    assert size(True, False, False) < size(True, True, False) < size(True, True, True)
-
-
 def python(*arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **variables}
@@ -86,6 +53,49 @@ def output_of(process):
     output, _ = process.communicate()
     assert process.returncode == 0
     return output
+
+
+COMPILE_UNOPTIMISED = """
+from pathlib import PosixPath
+from keysieve.runtime import compiler
+from keysieve.runtime.compiler import Program
+options = compiler._options
+if int(compiler.nvrtc_version().split(".")[0]) >= 13:
+    compiler._options = lambda *arguments: [*options(*arguments), "--Ofast-compile=max"]
+print(sum(compiler.build(program, {arch!r})[0][1:4] == b"ELF" for program in {programs!r}))
+"""
+
+
+def assert_all_compile(kernels, arch):
+    """Unoptimised is four times as fast. NVRTC keeps part of that setting, so it gets a process of its own."""
+    script = COMPILE_UNOPTIMISED.format(arch=arch, programs=[kernel.program for kernel in kernels])
+    assert int(output_of(python("-c", script))) == len(kernels)
+
+
+@pytest.mark.parametrize("capability", OTHER_GPUS)
+def test_each_portable_topk_plan_compiles(capability):
+    gpu = Gpu(capability, 108)
+    kernels = [topk_kernel(plan, torch.float32, ENGINE_OUTPUTS, False, True, share) for plan, share in launches_on(gpu)]
+    assert_all_compile(kernels, gpu.arch)
+
+
+def test_each_dtype_and_set_of_outputs_compiles():
+    """The plans are tuned for an engine's call: fp32 scores, int32 arguments, positions and slots. Others may spill."""
+    plan = plan_topk(Gpu((9, 0), 132), 1, 131072, 2048)
+    kernels = [
+        topk_kernel(plan, dtype, outputs, general, not general)
+        for outputs in itertools.product((False, True), repeat=3)
+        for dtype, general in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True))
+        if any(outputs)
+    ]
+    assert_all_compile(kernels, "sm_90a")
+
+
+def test_outputs_that_are_not_asked_for_are_compiled_out():
+    def size(*outputs):
+        return len(compiler.build(topk_kernel(TopkPlan(128), torch.float32, outputs, False, True).program, "sm_90a")[0])
+
+    assert size(True, False, False) < size(True, True, False) < size(True, True, True)
 
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])

@@ -70,11 +70,19 @@ def some_rows(rows: int) -> list[int]:
     return sorted({i * (rows - 1) // (CHECKED_ROWS - 1) for i in range(CHECKED_ROWS)})
 
 
+def _note_scores(outcome: Outcome, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    got, wanted = (torch.cat(side, -1) for side in zip(*pairs, strict=True))
+    outcome.note_error("score_error", relative_error(got, wanted))
+
+
 def check_selection(
     outcome: Outcome, q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, positions: Tensor
 ) -> None:
-    """Scores a few rows alone. Their scores must be near the reference's, and their selection exactly their top k."""
-    owners = reference.rows_of(batch, len(q), cache.page_size)
+    """Scores a few rows alone. Their scores must be near the reference's, and their selection exactly their top k.
+
+    The error is that of all their scores together: a first row has one score, which may cancel to nearly nothing.
+    """
+    owners, pairs = reference.rows_of(batch, len(q), cache.page_size), []
     for row in some_rows(len(q)):
         request, seen = owners[row]
         table, lengths = batch.page_table[request : request + 1], batch.lengths.new_tensor([seen])
@@ -83,10 +91,11 @@ def check_selection(
             query = quantize_index_queries(*query)
         scores = index_scores(*query, cache, Batch(table, lengths))[:, :seen]
         wanted = reference.index_scores(*query, cache, table, [(0, seen)])[:, :seen]
-        outcome.note_error("score_error", relative_error(scores, wanted))
+        pairs.append((scores, wanted))
         best = reference.topk(scores, positions.shape[1]).positions
         assert best is not None
         outcome.note_error("wrong_selections", float((best[0] != positions[row]).sum()))
+    _note_scores(outcome, pairs)
 
 
 def check_attention(
@@ -99,15 +108,16 @@ def check_attention(
 
 def check_block_selection(outcome: Outcome, q: Tensor, cache: IndexCache, batch: Batch, blocks: Tensor) -> None:
     """As `check_selection`, for `select_blocks` with its default options."""
-    owners = reference.rows_of(batch, len(q), cache.page_size)
+    owners, pairs = reference.rows_of(batch, len(q), cache.page_size), []
     for row in some_rows(len(q)):
         (request, seen), query = owners[row], q[row : row + 1]
         table, count = batch.page_table[request : request + 1], ceil_div(seen, BLOCK_SIZE)
         scores = block_scores(query, cache, Batch(table, batch.lengths.new_tensor([seen])))[..., :count]
         wanted = reference.block_scores(query, cache, table, [(0, seen)], BLOCK_SIZE)[..., :count]
-        outcome.note_error("score_error", relative_error(scores, wanted))
+        pairs.append((scores, wanted))
         best = reference.select_blocks(scores, [count], blocks.shape[2])
         outcome.note_error("wrong_selections", float((best[0] != blocks[row]).sum()))
+    _note_scores(outcome, pairs)
 
 
 def check_paged_attention(

@@ -46,18 +46,25 @@ KS_INLINE void copy_panels(const Gatherer& g, Tile& tile, Key found) {
   }
 }
 
-__device__ const uint4 no_record[RECORD / 16] = {};
-
-// The copy engine takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs.
+// The copy engine takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs. The warp zeroes the
+// dead ones: copying them from one record of zeros would queue the whole GPU on a few lines of L2.
 KS_INLINE void copy_records(const Gatherer& g, Tile& tile, Key found, ptx::Mailbox* full) {
   constexpr int BYTES = TAIL_AT + 128;
   const u32 own = ptx::shared_address(tile.records[g.first_key + warp::lane() % WARP_KEYS]);
-  const char* zeros = reinterpret_cast<const char*>(no_record);
-  if (warp::lane() == 0) ptx::mailbox_expect_more(full, WARP_KEYS * BYTES);
+  const u32 dead = warp::vote(!found.first) >> WARP_KEYS;
+  if (warp::lane() == 0) ptx::mailbox_expect_more(full, (WARP_KEYS - __popc(dead)) * BYTES);
   __syncwarp();
-  if (warp::lane() < WARP_KEYS) ptx::copy_bulk<READ_ONCE>(own, found.first ? found.first : zeros, BYTES, full);
+  if (found.first && warp::lane() < WARP_KEYS) ptx::copy_bulk<READ_ONCE>(own, found.first, BYTES, full);
   const int word = warp::lane() / WARP_KEYS * 4;
-  if (EXPONENT_SCALES) ptx::copy_4(own + SCALES_IN_RECORD + word, (found.first ? found.second : zeros) + word);
+  if (found.first && EXPONENT_SCALES) ptx::copy_4(own + SCALES_IN_RECORD + word, found.second + word);
+#pragma unroll 1
+  for (u32 left = dead; left; left &= left - 1) {
+    uint4* record = reinterpret_cast<uint4*>(tile.records[g.first_key + __ffs(left) - 1]);
+#pragma unroll
+    for (int chunk = 0; chunk < RECORD / 16; chunk += 32) {
+      if (chunk + warp::lane() < RECORD / 16) record[chunk + warp::lane()] = {};
+    }
+  }
 }
 
 KS_INLINE void copy_tiles(const Gatherer& g) {

@@ -8,7 +8,6 @@ from keysieve.runtime.device import MAX_SPLITS, Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
 _BEYOND_L2 = 1 << 19  # keys; it then pays to read each for twice as many queries
-_MAX_WAVES = 4
 _BLOCKS_PER_WAVE = 32  # a shorter run spends too much of its time loading queries and filling the pipeline
 
 
@@ -47,7 +46,7 @@ def plan_blocks(
     if num_splits is None:
         tiles, wave = ceil_div(rows, each) * ceil_div(each * heads, lines), per_sm * gpu.multiprocessors
         # Whole waves of programs: more of them even out unequal rows.
-        waves = max(1, min(tiles * blocks // (wave * _BLOCKS_PER_WAVE), _MAX_WAVES))
+        waves = max(1, min(tiles * blocks // (wave * _BLOCKS_PER_WAVE), 2 if lines == 256 else 16))
         num_splits = waves * wave // tiles
     splits = max(1, min(num_splits, blocks, MAX_SPLITS))
     # Triton shares the stages between the page's id and its keys: 5 give three buffers, and 3 give two. Up to 128

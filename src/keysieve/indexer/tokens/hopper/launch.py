@@ -93,6 +93,7 @@ def launch_hopper(
         page_size,
         KEYS,
     )
+    release_early = count == 1 or wanted is not None  # otherwise the selection's blocks crowd onto a few SMs
     parameters = (
         *((0,) * 16 if page_size % KEYS else launcher.tensor_map(q.device, *box)),
         *fields.strided(q), *fields.strided(weights), *fields.strided(out), *fields.matrix(cache.buffer),
@@ -100,7 +101,7 @@ def launch_hopper(
         *((0, 0) if found is None else (found.data_ptr(), found.data_ptr() + 4 * found.stride(0))),
         _address(wanted), *fields.matrix(gates), *fields.matrix(candidates),
         *(0 if given is None else given.shape[1] for given in (gates, candidates)),
-        pages, offset, count, *owners, skip_up_to, fill, count == 1,
+        pages, offset, count, *owners, skip_up_to, fill, release_early,
     )  # fmt: skip
     decode = batch.query_starts is None and batch.visible is None and wanted is None and each <= plan.tiling.group
     kernel = score_kernel(
