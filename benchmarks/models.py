@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -84,7 +85,11 @@ def measure(family: str, limit: int) -> Iterator[dict]:
     yield errors(model, 6144)
     model = in_bf16(model)
     tokens = longest(model, limit)
-    yield {"stock_longest": tokens, "stock": warm_prefill(model, tokens), "keysieve": warm_prefill(enable(model), tokens)}
+    yield {
+        "stock_longest": tokens,
+        "stock": warm_prefill(model, tokens),
+        "keysieve": warm_prefill(enable(model), tokens),
+    }
     yield {"generated": model.generate(prompt(LONG), max_new_tokens=NEW_TOKENS).shape[1] - LONG}
     yield {"keysieve_long": prefill(model, LONG)}
     yield {"keysieve_longest": limit if prefill(model, limit) else longest(model, limit), "limit": limit}
@@ -98,6 +103,7 @@ def main(
     """Print each family's errors, longest contexts, times and memory."""
     if unknown := set(families or ()) - set(FAMILIES):
         raise typer.BadParameter(f"no family is named {', '.join(unknown)}; there are {', '.join(FAMILIES)}")
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # or fragments would end the search early
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need an NVIDIA GPU")
     torch.set_default_device("cuda")

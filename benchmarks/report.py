@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "transformers.md"]
 PEERS = {
     "sglang": "SGLang",
     "deepselect": "DeepSelect",
@@ -21,15 +21,28 @@ PEERS = {
     "torch": "torch.topk",
     "deepgemm+sglang": "DeepGEMM + SGLang",
     "flashmla": "FlashMLA",
+    "deepgemm+sglang+flashmla": "DeepGEMM + SGLang + FlashMLA",
+    "sglang_one_split": "SGLang",
+    "torch_sdpa": "torch SDPA",
 }
-OPERATIONS = {"topk": "topk", "indexer": "select_tokens", "attention": "sparse_attention"}
+OPERATIONS = {
+    "layer": "A layer: `select_tokens`, then `sparse_attention`",
+    "indexer": "`select_tokens`",
+    "attention": "`sparse_attention`",
+    "topk": "`topk`",
+    "blocks": "`select_blocks`",
+    "gqa": "`block_attention` and `paged_attention`",
+}
+
+
+def _read(name: str) -> list[dict]:
+    return json.loads((RESULTS / name).read_text())
 
 
 def rows_of(suite: str) -> list[dict]:
-    """The suite's rows, with the recorded times of the peer that the benchmark does not run."""
-    recorded = {row["shape"]: row for row in json.loads((RESULTS / "vllm-topk-h100.json").read_text())}
-    rows = [row for row in json.loads((RESULTS / "h100.json").read_text()) if row["suite"] == suite]
-    return [recorded[row["shape"]] | row for row in rows] if suite == "topk" else rows
+    """The suite's rows, with the times of any peers that were recorded separately."""
+    recorded = {row["shape"]: row for row in _read("peers-h100.json") if row["suite"] == suite}
+    return [recorded.get(row["shape"], {}) | row for row in _read("h100.json") if row["suite"] == suite]
 
 
 def best_peer(row: dict) -> str:
@@ -54,18 +67,17 @@ def summary() -> str:
         speeds = [speed(row) for row in rows]
         peers = ", ".join(sorted({PEERS[best_peer(row)] for row in rows}))
         figures = [f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
-        lines.append([f"`{operation}`", peers, len(rows), *figures])
+        lines.append([operation, peers, len(rows), *figures])
     return table(["Operation", "Fastest peers", "Shapes", "Our speed, geometric mean", "Range"], lines)
 
 
 def against_peers(suite: str) -> str:
     rows = rows_of(suite)
-    peers = [peer for peer in PEERS if peer in rows[0]]
-    lines = [
-        [row["shape"], row["floor"], row["keysieve"], *(row[peer] for peer in peers), f"{speed(row):.2f}×"]
-        for row in rows
-    ]
-    return table(["Shape", "Floor", "keysieve", *(PEERS[peer] for peer in peers), "Against the best"], lines)
+    headings = {"floor": "Floor", "keysieve": "keysieve", "keysieve_one_split": "keysieve, one split"}
+    headings |= PEERS | {"sglang_one_split": "SGLang, one split"}
+    shown = [column for column in headings if any(column in row for row in rows)]
+    lines = [[row["shape"], *(row.get(column, "") for column in shown), f"{speed(row):.2f}×"] for row in rows]
+    return table(["Shape", *(headings[column] for column in shown), "Against the best"], lines)
 
 
 def columns(suite: str, **headings: str) -> str:
@@ -87,7 +99,10 @@ def tables() -> dict[str, str]:
     outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
     return {
         "summary": summary(),
-        **{suite: against_peers(suite) for suite in OPERATIONS},
+        **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8")},
+        "capacity": columns("indexer-capacity", keysieve="Table for 1M keys", keysieve_tight="Table for 8K keys"),
+        "gating": columns("indexer-gating", keysieve_gated="Gated", keysieve_ungated="Score matrix"),
+        "padding": columns("attention-padding", keysieve="Padded to 2,048", keysieve_tight="No padding"),
         "outputs": columns("topk", **outputs),
         "inputs": by_input(),
         "lengths": columns(
@@ -104,22 +119,23 @@ def rendered(page: Path) -> str:
 
 
 def draw_chart(path: Path) -> None:
-    figure = Figure(figsize=(14, 4.6), layout="constrained")
-    for axes, (suite, operation) in zip(figure.subplots(1, 3, sharex=True), OPERATIONS.items(), strict=True):
+    figure = Figure(figsize=(15, 8.5), layout="constrained")
+    panels = figure.subplots(2, 3, height_ratios=(3, 2)).flat
+    for axes, (suite, operation) in zip(panels, OPERATIONS.items(), strict=True):
         speeds = {row["shape"]: speed(row) for row in reversed(rows_of(suite))}
         colours = ["#2a6fb0" if value >= 1 else "#c8742b" for value in speeds.values()]
         axes.bar_label(
             axes.barh(list(speeds), list(speeds.values()), color=colours),
             fmt="%.2f",
-            label_type="center",
-            color="white",
+            padding=2,
             fontsize=8,
         )
         axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-        axes.set(title=operation, xlabel="speed against the fastest peer (H100)")
+        axes.set_title(operation.replace("`", ""), fontsize=10)
+        axes.set_xlabel("speed against the fastest peer (H100)")
         axes.tick_params(axis="y", labelsize=8, length=0)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.margins(x=0.12)
+        axes.margins(x=0.12, y=0.02)
     figure.savefig(path, dpi=100)
 
 

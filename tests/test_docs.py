@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import attention, indexer, report, topk
+from benchmarks import attention, blocks, gqa, indexer, layer, report, topk
 
 PAGES = [report.ROOT / "README.md", *sorted((report.ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in PAGES}
@@ -39,3 +39,6 @@ def test_every_benchmark_shape_is_recorded():
     assert len(report.rows_of("topk")) == len(topk.SHAPES)
     assert len(report.rows_of("indexer")) == len(indexer.DECODE + indexer.PREFILL)
     assert len(report.rows_of("attention")) == len(attention.DECODE + attention.DECODE_V4 + attention.PREFILL)
+    assert len(report.rows_of("blocks")) == len(blocks.PREFILL + blocks.DECODE)
+    assert len(report.rows_of("gqa")) == len(gqa.BLOCK_DECODE + gqa.BLOCK_PREFILL + gqa.DENSE_DECODE)
+    assert len(report.rows_of("layer")) == len(layer.MODELS) * len(layer.DECODE + layer.PREFILL)

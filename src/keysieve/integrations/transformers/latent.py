@@ -22,6 +22,13 @@ def _matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
     return transposed.T
 
 
+def _per_head(x: Tensor, matrices: Tensor, spare: int = 0) -> Tensor:
+    """`x` [rows, heads, m] times `matrices` [heads, m, n], as dense [rows, heads, n + spare] with no copy."""
+    out = x.new_empty(*x.shape[:2], matrices.shape[2] + spare)
+    torch.bmm(x.transpose(0, 1), matrices.to(x.dtype), out=out.transpose(0, 1)[..., : matrices.shape[2]])
+    return out
+
+
 class DeepseekV32(Forward):
     stock_name = "DeepseekV32Attention"
     index_rope: ClassVar[str] = "apply_rotary_pos_emb"
@@ -32,12 +39,16 @@ class DeepseekV32(Forward):
         require(config, "qk_rope_head_dim", _ROPE_DIM)
         TokenIndex.check_config(config, fp8)
 
-    def _rotated(self, call: Call, rope: str, x: Tensor, first: int, part: slice = slice(None)) -> Tensor:
-        """`x` [sequences, tokens, heads, dim], with the model's RoPE applied to 64 dims from `first`."""
+    def _turned(self, call: Call, rope: str, x: Tensor, part: slice) -> Tensor:
+        """The model's RoPE on `x` [sequences, tokens, heads, 64]."""
         cos, sin = (angles[:, part] for angles in call.arguments["position_embeddings"])
+        turned: Tensor = self.stock(rope)(x, x[:, :, :0], cos, sin, unsqueeze_dim=2)[0]
+        return turned
+
+    def _rotated(self, call: Call, rope: str, x: Tensor, first: int, part: slice = slice(None)) -> Tensor:
+        """`x` [sequences, tokens, heads, dim], with 64 dims from `first` turned."""
         head, middle, tail = x.tensor_split([first, first + _ROPE_DIM], 3)
-        turned, _ = self.stock(rope)(middle, middle[:, :, :0], cos, sin, unsqueeze_dim=2)
-        return torch.cat([head, turned, tail], 3)
+        return torch.cat([head, self._turned(call, rope, middle, part), tail], 3)
 
     def store(self, call: Call) -> Attend:
         module, indexer, step = self.module, self.module.indexer, call.step
@@ -65,11 +76,11 @@ class DeepseekV32(Forward):
                 chosen = index.select(index_q, weights, step.positions[:, part] + 1, indexer.index_topk)
 
             q = module.q_b_proj(low_rank).unflatten(2, (module.num_heads, -1))
-            turned = self._rotated(call, _INTERLEAVED, q[..., plain:], 0, part)
-            q = torch.cat([torch.einsum("sthd,hdl->sthl", q[..., :plain], up[:, :plain]), turned], 3)
-            latents = sparse_attention(q.flatten(0, 1).to(call.dtype), cache, pages.slots(chosen), scale=module.scaling)
-            values = torch.einsum("rhl,hdl->rhd", latents.out.to(up.dtype), up[:, plain:])
-            return module.o_proj(values.reshape(*hidden.shape[:2], -1)), chosen
+            absorbed = _per_head(q.flatten(0, 1)[..., :plain], up[:, :plain], _ROPE_DIM)
+            absorbed[..., VALUE_DIM:] = self._turned(call, _INTERLEAVED, q[..., plain:], part).flatten(0, 1)
+            latents = sparse_attention(absorbed.to(call.dtype), cache, pages.slots(chosen), scale=module.scaling)
+            values = _per_head(latents.out.to(q.dtype), up[:, plain:].mT)
+            return module.o_proj(values.view(*hidden.shape[:2], -1)), chosen
 
         return attend
 
