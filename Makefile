@@ -10,7 +10,7 @@ SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanit
 SANITIZED = tests/selection/test_strategies.py tests/indexer/test_tokens_hopper.py tests/attention/test_hopper.py
 SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
 
-.PHONY: run test test-oldest lint format bench sanitize docs
+.PHONY: run test test-oldest test-engines lint format bench sanitize docs
 
 run: .venv/installed
 	$(BIN)/keysieve run $(ARGS)
@@ -22,6 +22,12 @@ test: .venv/installed-dev
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist \
 	  --numprocesses=auto --maxprocesses=8 tests/integrations -k "not emulated"
+
+# Each engine gets a process of its own, as they register the same torch operators.
+test-engines: .venv/engines/installed
+	for engine in vllm sglang; do \
+	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/engines/test_$$engine.py || exit; \
+	done
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -51,6 +57,13 @@ docs: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# About 10 GB. SGLang's own kernel wheels need a GPU, and vLLM brings most of what else it imports.
+.venv/engines/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/engines
+	.venv/engines/bin/pip install vllm==0.35.0 gguf hypothesis ipython meteorjson pytest scipy
+	.venv/engines/bin/pip install --no-deps sglang==1.0.1 --editable .
 	touch $@
 
 .venv/oldest: .venv/installed

@@ -1,0 +1,127 @@
+"""DeepGEMM's indexer scoring. The `fp8_fp4_` functions follow vLLM's wrappers, and the others DeepGEMM's own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from keysieve import Batch, IndexCache, checks, index_scores
+from keysieve.compat._shared import only
+from keysieve.runtime.sizes import ceil_div
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+]
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_size: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """An unwritten placeholder of the peer's shape: nothing needs planning."""
+    only("indices", indices, None)
+    return torch.empty(num_sms + 1, 2, dtype=torch.int32, device=context_lens.device)
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+) -> Tensor:
+    """Scores `q` [B, n, heads, dim] into [B × n, max_context_len]. `context_lens` is [B], or [B, n] for each row."""
+    checks.tensor("q", q, ("B", "n", "heads", "dim"), (checks.FP8,))
+    checks.tensor("block_table", block_table, (len(q), "blocks"), checks.INTEGERS, q.device)
+    checks.integer("max_context_len", max_context_len, 0, checks.MAX_KEYS)
+    by_row = isinstance(context_lens, Tensor) and context_lens.dim() == 2
+    checks.tensor("context_lens", context_lens, q.shape[: 1 + by_row], checks.INTEGERS, q.device)
+    cache, rows = IndexCache(kv_cache), q.flatten(0, 1)
+    table = block_table[:, : ceil_div(max_context_len, cache.page_size)]
+    if by_row and q.shape[1] > 1:
+        batch = Batch(table, context_lens[:, -1], visible=context_lens.flatten())
+    else:
+        batch = Batch(table, context_lens.flatten())
+    capacity = batch.capacity(cache.page_size)
+    logits = torch.empty(
+        len(rows), ceil_div(max(capacity, max_context_len), 256) * 256, device=q.device, dtype=torch.float32
+    )
+    index_scores(rows, weights, cache, batch, fill=clean_logits, out=logits[:, :capacity])
+    if clean_logits:
+        logits[:, capacity:] = -math.inf
+    return logits[:, :max_context_len]
+
+
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """Scores each row's [start, end) of contiguous (keys, scales): at those columns, or with `max_seqlen_k` from 0."""
+    keys, scales = kv
+    checks.tensor("kv's keys", keys, ("keys", "dim"), (checks.FP8,))
+    checks.tensor("kv's scales", scales, (len(keys),), (torch.float32,), keys.device)
+    for name, bounds in (("cu_seq_len_k_start", cu_seq_len_k_start), ("cu_seq_len_k_end", cu_seq_len_k_end)):
+        checks.tensor(name, bounds, (len(q),), checks.INTEGERS, keys.device)
+    checks.integer("max_seqlen_k", max_seqlen_k, 0)
+    if not len(keys):
+        return scales.new_full((len(q), max_seqlen_k), -math.inf)
+    table = torch.arange(len(keys), dtype=torch.int32, device=keys.device)[None]  # a page for each key
+    batch = Batch(table, table[:, 0], visible=cu_seq_len_k_end)
+    logits = index_scores(q, weights, IndexCache(keys[:, None]), batch, fill=False)
+    logits *= scales
+    starts, ends = cu_seq_len_k_start[:, None], cu_seq_len_k_end[:, None]
+    columns = torch.arange(max_seqlen_k or len(keys), device=keys.device)
+    if max_seqlen_k:
+        columns = columns + starts
+        logits = logits.gather(1, columns.clamp(0, len(keys) - 1))
+    return logits.masked_fill_((columns < starts) | (columns >= ends), -math.inf) if clean_logits else logits
+
+
+def _values_of(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+    values, scale = q
+    only("q's scale", scale, None)
+    only("logits_dtype", logits_dtype, torch.float32)
+    return values
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_tables: Tensor,
+    schedule_metadata: Tensor | None,
+    max_model_len: int,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits` with `q` as (values, None). Columns past a row's length are not written."""
+    only("indices", indices, None)
+    return fp8_paged_mqa_logits(
+        _values_of(q, logits_dtype), kv_cache, weights, context_lens, block_tables, None, max_model_len
+    )
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
+    max_seqlen_k: int,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`fp8_mqa_logits` with `q` as (values, None). A row's scores start at column 0, and the rest mean nothing."""
+    checks.integer("max_seqlen_k", max_seqlen_k, 1)
+    return fp8_mqa_logits(_values_of(q, logits_dtype), kv, weights, cu_seqlen_ks, cu_seqlen_ke, False, max_seqlen_k)

@@ -1,0 +1,122 @@
+"""SGLang's top-k, and its block indexer for MiniMax-M3. The scores are never written, and ties always go low."""
+
+from typing import Literal
+
+from torch import Tensor
+
+import keysieve as ks
+from keysieve import checks
+from keysieve.compat._shared import check_offsets, offset_positions, only
+
+__all__ = [
+    "flash_decode_with_topk_idx",
+    "flash_prefill_with_topk_index",
+    "plan_topk_v2",
+    "topk_transform_packed_v2",
+    "topk_transform_paged_v2",
+    "topk_transform_ragged_v2",
+]
+
+Reduce = Literal["max", "lse"]
+
+
+def plan_topk_v2(seq_lens: Tensor, static_threshold: int = -1, *, out: Tensor | None = None) -> Tensor:
+    """An unwritten placeholder of the peer's shape: nothing needs planning."""
+    return seq_lens.new_empty(len(seq_lens) + 1, 2) if out is None else out
+
+
+def topk_transform_paged_v2(
+    scores: Tensor, seq_lens: Tensor, page_tables: Tensor | None, out_page_indices: Tensor, page_size: int,
+    metadata: Tensor | None, out_raw_indices: Tensor | None = None,
+    *, deterministic: bool = False, trigger_at_entry: bool = False,
+) -> None:  # fmt: skip
+    """Writes slots, and positions too if asked; without a table, only positions. k is the output's width."""
+    if page_tables is None:
+        only("out_raw_indices, without page_tables,", out_raw_indices, None)
+    out = ks.Selection(out_page_indices) if page_tables is None else ks.Selection(out_raw_indices, out_page_indices)
+    ks.topk(scores, out_page_indices.shape[-1], lengths=seq_lens, page_table=page_tables, page_size=page_size, out=out)
+
+
+def topk_transform_ragged_v2(
+    scores: Tensor, seq_lens: Tensor,
+    *, out_offsets: Tensor, out_indices: Tensor, row_starts: Tensor | None = None, deterministic: bool = False,
+) -> None:  # fmt: skip
+    """Writes positions plus each row's offset."""
+    check_offsets("out_offsets", out_offsets, scores)
+    ks.topk(scores, out_indices.shape[-1], lengths=seq_lens, starts=row_starts, out=ks.Selection(out_indices))
+    offset_positions(out_indices, out_offsets)
+
+
+def topk_transform_packed_v2(
+    scores: Tensor, seq_lens: Tensor, page_tables: Tensor, out_page_indices: Tensor, page_size: int,
+    *, row_starts: Tensor, row_to_batch: Tensor | None = None, deterministic: bool = False,
+) -> None:  # fmt: skip
+    """Writes the slots of rows that start at `row_starts`, through line `row_to_batch` of the table."""
+    ks.topk(
+        scores, out_page_indices.shape[-1], lengths=seq_lens, starts=row_starts,
+        page_table=page_tables, page_size=page_size, requests=row_to_batch, out=ks.Selection(None, out_page_indices),
+    )  # fmt: skip
+
+
+def _pages(
+    k_cache: Tensor, k_scale: float | None, req_to_token: Tensor, slot_ids: Tensor, longest: int, page_size: int
+) -> tuple[ks.IndexCache, Tensor]:
+    """The slot-major cache as pages, and the requests' table of those."""
+    checks.tensor("k_cache", k_cache, ("slots", 1, "dim"), (*checks.HALVES, checks.FP8))
+    checks.tensor("req_to_token", req_to_token, ("requests", "tokens"), checks.INTEGERS, k_cache.device)
+    checks.tensor("slot_ids", slot_ids, ("B",), checks.INTEGERS, k_cache.device)
+    checks.integer("page_size", page_size, 1)
+    page_size = 1 if len(k_cache) % page_size else page_size
+    cache = ks.IndexCache(k_cache[:, 0].unflatten(0, (-1, page_size)), k_scale or 1.0)
+    return cache, req_to_token[:, :longest:page_size][slot_ids % len(req_to_token)] // page_size
+
+
+def _select(
+    q: Tensor, cache: ks.IndexCache, batch: ks.Batch, block_size: int, k: int, forced: tuple[int, int],
+    reduce: Reduce, sm_scale: float | None, q_scale: float | None,
+) -> Tensor:  # fmt: skip
+    checks.tensor("q", q, ("rows", "heads", "dim"), (*checks.HALVES, checks.FP8))
+    scale = (q.shape[2] ** -0.5 if sm_scale is None else sm_scale) * (q_scale or 1.0)
+    blocks = ks.select_blocks(
+        q, cache, batch, k, block_size=block_size, first=forced[0], local=forced[1], reduce=reduce, scale=scale
+    )
+    return blocks.transpose(0, 1).contiguous()
+
+
+def flash_prefill_with_topk_index(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor | None, sink: Tensor | None, req_to_token: Tensor, slot_ids: Tensor,
+    cu_seqlens: Tensor, seq_lens: Tensor, prefix_lens: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    block_size_q: int, block_size_k: int, topk: int, init_blocks: int = 1, local_blocks: int = 2,
+    sm_scale: float | None = None, score_type: Reduce = "max", disable_index_value: bool = False,
+    cu_seqblocks_q: Tensor | None = None, max_seqblock_q: int | None = None, all_seqblock_q: int | None = None,
+    q_scale: float | None = None, k_scale: float | None = None, v_scale: float | None = None, page_size: int = 1,
+) -> tuple[None, Tensor]:  # fmt: skip
+    """The score-only mode. Returns no attention output, and the blocks [heads, rows, k]."""
+    only("disable_index_value", disable_index_value, True)
+    only("block_size_q", block_size_q, 1)
+    only("sink", sink, None)
+    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, max_seqlen_k, page_size)
+    batch = ks.Batch(table, prefix_lens + cu_seqlens.diff(), cu_seqlens, max_queries=max_seqlen_q)
+    return None, _select(
+        q, cache, batch, block_size_k, topk, (init_blocks, local_blocks), score_type, sm_scale, q_scale
+    )
+
+
+def flash_decode_with_topk_idx(
+    q: Tensor, sink: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, req_to_token: Tensor, seq_lens: Tensor,
+    max_seqlen: int, slot_ids: Tensor, block_size: int, topk: int, init_blocks: int, local_blocks: int,
+    sm_scale: float | None = None, score_type: Reduce = "max", disable_index_value: bool = False,
+    use_dense_main_attn: bool = False, page_size: int = 1,
+    q_scale: float | None = None, k_scale: float | None = None, v_scale: float | None = None,
+) -> tuple[None, Tensor, None]:  # fmt: skip
+    """The score-only mode, for one row a request. Returns no attention output, the blocks [heads, B, k], and None."""
+    only("disable_index_value", disable_index_value, True)
+    only("use_dense_main_attn", use_dense_main_attn, False)
+    only("sink", sink, None)
+    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, max_seqlen, page_size)
+    batch = ks.Batch(table, seq_lens)
+    return (
+        None,
+        _select(q, cache, batch, block_size, topk, (init_blocks, local_blocks), score_type, sm_scale, q_scale),
+        None,
+    )
