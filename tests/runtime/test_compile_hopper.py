@@ -11,7 +11,7 @@ from keysieve.attention.hopper.launch import Lookup, attention_kernel
 from keysieve.attention.hopper.plan import Entries, plan_hopper
 from keysieve.caches.packed import LAYOUTS
 from keysieve.indexer.tokens.hopper import plan as scoring
-from keysieve.indexer.tokens.hopper.launch import score_kernel
+from keysieve.indexer.tokens.hopper.launch import Variant, score_kernel
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
 from keysieve.selection.launch import topk_kernel
@@ -41,7 +41,9 @@ def assert_sound(kernel, folder):
 )
 def test_scoring(tmp_path, heads, rows, mode, page_size):
     tiling = scoring.plan_hopper(H100, rows, rows, 1 << 20, heads).tiling
-    assert_sound(score_kernel(tiling, mode, page_size, 1, "int", rows <= 8), tmp_path)
+    assert_sound(
+        score_kernel(tiling, Variant(mode, page_size, even_rows=int(rows <= 8), read_once=int(rows <= 8))), tmp_path
+    )
 
 
 @pytest.mark.parametrize("k", [512, 2048])

@@ -7,7 +7,8 @@
 enum class Mode { all, sample, gated };
 
 constexpr Mode MODE = Mode::KS_MODE;
-constexpr bool DECODE = KS_EVEN_ROWS;  // also, each request is one group, and there is no `wanted`
+constexpr bool DECODE = KS_EVEN_ROWS;     // also, each request is one group, and there is no `wanted`
+constexpr bool READ_ONCE = KS_READ_ONCE;  // whether keys should be the first to leave L2
 constexpr int HEADS = KS_HEADS;
 constexpr int PAGE_SIZE = KS_PAGE_SIZE;
 constexpr int STAGES = KS_STAGES;

@@ -14,7 +14,7 @@ KS_INLINE int page_at(const Params& p, const Group& group, bool wanted, u32 posi
   return is_below(id, p.pages) ? id : -1;
 }
 
-// A lane looks up each of 32 tiles. A decode step reads every key once, so they should leave L2 first.
+// A lane looks up each of 32 tiles.
 KS_INLINE void request_tiles(const Params& p, Work work) {
   Shared& s = shared();
   u32 turn = 0;
@@ -31,8 +31,9 @@ KS_INLINE void request_tiles(const Params& p, Work work) {
         s.ring.wait_until_empty(turn);
         if (warp::lane() == 0) {
           ptx::mailbox_expect(s.ring.full + stage, sizeof s.keys[0] + sizeof s.scales[0]);
-          ptx::copy_box<DECODE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
-          ptx::copy_bulk<DECODE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0], s.ring.full + stage);
+          ptx::copy_box<READ_ONCE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
+          ptx::copy_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0],
+                                    s.ring.full + stage);
         }
       }
     }

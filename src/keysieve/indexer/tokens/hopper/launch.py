@@ -25,24 +25,29 @@ def serves(gpu: Gpu | None, cache: IndexCache, heads: int) -> bool:
     return gpu is not None and gpu.tuned and packed and heads in HEADS and fields.in_vectors(cache.buffer, 1)
 
 
+class Variant(NamedTuple):
+    """The fields are the constants of the same names in config.cuh and batch.cuh."""
+
+    mode: str
+    page_size: int
+    compression: int = 1
+    integer: str = "int"
+    even_rows: int = 0
+    read_once: int = 0
+
+
 @functools.cache
-def score_kernel(
-    tiling: Tiling, mode: str, page_size: int, compression: int, integer: str, decode: bool
-) -> launcher.Kernel:
+def score_kernel(tiling: Tiling, variant: Variant) -> launcher.Kernel:
     layout = LAYOUTS[PACKED_WIDTH]
     defines: dict[str, int | str] = {
-        "MODE": mode,
+        **{name.upper(): value for name, value in variant._asdict().items()},
         "HEADS": tiling.heads,
         "ROWS": tiling.rows,
         "SHARED_TILES": int(tiling.shared_tiles),
         "STAGES": tiling.stages,
         "BLOCKS_PER_SM": 2 if tiling.rows * tiling.heads <= 64 else 1,
-        "PAGE_SIZE": page_size,
         "KEY_BYTES": layout.record,
-        "SCALES_AT": layout.scale_plane * page_size,
-        "COMPRESSION": compression,
-        "INTEGER": integer,
-        "EVEN_ROWS": int(decode),
+        "SCALES_AT": layout.scale_plane * variant.page_size,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
         "SHARED_BYTES": tiling.shared_bytes,
         "PARAM_BYTES": 8 * _FIELDS,
@@ -66,6 +71,14 @@ def _address(values: Tensor | None) -> int:
     return 0 if values is None else values.data_ptr()
 
 
+def _tensor_map(buffer: Tensor) -> tuple[int, ...]:
+    pages, page_size = buffer.shape[:2]
+    if page_size % KEYS:
+        return (0,) * 16
+    stride = buffer.stride(0) if pages > 1 else page_size * PACKED_WIDTH
+    return launcher.tensor_map(buffer.device, buffer.data_ptr(), pages, stride, page_size, KEYS)
+
+
 def launch_hopper(
     gpu: Gpu,
     rows: Rows,
@@ -85,33 +98,21 @@ def launch_hopper(
     each = rows_per_request(batch, total)
     plan = plan_hopper(gpu, count, min(each, count), keys, heads)
     owners = (offset // each, (offset + count - 1) // each) if batch.query_starts is None else (0, batch.requests - 1)
-    pages, page_size = cache.buffer.shape[:2]
-    box = (
-        cache.buffer.data_ptr(),
-        pages,
-        cache.buffer.stride(0) if pages > 1 else page_size * PACKED_WIDTH,
-        page_size,
-        KEYS,
-    )
     release_early = count == 1 or wanted is not None  # otherwise the selection's blocks crowd onto a few SMs
     parameters = (
-        *((0,) * 16 if page_size % KEYS else launcher.tensor_map(q.device, *box)),
+        *_tensor_map(cache.buffer),
         *fields.strided(q), *fields.strided(weights), *fields.strided(out), *fields.matrix(cache.buffer),
         *batch_fields(batch, total, cache.page_size),
         *((0, 0) if found is None else (found.data_ptr(), found.data_ptr() + 4 * found.stride(0))),
         _address(wanted), *fields.matrix(gates), *fields.matrix(candidates),
         *(0 if given is None else given.shape[1] for given in (gates, candidates)),
-        pages, offset, count, *owners, skip_up_to, fill, release_early,
+        len(cache.buffer), offset, count, *owners, skip_up_to, fill, release_early,
     )  # fmt: skip
-    decode = batch.query_starts is None and batch.visible is None and wanted is None and each <= plan.tiling.group
+    one_group = each <= plan.tiling.group and wanted is None
+    even = one_group and batch.query_starts is None and batch.visible is None
+    integer = fields.integer_type(*batch_tensors(batch).values())
     kernel = score_kernel(
-        plan.tiling,
-        mode,
-        cache.page_size,
-        batch.compression,
-        fields.integer_type(*batch_tensors(batch).values()),
-        decode,
+        plan.tiling, Variant(mode, cache.page_size, batch.compression, integer, int(even), int(one_group))
     )
-    launcher.launch(
-        kernel, q.device, plan.blocks, plan.tiling.claimed_bytes, parameters + (0,) * (_FIELDS - len(parameters))
-    )
+    padding = (0,) * (_FIELDS - len(parameters))
+    launcher.launch(kernel, q.device, plan.blocks, plan.tiling.claimed_bytes, parameters + padding)
