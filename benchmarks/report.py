@@ -95,10 +95,32 @@ def by_input() -> str:
     return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
 
 
+def models() -> str:
+    def cost(run: dict) -> str:
+        return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
+
+    def longest(row: dict) -> str:
+        return f"{row['keysieve_longest']:,}" + (" or more" if row["keysieve_longest"] == row["limit"] else "")
+
+    figures = {
+        "Logits' error: stock, ours": lambda row: f"{row['stock_error']:.4f}, {row['keysieve_error']:.4f}",
+        "Longest context, stock": lambda row: f"{row['stock_longest']:,}",
+        "Prefill at that length, stock": lambda row: cost(row["stock"]),
+        "The same, ours": lambda row: cost(row["keysieve"]),
+        "Prefill of 131,072, ours": lambda row: cost(row["keysieve_long"]),
+        "Longest context, ours": longest,
+    }
+    rows = _read("models-h100.json")
+    return table(
+        ["", *(f"`{row['shape']}`" for row in rows)], [[name, *map(cell, rows)] for name, cell in figures.items()]
+    )
+
+
 def tables() -> dict[str, str]:
     outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
     return {
         "summary": summary(),
+        "models": models(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8")},
         "capacity": columns("indexer-capacity", keysieve="Table for 1M keys", keysieve_tight="Table for 8K keys"),
         "gating": columns("indexer-gating", keysieve_gated="Gated", keysieve_ungated="Score matrix"),
