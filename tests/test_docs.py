@@ -13,6 +13,11 @@ EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_te
 EXAMPLES |= {program.name: program.read_text("utf-8") for program in sorted((report.ROOT / "examples").glob("*.py"))}
 
 
+def anchor_of(heading):
+    """GitHub's rule: lower case, no punctuation but hyphens, and hyphens for spaces."""
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("name", [name for name, code in EXAMPLES.items() if code])
 def test_the_examples_run(name):
     command = [sys.executable, "-c", EXAMPLES[name]]
@@ -27,7 +32,7 @@ def test_the_links_resolve(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [anchor_of(heading) for heading in headings]
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
