@@ -13,11 +13,11 @@ from keysieve.attention.splits import PARTIALS_BYTES
 from keysieve.caches.packed import LAYOUTS
 from keysieve.indexer.blocks import plan as block_plan
 from keysieve.indexer.scratch import scratch_width
-from keysieve.indexer.tokens.gated import MIN_SCORES, plan_gated
+from keysieve.indexer.tokens.gated import plan_gated
 from keysieve.indexer.tokens.plan import plan_scores, rows_per_pass
 from keysieve.runtime.device import Gpu
 from keysieve.selection.launch import page_divider
-from keysieve.selection.plan import plan_topk
+from keysieve.selection.plan import plan_listed, plan_topk
 
 H100 = Gpu((9, 0), 132)
 GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), Gpu((12, 0), 170)])
@@ -165,13 +165,19 @@ def test_hoppers_attention_plans_fit_and_can_ignore_the_batch(gpu, entries, rows
     assert (many.tiling.lines, many.splits, many.cluster) == (one.tiling.lines, one.splits, one.cluster)
 
 
-@given(st.integers(16, 100_000), st.integers(1 << 18, 1 << 22), st.integers(1, 4096), st.integers(17 << 20, 1 << 30))
+@given(ROWS, st.integers(1 << 17, 1 << 22), st.integers(1, 4096), st.integers(17 << 20, 1 << 30))
 def test_gated_scratch_stays_within_its_limit(rows, capacity, k, limit):
-    plan = plan_gated(rows, rows, capacity, k, 8448, limit)
+    plan = plan_gated(H100, rows, capacity, k, 8448, limit)
     if plan is None:
-        assert rows * capacity < MIN_SCORES or limit < 256 << 20
+        assert rows_per_pass(rows, capacity, 8448, limit) == rows or limit < 8 * capacity
         return
-    assert 4 * plan.floats + plan.rows * (8448 + 4 * plan.rank + 12) <= limit
-    assert plan.floats >= max(plan.rows * plan.width, plan.redone * capacity)
-    assert plan.width >= max(2 * plan.room, 4 + capacity // 64)
-    assert k < 64 * plan.rank < plan.room - 1  # so a row too short for a gate still fits
+    floats = max(plan.rows * plan.line, plan.redone * scratch_width(capacity))
+    assert 4 * floats + plan.rows * (8448 + 8 * plan.rank + 12) <= limit - 2048
+    assert plan.line % 4 == 0
+    assert plan.line >= max(2 * plan.room, 4 + capacity // 64, 8192)  # so a gated row is streamed when it is redone
+    assert k < 64 * plan.rank < plan.room <= plan_listed(H100, plan.rows, plan.line, k).survivors
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (8192, 5)])
+def test_passes_do_not_grow_with_the_capacity(rows, passes):
+    assert -(-rows // plan_gated(H100, rows, 1 << 20, 2048, 0, 256 << 20).rows) == passes

@@ -9,8 +9,6 @@ import subprocess
 import zlib
 from pathlib import Path
 
-from keysieve.runtime import compiler
-
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / "build" / "emulator"
 COMPILER = os.environ.get("CXX", "g++")
@@ -33,7 +31,7 @@ def compiled(name, identity, *arguments):
 
 @functools.cache
 def build(program):
-    folders = (HERE, *compiler.SHARED_HEADERS, program.source.parent)
+    folders = (HERE, *program.folders)
     texts = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.[ch]*"))]
     standard = compiled("standard.h.gch", (HERE / "standard.h").read_bytes(), "-x", "c++-header", HERE / "standard.h")
     includes = [f"-I{folder}" for folder in (standard.parent, *folders)]

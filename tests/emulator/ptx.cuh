@@ -352,4 +352,7 @@ inline void cluster_wait() {
   });
 }
 
+inline void cluster_meet() { cluster_arrive(), cluster_wait(); }
+inline int cluster_index() { return blockIdx.x / emulator::machine->blocks; }
+
 }  // namespace ptx

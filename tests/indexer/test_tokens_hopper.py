@@ -1,6 +1,7 @@
 """What only Hopper's token scorer has: its tilings, its division of the work, and the gated selection."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.cli.trace import index_of
 from keysieve.cli.trace_file import load_trace
-from keysieve.indexer.tokens import gated
+from keysieve.indexer.tokens import api, gated
+from keysieve.indexer.tokens.hopper import redo
 from tests.helpers import (
     FP8,
     REAL_LAYER,
@@ -32,31 +34,33 @@ def problem(requests, heads=32, page_size=64, **options):
     return q, weights, cache, batch
 
 
-def topk_of_scores(q, weights, cache, batch, k):
+def topk_of_scores(q, weights, cache, batch, k, scores=False):
     requests, seen = torch.tensor(reference.rows_of(batch, len(q), cache.page_size)).T
     paging = {"page_table": batch.page_table, "page_size": cache.page_size, "requests": requests}
-    return reference.topk(ks.index_scores(q, weights, cache, batch), k, lengths=seen, **paging)._replace(scores=None)
+    wanted = reference.topk(ks.index_scores(q, weights, cache, batch), k, lengths=seen, **paging)
+    return wanted if scores else wanted._replace(scores=None)
 
 
-def check_selection(q, weights, cache, batch, k, **options):
-    out = poisoned_selection(len(q), k)._replace(scores=None)
+def check_selection(q, weights, cache, batch, k, scores=False, **options):
+    out = poisoned_selection(len(q), k)
+    out = out if scores else out._replace(scores=None)
     ks.select_tokens(q, weights, cache, batch, k, out=out, **options)
-    assert_same_selection(out, topk_of_scores(q, weights, cache, batch, k))
+    assert_same_selection(out, topk_of_scores(q, weights, cache, batch, k, scores))
 
 
 @pytest.fixture
 def redone(monkeypatch):
-    """Gates any shape. Returns a list that gets an entry for each row that is gated: whether its gate failed."""
-    failures, launch = [], gated.launch_hopper
+    """Gates any row of over 8,192 keys (16,384 if k > 1,024). The list says of each row whether it was redone."""
+    failures, launch = [], redo.launch_redo
 
-    def watch(*arguments, wanted=None, **keywords):
-        if wanted is not None and not (wanted.is_cuda and torch.cuda.is_current_stream_capturing()):
-            failures.extend((wanted > 0).tolist())
-        launch(*arguments, wanted=wanted, **keywords)
+    def watch(rows, lines, requests, lengths, *others):
+        if not (lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
+            failures.extend((lengths > 0).tolist())
+        launch(rows, lines, requests, lengths, *others)
 
-    for name in ("MIN_ROWS_PER_REQUEST", "MIN_KEYS", "MIN_SCORES"):
+    for name in ("MIN_KEYS", "MIN_PASSES", "MIN_LINE", "MAX_LINE"):
         monkeypatch.setattr(gated, name, 0)
-    monkeypatch.setattr(gated, "launch_hopper", watch)
+    monkeypatch.setattr(redo, "launch_redo", watch)
     gated.plan_gated.cache_clear()
     yield failures
     gated.plan_gated.cache_clear()
@@ -98,9 +102,22 @@ def test_views_and_16_bit_weights_give_the_same_bits(tuned):
     assert same_bits(got, wanted)
 
 
-def test_a_gate_from_the_sample_holds_on_random_scores(tuned, redone):
-    check_selection(*problem([(5000, 2), (100, 1), (0, 1), (700, 3)], max_queries=99), 128)
+@pytest.mark.parametrize("scores", [False, True])
+def test_rows_are_gated_from_the_first_length_that_outgrows_a_line(tuned, redone, scores):
+    check_selection(*problem([(8193, 2), (100, 1), (0, 1), (700, 3)], max_queries=99), 128, scores)
     assert redone == [False] * 7
+
+
+def test_a_decode_step_is_gated_too(tuned, redone):
+    q, weights, cache, batch = problem([(300, 1), (8500, 1)], heads=64)
+    check_selection(q, weights, cache, ks.Batch(batch.page_table, batch.lengths), 128)
+    assert redone == [False] * 2
+
+
+def sampled_positions(length):
+    strata = torch.arange(length // 64)
+    mixed = (strata + 1) * 0x9E3779B1 % 2**32
+    return 64 * strata + ((mixed ^ mixed >> 15) * (0x85EBCA6B - 2**32) % 2**32 >> 26)
 
 
 def hostile(kind, q, weights, cache, batch):
@@ -111,6 +128,11 @@ def hostile(kind, q, weights, cache, batch):
         weights.abs_()
     elif kind == "nan keys":
         set_keys(cache, batch, torch.full((length - 50, 128), math.nan))
+    elif kind == "misleading":  # only sampled keys score high, so too few pass; or low, so too many do
+        keys = torch.randn(length, 128)
+        keys[sampled_positions(length)] *= 1000
+        set_keys(cache, batch, keys)
+        weights.abs_()[1::2].neg_()
     elif kind == "bad pages":
         batch.page_table[0, 1:] = -1
     else:
@@ -121,34 +143,44 @@ HOSTILE = ["equal keys", "rising", "falling", "nan keys", "bad pages", "negative
 
 
 @pytest.mark.parametrize("kind", HOSTILE)
-def test_gating_is_exact_on_hostile_scores(tuned, redone, kind):
-    inputs = problem([(4300, 1)])
+def test_a_gate_holds_on_hostile_scores(tuned, redone, kind):
+    inputs = problem([(8300, 1)])
     hostile(kind, *inputs)
-    check_selection(*inputs, 128)
-    assert redone == [kind not in ("rising", "falling", "negative weights")]
+    check_selection(*inputs, 128, scores=True)
+    assert redone == [False]
 
 
-def test_rows_whose_sample_misleads_are_redone_in_small_scratch(tuned, redone):
-    q, weights, cache, batch = problem([(4300, 3), (200, 1)])
-    weights[1] = 0
-    keys, strata = torch.randn(4300, 128), torch.arange(4300 // 64)
-    mixed = (strata + 1) * 0x9E3779B1 % 2**32
-    sampled = 64 * strata + ((mixed ^ mixed >> 15) * (0x85EBCA6B - 2**32) % 2**32 >> 26)
-    keys[sampled] *= 1000  # only the sampled keys score high, so too few pass; or low, so too many do
-    set_keys(cache, batch, keys)
-    weights[0].abs_(), weights[2].abs_().neg_()
-    check_selection(q, weights, cache, batch, 128, scratch_bytes=80_000)
+@pytest.mark.parametrize(("page_size", "scores", "lines"), [(64, False, 1), (20, True, 99)])
+def test_rows_whose_sample_misleads_are_redone(tuned, redone, monkeypatch, page_size, scores, lines):
+    inputs = problem([(8300, 3), (200, 1)], page_size=page_size)
+    hostile("misleading", *inputs)
+    select = gated.select_gated
+    monkeypatch.setattr(
+        api,
+        "select_gated",
+        lambda gpu, plan, *others: select(gpu, replace(plan, redone=min(lines, plan.redone)), *others),
+    )
+    check_selection(*inputs, 256, scores)
     assert redone == [True, True, True, False]
 
 
+def test_small_scratch_takes_several_gated_passes_into_strided_buffers(tuned, redone):
+    inputs = problem([(200, 1), (8300, 2)])
+    hostile("misleading", *inputs[:3], ks.Batch(inputs[3].page_table[1:], inputs[3].lengths[1:]))
+    out = ks.Selection(*torch.full((2, 256, 3), -7, dtype=torch.int32).mT)
+    ks.select_tokens(*inputs, 256, out=out, scratch_bytes=80_000)
+    assert_same_selection(out, topk_of_scores(*inputs, 256))
+    assert redone == [False, True, True]
+
+
 def test_query_starts_out_of_order_stay_in_bounds(tuned, redone):
-    q, weights, cache, batch = problem([(300, 2), (300, 2), (300, 2)])
+    q, weights, cache, batch = problem([(300, 2), (8200, 2), (300, 2)])
     batch.query_starts.copy_(ints(0, 6, -3, 99))
     slots = ks.select_tokens(q, weights, cache, batch, 64).slots
     assert ((slots >= -1) & (slots < len(cache.buffer) * 64)).all()
 
 
-@pytest.mark.parametrize("kind", ["random", *HOSTILE])
+@pytest.mark.parametrize("kind", ["random", "misleading", *HOSTILE])
 @pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512), (64, 4096)])
 def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, kind, heads, k):
     inputs = problem([(100_000, 700), (70_000, 1), (3000, 300), (40_001, 3)], heads)
@@ -157,28 +189,43 @@ def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, kind,
     hint = torch.randint(-5, 200_000, (4, k))
     check_selection(*inputs, k, hint=hint)
     assert len(redone) == 1004
-    assert kind != "random" or sum(redone) < 10
-    ungated = ks.select_tokens(*inputs, k, hint=hint, return_scores=True)
-    assert_same_selection(ungated._replace(scores=None), topk_of_scores(*inputs, k))
+    assert sum(redone) == 700 if kind == "misleading" else sum(redone) < 10
+    check_selection(*inputs, k, scores=True)
+
+
+@pytest.mark.parametrize(
+    ("requests", "new", "heads"), [(70, 1, 64), (40, 2, 32), (20, 4, 64), (10, 7, 32), (2, 1100, 64)]
+)
+def test_under_a_wide_table_any_lengths_select_the_topk_of_their_scores(hopper, requests, new, heads):
+    q, weights, cache, tight = problem([(300_000, new)], heads)
+    q, weights = torch.randn(requests * new, heads, 128).to(FP8), torch.randn(requests * new, heads)
+    table, lengths = tight.page_table.repeat(requests, 1), torch.zeros(requests, dtype=torch.int32)
+    wide = ks.Batch(torch.nn.functional.pad(table, (0, (1 << 14) - table.shape[1])), lengths)
+    graph, got = captured(lambda: ks.select_tokens(q, weights, cache, wide, 2048))
+    for longest in (8192, 300_000, 0, 70_000):
+        lengths.random_(longest + 1)[0] = longest
+        graph.replay()
+        assert_same_selection(got, topk_of_scores(q, weights, cache, ks.Batch(table, lengths), 2048))
 
 
 @pytest.mark.parametrize("heads", [32, 64])
 def test_a_row_selects_the_same_in_decode_and_however_the_prompt_is_chunked(hopper, redone, heads):
     q, weights, cache, batch = problem([(70_000, 1500), (9000, 1)], heads)
     whole = ks.select_tokens(q, weights, cache, batch, 2048).slots
-    scores = ks.select_tokens(q, weights, cache, batch, 2048, return_scores=True).scores
+    scores = topk_of_scores(q, weights, cache, batch, 2048, scores=True).scores
     for first, end in ((0, 1), (1, 3), (3, 10), (10, 315), (315, 1500)):
         chunk = ks.select_tokens(
             q[first:end], weights[first:end], cache, alone(batch, 1501, end - 1, 64), 2048, return_scores=True
         )
         assert same_bits(chunk.slots, whole[first:end])
         assert same_bits(chunk.scores, scores[first:end])
-    assert len(redone) == 1501
+    assert len(redone) == 1501 + 1500
 
 
 def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, redone):
-    q, weights, cache, batch = problem([(1, 100)], capacity=1 << 16)
+    q, weights, cache, batch = problem([(1 << 16, 100)])
     graph, got = captured(lambda: ks.select_tokens(q, weights, cache, batch, 512))
+    hostile("misleading", q, weights, cache, batch)
     for length in (1 << 16, 0, 550, 30_000):
         batch.lengths.fill_(length)
         weights[length % 100] = 0
@@ -190,8 +237,8 @@ def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, red
 @pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
 @pytest.mark.parametrize("k", [512, 2048])
 def test_the_real_layer_selects_the_topk_of_its_scores(hopper, redone, k):
-    inputs = index_of(load_trace(Path(REAL_LAYER), torch.device("cuda")))
-    check_selection(*inputs, k)
-    assert len(redone) == 256
-    ungated = ks.select_tokens(*inputs, k, return_scores=True)
-    assert_same_selection(ungated._replace(scores=None), topk_of_scores(*inputs, k))
+    q, weights, cache, batch = index_of(load_trace(Path(REAL_LAYER), torch.device("cuda")))
+    check_selection(q, weights, cache, batch, k, scores=True)
+    repeated = ks.Batch(batch.page_table.repeat(1, 4), 4 * batch.lengths)  # long enough for a gate, and full of ties
+    check_selection(q, weights, cache, repeated, k)
+    assert len(redone) == 2 * 256

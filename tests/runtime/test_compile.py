@@ -14,13 +14,12 @@ import torch
 
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
-from keysieve.selection.launch import topk_kernel
+from keysieve.selection.launch import TopkVariant, topk_kernel
 from keysieve.selection.plan import TopkPlan, plan_topk
 
 ROOT = Path(__file__).parents[2]
 OTHER_GPUS = [(8, 0), (8, 9), (10, 0), (12, 0)]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
-ENGINE_OUTPUTS = (True, True, False)
 
 
 def launches_on(gpu):
@@ -33,7 +32,7 @@ def launches_on(gpu):
 
 
 def spilled_bytes(plan, share):
-    _, log = compiler.build(topk_kernel(plan, torch.float32, ENGINE_OUTPUTS, False, True, share).program, "sm_90a")
+    _, log = compiler.build(topk_kernel(plan, TopkVariant(), share).program, "sm_90a")
     assert "warning" not in log
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 
@@ -75,7 +74,7 @@ def assert_all_compile(kernels, arch):
 @pytest.mark.parametrize("capability", OTHER_GPUS)
 def test_each_portable_topk_plan_compiles(capability):
     gpu = Gpu(capability, 108)
-    kernels = [topk_kernel(plan, torch.float32, ENGINE_OUTPUTS, False, True, share) for plan, share in launches_on(gpu)]
+    kernels = [topk_kernel(plan, TopkVariant(), share) for plan, share in launches_on(gpu)]
     assert_all_compile(kernels, gpu.arch)
 
 
@@ -83,7 +82,7 @@ def test_each_dtype_and_set_of_outputs_compiles():
     """The plans are tuned for an engine's call: fp32 scores, int32 arguments, positions and slots. Others may spill."""
     plan = plan_topk(Gpu((9, 0), 132), 1, 131072, 2048)
     kernels = [
-        topk_kernel(plan, dtype, outputs, general, not general)
+        topk_kernel(plan, TopkVariant(dtype, outputs, general, not general))
         for outputs in itertools.product((False, True), repeat=3)
         for dtype, general in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True))
         if any(outputs)
@@ -93,7 +92,7 @@ def test_each_dtype_and_set_of_outputs_compiles():
 
 def test_outputs_that_are_not_asked_for_are_compiled_out():
     def size(*outputs):
-        return len(compiler.build(topk_kernel(TopkPlan(128), torch.float32, outputs, False, True).program, "sm_90a")[0])
+        return len(compiler.build(topk_kernel(TopkPlan(128), TopkVariant(outputs=outputs)).program, "sm_90a")[0])
 
     assert size(True, False, False) < size(True, True, False) < size(True, True, True)
 
@@ -109,7 +108,7 @@ def test_the_triton_kernels_compile_and_fit(capability):
         assert capability != (9, 0) or kernel["name"] == "attention_kernel" or kernel["stack"] == 0, kernel
 
 
-SMALL = topk_kernel(TopkPlan(32), torch.float32, ENGINE_OUTPUTS, False, True).program
+SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program
 PRINT_CUBIN = f"""
 from pathlib import PosixPath
 from keysieve.runtime.compiler import Program, cubin_of

@@ -12,9 +12,10 @@ from keysieve.attention.hopper.plan import Entries, plan_hopper
 from keysieve.caches.packed import LAYOUTS
 from keysieve.indexer.tokens.hopper import plan as scoring
 from keysieve.indexer.tokens.hopper.launch import Variant, score_kernel
+from keysieve.indexer.tokens.hopper.redo import redo_kernel
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
-from keysieve.selection.launch import topk_kernel
+from keysieve.selection.launch import TopkVariant, topk_kernel
 from keysieve.selection.plan import plan_listed
 
 H100 = Gpu((9, 0), 132)
@@ -37,7 +38,14 @@ def assert_sound(kernel, folder):
 @pytest.mark.parametrize("heads", scoring.HEADS)
 @pytest.mark.parametrize(
     ("rows", "mode", "page_size"),
-    [(1, "all", 64), (2, "all", 64), (4, "all", 128), (8, "all", 1), *((99, mode, 64) for mode in MODES)],
+    [
+        (1, "all", 64),
+        (2, "all", 64),
+        (4, "all", 128),
+        (8, "all", 1),
+        (1, "gated", 64),
+        *((99, mode, 64) for mode in MODES),
+    ],
 )
 def test_scoring(tmp_path, heads, rows, mode, page_size):
     tiling = scoring.plan_hopper(H100, rows, rows, 1 << 20, heads).tiling
@@ -46,9 +54,14 @@ def test_scoring(tmp_path, heads, rows, mode, page_size):
     )
 
 
-@pytest.mark.parametrize("k", [512, 2048])
-def test_selecting_among_candidates(tmp_path, k):
-    assert_sound(topk_kernel(plan_listed(k), torch.float32, (True, True, False), False, True, "listed"), tmp_path)
+@pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 3 << 16, 2048)])
+def test_selecting_among_candidates(tmp_path, rows, width, k):
+    assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)
+
+
+@pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 1)])
+def test_redoing_rows(tmp_path, heads, page_size):
+    assert_sound(redo_kernel(heads, Variant("redo", page_size), TopkVariant()), tmp_path)
 
 
 @pytest.mark.parametrize(

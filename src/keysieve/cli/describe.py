@@ -15,7 +15,7 @@ from keysieve.indexer.tokens.hopper import plan as hopper_scores
 from keysieve.indexer.tokens.hopper.launch import serves
 from keysieve.indexer.tokens.plan import ScorePlan, plan_scores, rows_per_pass
 from keysieve.runtime import device as devices
-from keysieve.selection.plan import TopkPlan, plan_topk
+from keysieve.selection.plan import TopkPlan, plan_listed, plan_topk
 
 Scoring = ScorePlan | BlockPlan | hopper_scores.HopperPlan
 Attending = AttentionPlan | PagedPlan | hopper_attention.HopperPlan
@@ -48,9 +48,7 @@ def kernel_names(
     if gpu is None:
         return REFERENCE
     query_bytes, tuned_scores = index_heads * (index.dim + 4), serves(gpu, index, index_heads)
-    gated = (
-        plan_gated(rows, rows // requests, capacity, k, query_bytes, DEFAULT_SCRATCH_BYTES) if tuned_scores else None
-    )
+    gated = plan_gated(gpu, rows, capacity, k, query_bytes, DEFAULT_SCRATCH_BYTES) if tuned_scores else None
     at_once = gated.rows if gated else rows_per_pass(rows, capacity, query_bytes, DEFAULT_SCRATCH_BYTES)
     shape = (at_once, min(rows // requests, at_once), capacity, index_heads)
     scoring = hopper_scores.plan_hopper(gpu, *shape) if tuned_scores else plan_scores(gpu, *shape, index.dim)
@@ -60,8 +58,10 @@ def kernel_names(
     else:
         packed = isinstance(cache, LatentCache) and cache.buffer.dtype == torch.uint8
         attention = plan_attention(gpu, rows, heads, kv_heads_of(cache), cache.value_dim, packed, (k, window))
-    names = names_of(scoring, plan_topk(gpu, at_once, capacity, k), attention)
-    return names | {"select": "CUDA, among the keys that pass a sampled gate"} if gated else names
+    names = names_of(
+        scoring, plan_listed(gpu, at_once, gated.line, k) if gated else plan_topk(gpu, at_once, capacity, k), attention
+    )
+    return names | {"select": f"{names['select']}, gated beyond {gated.line:,} keys"} if gated else names
 
 
 def names_of(scoring: Scoring, topk: TopkPlan, attention: Attending) -> dict[str, str]:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,25 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class Program:
-    """One variant of a kernel. It may include the `.cuh` files in its own folder and in `SHARED_HEADERS`."""
+    """One variant of a kernel. It may include the `.cuh` files in `folders`, whose names must all differ."""
 
     source: Path
     entry: str
     defines: tuple[tuple[str, int | str], ...]
+    borrows: tuple[Path, ...] = ()
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        return *SHARED_HEADERS, self.source.parent, *self.borrows
 
     @property
     def flags(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.defines]
+
+
+def prefixed(defines: Mapping[str, int | str]) -> tuple[tuple[str, int | str], ...]:
+    """A `Program`'s defines, from their names without `KS_`."""
+    return tuple((f"KS_{name}", value) for name, value in defines.items())
 
 
 def cache_folder() -> Path:
@@ -52,8 +63,8 @@ def nvrtc_version() -> str:
 
 
 @functools.cache
-def _texts(source: Path) -> dict[str, bytes]:
-    headers = sorted(path for folder in (*SHARED_HEADERS, source.parent) for path in folder.glob("*.cuh"))
+def _texts(source: Path, folders: tuple[Path, ...]) -> dict[str, bytes]:
+    headers = sorted(path for folder in folders for path in folder.glob("*.cuh"))
     return {path.name: path.read_bytes() for path in [source, *headers]}
 
 
@@ -63,7 +74,7 @@ def _options(program: Program, arch: str) -> list[str]:
 
 def build(program: Program, arch: str) -> tuple[bytes, str]:
     """Compiles without the cache. Returns the cubin and the log, which gives registers and spills."""
-    (name, text), *headers = _texts(program.source).items()
+    (name, text), *headers = _texts(program.source, program.folders).items()
     names, bodies = [name.encode() for name, _ in headers], [body for _, body in headers]
     (handle,) = _call("nvrtcCreateProgram", text, name.encode(), len(headers), bodies, names)
     try:
@@ -103,7 +114,7 @@ def _write_entry(path: Path, cubin: bytes) -> None:
 
 def cubin_of(program: Program, arch: str) -> bytes:
     """The program's machine code, from the cache if it is there."""
-    identity = repr((nvrtc_version(), _options(program, arch), _texts(program.source)))
+    identity = repr((nvrtc_version(), _options(program, arch), _texts(program.source, program.folders)))
     path = cache_folder() / f"{program.entry}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
     cubin = _read_entry(path)
     if cubin is None:

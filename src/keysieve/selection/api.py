@@ -7,7 +7,7 @@ from keysieve.results import Selection
 from keysieve.runtime import device as devices
 from keysieve.runtime.ops import operator
 from keysieve.selection.hints import HintBuffer
-from keysieve.selection.launch import launch_topk
+from keysieve.selection.launch import TopkCall
 from keysieve.selection.outputs import check_separate, prepare
 from keysieve.selection.plan import plan_topk
 
@@ -95,8 +95,8 @@ def select_rows(
                 buffer.copy_(values)
         return
     capacity = width if page_table is None else min(width, page_table.shape[1] * page_size)
-    launch_topk(
+    TopkCall(
         plan_topk(gpu, rows, capacity, k, hint is not None), scores, k, out,
         lengths=lengths, starts=starts, page_table=page_table, page_size=page_size, requests=requests,
         hint=hint, hint_shift=hint_shift if hint_shifts is None else hint_shifts,
-    )  # fmt: skip
+    ).run()  # fmt: skip

@@ -5,8 +5,8 @@
 enum class Format { fp32, bf16, fp16 };
 
 // The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last.
-// Listed rows come as lists of survivors, and a launch for the nonempty rows writes nothing for the others.
-enum class Share { all, outliers, others, listed, nonempty };
+// After the gated scorer, long rows come as lists of survivors, and those to redo lie in their cluster's line.
+enum class Share { all, outliers, others, gated, redo };
 
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;
@@ -20,6 +20,7 @@ constexpr bool HINTED = KS_HINTED;
 constexpr int HINT_FROM_LENGTH_PER_K = KS_HINT_FROM_LENGTH_PER_K;
 constexpr bool EVICT_FIRST = KS_EVICT_FIRST;  // for scores too many to be in L2
 constexpr bool DEPENDENT_LAUNCH = KS_DEPENDENT_LAUNCH;
+constexpr bool RELEASE_EARLY = KS_RELEASE_EARLY;  // whether the next kernel's blocks may start with this one's
 constexpr bool WRITE_POSITIONS = KS_POSITIONS;
 constexpr bool WRITE_SLOTS = KS_SLOTS;
 constexpr bool WRITE_SCORES = KS_SCORES;
@@ -72,8 +73,8 @@ struct Params {
   Matrix<int> slots;
   Matrix<Bits> selected_scores;
   PerRow lengths, starts, requests, hint_shifts;
-  int* to_redo;  // written for listed rows
-  Word list_room;
+  int* to_redo;  // written after the gated scorer
+  Word list_room, longest_whole;
   int* outlier_length;  // the outliers' launch writes the length beyond which it takes a row
   Word outlier_floor, outlier_divisor;
   Word rows, width, k;

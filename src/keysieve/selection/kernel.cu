@@ -4,7 +4,6 @@
 #include "resident.cuh"
 #include "streamed.cuh"
 
-static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and team.cuh disagree on the shared memory layout");
 static_assert(sizeof(Params) == KS_PARAM_BYTES, "launch.py and config.cuh disagree on the parameters");
 
 static_assert(!HINTED || CLUSTER == 1, "a cluster must agree on its gate, and another row may be overwriting the hint");
@@ -30,22 +29,14 @@ KS_INLINE void select_outliers(const Params& p, Cluster& cluster, Block& block) 
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.outlier_length = limit;
   block.extremes(least, longest);
   if (int(longest) <= limit) return;
-
-  u32 seen = 0;
-#pragma unroll 1
-  for (int first = 0; first < p.rows; first += 32) {
-    const int mine = first + warp::lane();
-#pragma unroll 1
-    for (u32 left = warp::vote(mine < p.rows && Row(p, mine).length > limit); left; left &= left - 1) {
-      const bool our_turn = seen++ % (gridDim.x / CLUSTER) == blockIdx.x / CLUSTER;
-      if (our_turn) select_streamed(p, cluster, block, Row(p, first + __ffs(left) - 1));
-    }
-  }
+  deal_out(
+      p, [&](int row) { return Row(p, row).length > limit; },
+      [&](int row) { select_streamed(p, cluster, block, Row(p, row)); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     keysieve_topk(const __grid_constant__ Params p) {
-  shared().histogram[threadIdx.x] = {0, 0, 0, 0};  // a barrier precedes every strategy's first tally
+  clear_histogram();
   if constexpr (HINTED) {
     if (threadIdx.x < THREADS / 2) shared().hinted[threadIdx.x] = 0;
     __syncthreads();
@@ -54,20 +45,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   if constexpr (DEPENDENT_LAUNCH) {
     touch(p, shared().unused);
     ptx::wait_for_earlier_kernels();
-    // Where the GPU is about to be full, early blocks would crowd onto the few free SMs.
-    if constexpr (CLUSTER > 1 && SHARE != Share::outliers) ptx::release_later_kernels();
+    if constexpr (RELEASE_EARLY) ptx::release_later_kernels();
   }
 
   Block block;
   Cluster cluster{block};
   if constexpr (SHARE == Share::outliers) {
     select_outliers(p, cluster, block);
-  } else if constexpr (SHARE == Share::listed) {
-    select_listed(p, block, Row(p, blockIdx.x));
   } else {
     const Row row(p, blockIdx.x / CLUSTER);
     if (SHARE == Share::others && row.length > *p.outlier_length) return;
-    if (SHARE == Share::nonempty && row.length == 0) return;
+    if constexpr (SHARE == Share::gated) {
+      if (row.length > p.longest_whole) return select_listed(p, block, row);
+      if (threadIdx.x == 0) p.to_redo[row.index] = 0;
+    }
     if constexpr (CLUSTER > 1) {
       select_row(p, cluster, block, row);
     } else {

@@ -18,10 +18,12 @@ struct Outputs {
   KS_INLINE Outputs(const Params& p_, const Row& row_)
       : p(p_), row(row_), table(WRITE_SLOTS ? ptx::pinned(p.table.line(row.request)) : nullptr) {}
 
-  KS_INLINE Record look_up(int position) const {
+  KS_INLINE Record look_up(int position, Bits score) const {
     const u32 page = __umulhi(u32(position) << 10, u32(p.page_multiplier)) >> p.page_shift;
-    return {position, page, WRITE_SLOTS ? table[page] : -1, WRITE_SCORES ? row.scores[position] : Bits()};
+    return {position, page, WRITE_SLOTS ? table[page] : -1, score};
   }
+
+  KS_INLINE Record look_up(int position) const { return look_up(position, WRITE_SCORES ? row.scores[position] : 0); }
 
   KS_INLINE void write_if(bool wanted, int index, Record record) const {
     const bool has_slots =

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from keysieve.checks import MAX_K
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_below
 
@@ -27,6 +28,7 @@ class TopkPlan:
     hinted: bool = False
     evict_first: bool = False
     dependent: bool = False
+    release_early: bool = False
     threads_per_sm: int = 1024
     outliers: "Outliers | None" = None
 
@@ -102,10 +104,25 @@ def _outliers(gpu: Gpu, rows: int, width: int, cluster: int) -> Outliers | None:
     return Outliers(plan, at_once, floor, max(2, gpu.multiprocessors // (OUTLIER_SHARES * cluster)))
 
 
-def plan_listed(k: int) -> TopkPlan:
-    """For rows that come as lists of at most `survivors` entries."""
-    threads = 256 if k <= 1024 else MAX_THREADS
-    return TopkPlan(threads, threads * SCORES_PER_THREAD, dependent=True)
+def longest_list(k: int) -> int:
+    """The entries that any plan of `plan_listed` can hold."""
+    return SCORES_PER_THREAD * (256 if k <= 1024 else MAX_THREADS)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_listed(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -> TopkPlan:
+    """For rows of at most `width` scores, among longer ones that come as lists."""
+    survivors = longest_list(k if _many(gpu, rows) else MAX_K)
+    threads = survivors // SCORES_PER_THREAD
+    return TopkPlan(
+        threads,
+        survivors,
+        sample_vectors=_sample_vectors(width, k, threads, 1),
+        hinted=has_hint and width >= HINT_FROM_LENGTH_PER_K * k,
+        evict_first=_many(gpu, rows),
+        dependent=True,
+        release_early=True,
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,5 +141,6 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
         hinted=has_hint and cluster == 1 and width >= HINT_FROM_LENGTH_PER_K * k,
         evict_first=_many(gpu, rows),
         dependent=gpu.tuned,
+        release_early=cluster > 1,  # on a GPU about to be full, early blocks would crowd onto the few free SMs
         outliers=_outliers(gpu, rows, width, cluster),
     )

@@ -43,7 +43,7 @@ struct Row {
     const int start = PLAIN_ROWS ? 0 : max(0, min(p.starts.at(row, 0), int(p.width)));
     const int line = PLAIN_ROWS ? p.requests.as(row, row) : p.requests.at(row, row);
     const bool has_line = p.table_lines == 0 || u32(line) < u32(p.table_lines);
-    scores = ptx::pinned(p.scores.line(row) + start);
+    scores = ptx::pinned(p.scores.line(SHARE == Share::redo ? ptx::cluster_index() : row) + start);
     request = has_line ? line : 0;
     length = has_line ? max(0, min(wanted, min(int(p.capacity), p.width - start))) : 0;
   }

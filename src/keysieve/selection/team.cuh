@@ -40,7 +40,12 @@ struct Shared {
   KS_INLINE int* winners() { return reinterpret_cast<int*>(this + 1); }
 };
 
-KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
+static_assert(sizeof(Shared) == KS_SELECTOR_BYTES, "plan.py and team.cuh disagree on the shared memory layout");
+
+KS_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(&ptx::shared_memory<char>() + KS_SELECTOR_AT); }
+
+// A barrier precedes every strategy's first tally.
+KS_INLINE void clear_histogram() { shared().histogram[threadIdx.x] = {0, 0, 0, 0}; }
 
 KS_INLINE void tally(int bin, u32 weight = 1) { atomicAdd(reinterpret_cast<u32*>(shared().histogram) + bin, weight); }
 
@@ -283,3 +288,17 @@ struct Cluster {
     return rank_finalists(count, wanted);
   }
 };
+
+// Deals the rows that are `wanted` out among persistent clusters, and calls `take(row)` for this one's.
+template <class Wanted, class Take>
+KS_INLINE void deal_out(const Params& p, Wanted wanted, Take take) {
+  u32 seen = 0;
+#pragma unroll 1
+  for (int first = 0; first < p.rows; first += 32) {
+    const int mine = first + warp::lane();
+#pragma unroll 1
+    for (u32 left = warp::vote(mine < p.rows && wanted(mine)); left; left &= left - 1) {
+      if (seen++ % (gridDim.x / CLUSTER) == blockIdx.x / CLUSTER) take(first + __ffs(left) - 1);
+    }
+  }
+}

@@ -20,7 +20,7 @@ from keysieve.caches.packed import layout_of
 from keysieve.checks import HALVES
 from keysieve.results import AttentionState
 from keysieve.runtime import fields, launcher
-from keysieve.runtime.compiler import Program
+from keysieve.runtime.compiler import Program, prefixed
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div
 
@@ -86,7 +86,7 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
         "SHARED_BYTES": tiling.shared_bytes,
         "PARAM_BYTES": 8 * _FIELDS,
     }
-    program = Program(_SOURCE, "keysieve_attention", tuple((f"KS_{name}", value) for name, value in defines.items()))
+    program = Program(_SOURCE, "keysieve_attention", prefixed(defines))
     return launcher.Kernel(program, _FIELDS, tiling.threads, tiling.shared_bytes, cluster, dependent=True)
 
 

@@ -1,14 +1,16 @@
 """`index_scores` and `select_tokens`: checks, allocation, and taking long prompts a few rows at a time."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from keysieve import checks
-from keysieve.batch import Batch, batch_tensors, check_batch, flatten, rows_per_request
+from keysieve.batch import Batch, batch_tensors, check_batch, flatten
 from keysieve.caches.index import IndexCache, check_index_queries
 from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES, scratch_width
 from keysieve.indexer.tokens.gated import plan_gated, select_gated
-from keysieve.indexer.tokens.hopper.launch import serves
+from keysieve.indexer.tokens.hopper.launch import Rows, serves
 from keysieve.indexer.tokens.plan import rows_per_pass
 from keysieve.indexer.tokens.scoring import copied_bytes, score_rows, take_rows
 from keysieve.results import Selection
@@ -111,22 +113,24 @@ def _select_tokens(
     step = rows_per_pass(rows, capacity, query_bytes, scratch_bytes)
     if not rows or not k:
         return
-    gated = plan_gated(rows, rows_per_request(batch, rows), capacity, k, query_bytes, scratch_bytes)
-    if gpu is not None and gated is not None and chosen is None and serves(gpu, cache, heads):
-        for first in range(0, rows, gated.rows):
-            part = slice(first, first + gated.rows)
-            select_gated(gpu, gated, take_rows(gpu, q, weights, cache, batch, part), k, rows_of(out, part))
-        return
-    scratch = torch.empty(step, scratch_width(capacity), dtype=torch.float32, device=q.device)
-    owners = torch.empty(2, step, dtype=torch.int32, device=q.device)
+    select = functools.partial(_select_from_matrix, gpu, step)
+    if gpu and serves(gpu, cache, heads) and (gated := plan_gated(gpu, rows, capacity, k, query_bytes, scratch_bytes)):
+        select, step = functools.partial(select_gated, gpu, gated), gated.rows
     for first in range(0, rows, step):
-        part, count = slice(first, first + step), min(step, rows - first)
-        scores, found = scratch[:count], owners[:, :count]
-        score_rows(
-            gpu, take_rows(gpu, q, weights, cache, batch, part), scores, False, found, k if chosen is None else 0
-        )
-        select_rows(
-            scores, k, found[1], None, table, cache.page_size, found[0],
-            hint[part] if hint is not None and len(hint) == rows else hint,
-            None if hint_shifts is None else hint_shifts[part], hint_shift, *rows_of(out, part),
-        )  # fmt: skip
+        part = slice(first, first + step)
+        hints = hint[part] if hint is not None and len(hint) == rows else hint
+        shift = hint_shift if hint_shifts is None else hint_shifts[part]
+        select(take_rows(gpu, q, weights, cache, batch, part), k, hints, shift, rows_of(out, part))
+
+
+def _select_from_matrix(
+    gpu: devices.Gpu | None, step: int, rows: Rows, k: int, hint: Tensor | None, shift: int | Tensor, out: Selection
+) -> None:
+    """Every pass allocates for `step` rows, so that it gets the last one's memory."""
+    (count, _, _), device, table, page_size = rows.q.shape, rows.q.device, rows.batch.page_table, rows.cache.page_size
+    width = scratch_width(rows.batch.capacity(page_size))
+    scores = torch.empty(step, width, dtype=torch.float32, device=device)[:count]
+    found = torch.empty(2, count, dtype=torch.int32, device=device)
+    score_rows(gpu, rows, scores, False, found, k if out.scores is None else 0)
+    shifts, common = (shift, 0) if isinstance(shift, Tensor) else (None, shift)
+    select_rows(scores, k, found[1], None, table, page_size, found[0], hint, shifts, common, *out)

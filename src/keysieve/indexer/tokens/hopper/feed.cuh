@@ -15,9 +15,10 @@ KS_INLINE int page_at(const Params& p, const Group& group, bool wanted, u32 posi
 }
 
 // A lane looks up each of 32 tiles.
-KS_INLINE void request_tiles(const Params& p, Work work) {
+template <class Items>
+KS_INLINE void request_tiles(const Params& p, Items work) {
   Shared& s = shared();
-  u32 turn = 0;
+  u32 turn = work.first_turn;
 #pragma unroll 1
   for (Item item; work.next(p, item);) {
 #pragma unroll 1
@@ -76,9 +77,10 @@ struct ScatteredTile {
   }
 };
 
-KS_INLINE void gather_tiles(const Params& p, Work work, int loader) {
+template <class Items>
+KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
   Shared& s = shared();
-  u32 turn = 0;
+  u32 turn = work.first_turn;
 #pragma unroll 1
   for (Item item; work.next(p, item); turn += item.end - item.begin) {
 #pragma unroll 1
@@ -95,9 +97,10 @@ KS_INLINE void gather_tiles(const Params& p, Work work, int loader) {
 }
 
 // The fence that the tensor cores need would stall a loader on its copies, or a team on its stores.
-KS_INLINE void publish_tiles(const Params& p, Work work) {
+template <class Items>
+KS_INLINE void publish_tiles(const Params& p, Items work) {
   Shared& s = shared();
-  u32 turn = 0;
+  u32 turn = work.first_turn;
 #pragma unroll 1
   for (Item item; work.next(p, item);) {
 #pragma unroll 1

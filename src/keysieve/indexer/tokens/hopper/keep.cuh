@@ -6,7 +6,9 @@
 struct RowWriter {
   char* line;
 
-  KS_INLINE void open(const Params& p, int row, bool) { line = p.out.at(row); }
+  KS_INLINE void open(const Params& p, int row, int) {
+    line = p.out.at(MODE == Mode::redo ? ptx::cluster_index() : row);
+  }
   KS_INLINE void close(const Params&) {}
 
   KS_INLINE void keep(const Params& p, int position, int limit, float first, float second) {
@@ -16,38 +18,55 @@ struct RowWriter {
   }
 };
 
-// Appends those that reach the row's gate to its candidates, in any order. The room for one tile's scores is
+// Of a long row, appends those that pass its gate to its candidates, in any order. The room for one tile's scores is
 // claimed then, but filled only after the next tile, so that nothing waits for the claim.
+//
+// A score equal to the gate's passes up to the end of that sample's stratum. So what passes is the head of the row's
+// order, and ties cannot flood the list.
 struct RowGate {
-  int row;
+  RowWriter whole;
   float gate, held[2];
+  int ties_end;
   u32 held_position, place;  // bit 30 + i of `held_position` says whether held[i] passed
 
-  // The eight lanes that share a row look at an eighth of its entries each.
-  KS_INLINE void open(const Params& p, int row_, bool real) {
-    row = row_, held_position = 0, gate = -minus_infinity();
+  KS_INLINE Candidate* candidates() const { return reinterpret_cast<Candidate*>(whole.line); }
+
+  KS_INLINE void lower_to(float score, int end) {
+    if (score < gate || (score == gate && end > ties_end)) gate = score, ties_end = end;
+  }
+
+  // The eight lanes that share a row look at an eighth of its best samples each.
+  KS_INLINE void open(const Params& p, int row, int keys) {
+    whole.line = reinterpret_cast<char*>(p.candidates.line(row));
+    held_position = 0, gate = -minus_infinity(), ties_end = 0;
 #pragma unroll 4
-    for (int i = warp::lane() / 4; real && i < p.gate_rank; i += 8)
-      gate = fminf(gate, fmaxf(p.gates.line(row)[i], minus_infinity()));
+    for (int i = warp::lane() / 4; keys > p.longest_whole && i < p.gate_rank; i += 8)
+      lower_to(fmaxf(p.best_samples.line(row)[i], minus_infinity()), (p.best_strata.line(row)[i] + 1) * SAMPLE_STRIDE);
 #pragma unroll
-    for (int mask = 4; mask < 32; mask *= 2) gate = fminf(gate, across_lanes(gate, mask));
+    for (int mask = 4; mask < 32; mask *= 2)
+      lower_to(across_lanes(gate, mask), warp::from_lane(ties_end, warp::lane() ^ mask));
   }
 
   KS_INLINE void close(const Params& p) {
     const int position = held_position & 0x3fffffff, both = held_position >> 30 == 3;
-    Candidate* to = p.candidates.line(row) + 1 + place;
+    Candidate* to = candidates() + 1 + place;
     const bool fits = place + 2 < u32(p.room);
     if (fits && held_position >> 30 & 1) to[0] = {held[0], position};
     if (fits && held_position >> 31) to[both] = {held[1], position + 8};
   }
 
+  KS_INLINE bool passes(float score, int position) const {
+    return score > gate || (fmaxf(score, minus_infinity()) == gate && position < ties_end);
+  }
+
   KS_INLINE void keep(const Params& p, int position, int limit, float first, float second) {
+    if (limit <= p.longest_whole) return whole.keep(p, position, limit, first, second);
     if (first < gate && second < gate && held_position >> 30 == 0) return;
     close(p);
-    held[0] = fmaxf(first, minus_infinity()), held[1] = fmaxf(second, minus_infinity());
-    const u32 a = held[0] >= gate && position < limit, b = held[1] >= gate && position + 8 < limit;
+    held[0] = first, held[1] = second;
+    const u32 a = passes(first, position) && position < limit, b = passes(second, position) && position + 8 < limit;
     held_position = position | a << 30 | b << 31;
-    ptx::claim_if(a | b, place, reinterpret_cast<u32*>(p.candidates.line(row)), a + b);
+    ptx::claim_if(a | b, place, reinterpret_cast<u32*>(candidates()), a + b);
   }
 };
 

@@ -16,7 +16,7 @@ _TILES_PER_BLOCK = 4  # with fewer, a block would spend most of its time startin
 
 @dataclass(frozen=True)
 class Tiling:
-    """One variant of the kernel. The fields are the constants of the same meaning in config.cuh."""
+    """One variant of the kernel. The fields are the constants of the same meaning in setup.cuh."""
 
     heads: int
     rows: int
@@ -29,7 +29,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        """The size of `Shared` in config.cuh."""
+        """The size of `Shared` in setup.cuh."""
         return 2 * 128 * self.rows * self.heads + ceil_div(self.stages * (132 * KEYS + 24) + 60, 1024) * 1024
 
     @property
@@ -56,7 +56,11 @@ def plan_hopper(gpu: Gpu, rows: int, rows_per_request: int, keys: int, heads: in
     return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(keys, _TILES_PER_BLOCK * KEYS))))
 
 
-def gate_rank(k: int) -> int:
-    """The rank in a row's sample to gate at: well past the winners that the sample should hold."""
+def gate_rank(k: int, room: int) -> int:
+    """The rank in a row's sample to gate at, given the `room` for what passes.
+
+    It is well past the winners that the sample should hold, or as far from those as from the room's end.
+    """
     winners = k / SAMPLE_STRIDE
-    return math.ceil(winners + 4 * math.sqrt(winners) + 4)
+    halfway = (math.sqrt(winners) + math.sqrt(room / SAMPLE_STRIDE)) ** 2 / 4
+    return math.ceil(min(winners + 4 * math.sqrt(winners) + 4, halfway))

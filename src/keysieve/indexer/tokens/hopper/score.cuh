@@ -51,7 +51,7 @@ struct Team {
       // With `query_starts` out of order, several groups may claim a row. Only its own request's may have it.
       const bool owned = flat / HEADS < rows && (DECODE || p.batch.request_of(p.offset + row) == group.request);
       limits[n] = owned && at.quad_lane % LANES_PER_ROW == 0 ? keys_to_score(p, p.offset + row, group.request) : 0;
-      keepers[n].open(p, row, owned);
+      keepers[n].open(p, row, limits[n]);
     }
     ptx::wait_for_copies();
     ptx::publish_to_tensor_cores();
@@ -115,9 +115,10 @@ struct Team {
     for (int n = 0; n < 2 * LANE_ROWS; ++n) sums[n / 2][n % 2] = sum_chains(chains[n % 2] + n / 2 * 4);
   }
 
-  KS_INLINE void run(Work work) {
+  template <class Items>
+  KS_INLINE void run(Items work) {
     constexpr int STEP = SHARED_TILES ? 1 : TEAMS, NOWHERE = 1 << 29;
-    u32 turn = 0;
+    u32 turn = work.first_turn;
 #pragma unroll 1
     for (Item item; work.next(p, item); turn += item.end - item.begin) {
       const int first = item.begin + (index - turn) % STEP, to_turn = turn - item.begin;

@@ -1,16 +1,14 @@
 // Dealing the work out evenly, from the live lengths. The tiles of all groups lie end to end, and each block takes an
 // equal run of them. Every block works the division out for itself, so there is no plan and nothing to reset.
 #pragma once
-#include "config.cuh"
+#include "setup.cuh"
 
 constexpr int START_COST = 3;  // what loading a group's queries takes, in tiles
-
-KS_INLINE bool has_wanted(const Params& p) { return !DECODE && p.wanted; }
 
 // The keys, or samples, that a row is scored against.
 KS_INLINE int keys_to_score(const Params& p, int row, int request) {
   const int seen = p.batch.keys_seen(row, request);
-  if (seen <= p.skip_up_to || (has_wanted(p) && !p.wanted[row - p.offset])) return 0;
+  if (seen <= p.skip_up_to) return 0;
   return MODE == Mode::sample ? seen / SAMPLE_STRIDE : seen;
 }
 
@@ -43,7 +41,7 @@ struct Group {
       first_row = p.offset + first, rows = min(GROUP, int(start(request + 1)) - first);
     }
     if (DECODE || rows > 0) keys = keys_to_score(p, first_row + rows - 1, request);
-    if (!p.batch.has_visible() && !has_wanted(p)) return;  // the last row sees the most
+    if (!p.batch.has_visible()) return;  // the last row sees the most
 #pragma unroll 1
     for (int row = 0; row < rows - 1; ++row) keys = max(keys, keys_to_score(p, first_row + row, request));
   }
@@ -67,6 +65,7 @@ struct Fractions {
 
 // What is left of this block's run. Costs count from the start of the launch's first group.
 struct Work {
+  static constexpr u32 first_turn = 0;  // of the ring
   int place = 0;
   u32 cost_before = 0, begin, end;
   bool divided;  // if not, `begin` and `end` are still fractions

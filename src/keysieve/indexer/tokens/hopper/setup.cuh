@@ -3,11 +3,12 @@
 #include "batch.cuh"
 #include "pipeline.cuh"
 
-// What a launch scores and keeps: every key; one key in each SAMPLE_STRIDE; or every key that reaches its row's gate.
-enum class Mode { all, sample, gated };
+// What a launch scores and keeps: every key; one key in each SAMPLE_STRIDE; of long rows, the keys that pass a gate; or
+// every key of one row at a time, in a line that belongs to the cluster.
+enum class Mode { all, sample, gated, redo };
 
 constexpr Mode MODE = Mode::KS_MODE;
-constexpr bool DECODE = KS_EVEN_ROWS;     // also, each request is one group, and there is no `wanted`
+constexpr bool DECODE = KS_EVEN_ROWS;     // also, each request is one group
 constexpr bool READ_ONCE = KS_READ_ONCE;  // whether keys should be the first to leave L2
 constexpr int HEADS = KS_HEADS;
 constexpr int PAGE_SIZE = KS_PAGE_SIZE;
@@ -43,11 +44,12 @@ struct Params {
   Strided q, weights, out;
   Matrix<const char> cache;  // a line is a page
   Batch batch;
-  int *row_requests, *row_lengths;  // written if given
-  const int* wanted;                // if given, only the rows with a nonzero entry are scored
-  Matrix<const float> gates;        // a row's gate is the least of its `gate_rank` entries
-  Matrix<Candidate> candidates;     // a row has `room`. The first counts the others, including any that did not fit
+  int *row_requests, *row_lengths;   // written if given
+  Matrix<const float> best_samples;  // a row's gate is the worst of these `gate_rank`
+  Matrix<const int> best_strata;     // where they lie, ascending
+  Matrix<Candidate> candidates;      // a row has `room`. The first counts the others, including any that did not fit
   Word gate_rank, room;
+  Word longest_whole;  // a row of no more keys than this has its scores in place of candidates
   Word pages, offset, count;
   Word first_request, last_request;  // the requests that may own those rows
   Word skip_up_to;                   // rows that see no more keys than this are not scored
@@ -64,5 +66,7 @@ struct Shared {
   u32 per_warp[THREADS / 32];
   u32 first_place, cost_before, unused;
 };
+
+static_assert(sizeof(Shared) == KS_SCORER_BYTES, "plan.py and setup.cuh disagree on the shared memory layout");
 
 KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
