@@ -24,7 +24,7 @@ SUITES = {
     "indexer-capacity": lambda _: indexer.capacity_cases(),
     "indexer": lambda _: indexer.cases(),
     "indexer-trace": indexer.trace_cases,
-    "indexer-gating": lambda _: indexer.gating_cases(),
+    "indexer-gating": indexer.gating_cases,
 }
 
 

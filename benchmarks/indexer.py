@@ -34,8 +34,12 @@ PREFILL = [
     (0, 8192, 64, 2048), (80512, 305, 64, 2048), (61440, 4096, 64, 2048), (61440, 4096, 32, 2048),
     (13824, 4096, 64, 512), (900000, 1000, 64, 2048),
 ]  # fmt: skip
-CAPACITY = [(1, 1, 8192), (32, 1, 8192), (128, 1, 8192), (1, 8192, 8192)]  # requests, rows each, length
-GATING = [(61440, 4096), (260096, 2048), (900000, 1000), (1048576, 8192)]  # cached tokens, new tokens
+# requests, rows each, length. 64 rows are the fewest whose scores could outgrow the scratch.
+CAPACITY = [
+    (1, 1, 8192), (32, 1, 8192), (64, 1, 8192), (16, 4, 8192), (128, 1, 8192), (512, 1, 8192), (64, 1, 131072),
+    (1, 64, 8192), (1, 512, 8192), (1, 8192, 8192), (1, 4096, 32768), (1, 4096, 65536),
+]  # fmt: skip
+GATING = [(61440, 4096), (126976, 4096), (900000, 1000), (1048576, 8192)]  # cached tokens, new tokens
 
 
 class Problem:
@@ -139,12 +143,13 @@ def trace_cases(path: Path | None) -> Iterator[Case]:
 
 def capacity_case(requests: int, new: int, length: int) -> Case:
     """Short requests under a page table for 1M keys, beside the same under a table that just holds them."""
-    tight = Problem(requests, new, length, 64, 2048, rotation(132 * requests * length) if new == 1 else range(1))
+    decode = new <= 8
+    tight = Problem(requests, new, length, 64, 2048, rotation(132 * requests * length) if decode else range(1))
     wide, table = copy.copy(tight), tight.batch.page_table
     wide.batch = ks.Batch(
         torch.nn.functional.pad(table, (0, (1 << 20) // PAGE_SIZE - table.shape[1])), tight.batch.lengths
     )
-    name = f"decode {requests}x1x{length}" if new == 1 else f"prefill {length - new}+{new}"
+    name = f"decode {requests}x{new}x{length}" if decode else f"prefill {length - new}+{new}"
     return Case(
         name, each(wide.run, wide.caches), wide.check, None, {"keysieve_tight": lambda: each(tight.run, tight.caches)}
     )
@@ -154,21 +159,31 @@ def capacity_cases() -> Iterator[Case]:
     yield from (capacity_case(*shape) for shape in CAPACITY)
 
 
-def gating_case(cached: int, new: int) -> Case:
+def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
     problem = Problem(1, new, cached + new, 64, 2048, range(1))
+    if trace:
+        problem.follow(trace)
 
-    def calls(min_keys: int) -> Calls:
+    def calls(**settings: object) -> Calls:
         def run() -> None:
-            with mock.patch.multiple(gated, MIN_KEYS=min_keys, MIN_SCORES=0):
+            with mock.patch.multiple(gated, **settings):
                 gated.plan_gated.cache_clear()
                 problem.run(problem.caches[0])
             gated.plan_gated.cache_clear()
 
         return [run]
 
-    others = {"keysieve_gated": lambda: calls(0), "keysieve_ungated": lambda: calls(1 << 30)}
-    return Case(f"prefill {cached}+{new}", each(problem.run, problem.caches), problem.check, None, others)
+    always = {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_LINE": 0}
+    others = {
+        "keysieve_ungated": lambda: calls(MIN_KEYS=1 << 30),
+        "keysieve_redone": lambda: calls(**always, gate_rank=lambda *_: 1),
+    }
+    name = f"prefill {cached}+{new}" + (", trace" if trace else "")
+    return Case(name, calls(**always), problem.check, None, others)
 
 
-def gating_cases() -> Iterator[Case]:
+def gating_cases(path: Path | None) -> Iterator[Case]:
     yield from (gating_case(*shape) for shape in GATING)
+    if path is not None:
+        trace = load_trace(path, torch.device("cuda"))
+        yield from (gating_case(*shape, trace) for shape in GATING[:-1])

@@ -85,6 +85,12 @@ def columns(suite: str, **headings: str) -> str:
     return table(["Shape", *headings.values()], lines)
 
 
+def by_capacity() -> str:
+    times = [(row["shape"], row["keysieve"], row["keysieve_tight"]) for row in rows_of("indexer-capacity")]
+    lines = [[shape, wide, tight, f"{wide / tight:.2f}×"] for shape, wide, tight in times]
+    return table(["Shape", "Table for 1M keys", "Table that just fits", "Ratio"], lines)
+
+
 def by_input() -> str:
     times: dict[str, dict[str, float]] = {}
     for row in rows_of("topk-inputs"):
@@ -122,8 +128,10 @@ def tables() -> dict[str, str]:
         "summary": summary(),
         "models": models(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8")},
-        "capacity": columns("indexer-capacity", keysieve="Table for 1M keys", keysieve_tight="Table for 8K keys"),
-        "gating": columns("indexer-gating", keysieve_gated="Gated", keysieve_ungated="Score matrix"),
+        "capacity": by_capacity(),
+        "gating": columns(
+            "indexer-gating", keysieve="Gated", keysieve_ungated="Score matrix", keysieve_redone="Every gate wrong"
+        ),
         "padding": columns("attention-padding", keysieve="Padded to 2,048", keysieve_tight="No padding"),
         "outputs": columns("topk", **outputs),
         "inputs": by_input(),

@@ -178,6 +178,6 @@ def test_gated_scratch_stays_within_its_limit(rows, capacity, k, limit):
     assert k < 64 * plan.rank < plan.room <= plan_listed(H100, plan.rows, plan.line, k).survivors
 
 
-@pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (8192, 5)])
+@pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (8192, 4)])
 def test_passes_do_not_grow_with_the_capacity(rows, passes):
     assert -(-rows // plan_gated(H100, rows, 1 << 20, 2048, 0, 256 << 20).rows) == passes

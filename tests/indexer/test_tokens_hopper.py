@@ -196,12 +196,14 @@ def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, kind,
 @pytest.mark.parametrize(
     ("requests", "new", "heads"), [(70, 1, 64), (40, 2, 32), (20, 4, 64), (10, 7, 32), (2, 1100, 64)]
 )
-def test_under_a_wide_table_any_lengths_select_the_topk_of_their_scores(hopper, requests, new, heads):
+def test_a_graph_under_a_wide_table_selects_the_topk_at_any_lengths(hopper, requests, new, heads):
     q, weights, cache, tight = problem([(300_000, new)], heads)
     q, weights = torch.randn(requests * new, heads, 128).to(FP8), torch.randn(requests * new, heads)
     table, lengths = tight.page_table.repeat(requests, 1), torch.zeros(requests, dtype=torch.int32)
     wide = ks.Batch(torch.nn.functional.pad(table, (0, (1 << 14) - table.shape[1])), lengths)
-    graph, got = captured(lambda: ks.select_tokens(q, weights, cache, wide, 2048))
+    got = poisoned_selection(len(q), 2048)._replace(scores=None)
+    hint = got.positions if heads == 32 else None
+    graph, _ = captured(lambda: ks.select_tokens(q, weights, cache, wide, 2048, hint=hint, out=got))
     for longest in (8192, 300_000, 0, 70_000):
         lengths.random_(longest + 1)[0] = longest
         graph.replay()

@@ -54,7 +54,7 @@ def test_scoring(tmp_path, heads, rows, mode, page_size):
     )
 
 
-@pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 3 << 16, 2048)])
+@pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
 def test_selecting_among_candidates(tmp_path, rows, width, k):
     assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)
 

@@ -24,10 +24,9 @@ from keysieve.selection.plan import longest_list, plan_listed, plan_topk
 
 # Gating is for capacities from MIN_KEYS whose score matrix would take MIN_PASSES or more.
 MIN_KEYS, MIN_PASSES = 1 << 17, 2
-# On rows shorter than MIN_LINE a gate costs more than a pass. Beyond MAX_LINE one block selects too slowly without it.
-MIN_LINE, MAX_LINE = 1 << 15, 3 << 16
+# A gate costs time on rows shorter than MIN_LINE, and saves it on rows longer than MAX_LINE.
+MIN_LINE, MAX_LINE = 28 << 10, 96 << 10
 _SPARE_FLOATS = 1 << 20  # torch may round each large tensor up by 1 MiB
-EARLY = True
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def plan_gated(gpu: Gpu, rows: int, capacity: int, k: int, query_bytes: int, scr
         return None
     step = rows_that_fit(rows, 4 * least + own, capacity, scratch_bytes)
     floats = (scratch_bytes - ALLOCATOR_SLACK - step * own) // 4
-    redone = min(floats // width, step, max(1, gpu.multiprocessors // redo.CLUSTER - 2))
+    redone = min(floats // width, step, redo.clusters_at_once(gpu))
     line = max(least, min(MAX_LINE, width, (floats - _SPARE_FLOATS) // step // 4 * 4))
     return GatedPlan(step, line, redone, rank, room) if redone else None
 
@@ -75,7 +74,7 @@ def select_gated(
 
     samples = lines[:, 4 : 4 + capacity // SAMPLE_STRIDE]  # behind the list's count
     launch_hopper(gpu, rows, "sample", samples, skip_up_to=plan.line, found=per_row, gates=gates)
-    among_samples = replace(plan_topk(gpu, count, samples.shape[1], plan.rank), release_early=EARLY)
+    among_samples = replace(plan_topk(gpu, count, samples.shape[1], plan.rank), release_early=True)
     TopkCall(among_samples, samples, plan.rank, Selection(strata, None, gates.samples), lengths=lengths).run()
 
     launch_hopper(gpu, rows, "gated", None, skip_up_to=k if out.scores is None else 0, found=per_row, gates=gates)

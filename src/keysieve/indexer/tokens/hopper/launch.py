@@ -44,6 +44,7 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
         "ROWS": tiling.rows,
         "SHARED_TILES": int(tiling.shared_tiles),
         "STAGES": tiling.stages,
+        "TRAY": tiling.tray,
         "KEY_BYTES": layout.record,
         "SCALES_AT": layout.scale_plane * variant.page_size,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
@@ -55,7 +56,7 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
 def score_kernel(tiling: Tiling, variant: Variant) -> launcher.Kernel:
     launch = {"BLOCKS_PER_SM": 2 if tiling.rows * tiling.heads <= 64 else 1, "PARAM_BYTES": 8 * FIELDS}
     program = Program(_SOURCE, "keysieve_score", prefixed(score_defines(tiling, variant) | launch))
-    return launcher.Kernel(program, FIELDS, THREADS, tiling.claimed_bytes, dependent=True)
+    return launcher.Kernel(program, FIELDS, THREADS, tiling.claimed_bytes(variant.mode), dependent=True)
 
 
 class Rows(NamedTuple):
@@ -129,9 +130,6 @@ def launch_hopper(gpu: Gpu, rows: Rows, mode: str, out: Tensor | None, **options
     keys = rows.batch.capacity(rows.cache.page_size) // (SAMPLE_STRIDE if mode == "sample" else 1)
     plan = plan_hopper(gpu, count, min(each, count), keys, heads)
     kernel = score_kernel(plan.tiling, rows.variant(mode, each <= plan.tiling.group))
-    release_early = count == 1 or (mode == "sample" and EARLY)  # otherwise the selection's blocks crowd onto a few SMs
+    release_early = count == 1 or mode == "sample"  # otherwise the selection's blocks crowd onto a few SMs
     parameters = score_fields(rows, out, release_early=release_early, **options)
-    launcher.launch(kernel, rows.q.device, plan.blocks, plan.tiling.claimed_bytes, parameters)
-
-
-EARLY = True
+    launcher.launch(kernel, rows.q.device, plan.blocks, kernel.max_shared_bytes, parameters)

@@ -10,7 +10,7 @@ from keysieve.runtime.sizes import ceil_div, power_of_two_above
 HEADS = (32, 64)
 KEYS, THREADS = 64, 384
 SAMPLE_STRIDE = 64
-_MAX_COLUMNS = 256
+_MATH_THREADS, _MAX_COLUMNS = 256, 256
 _TILES_PER_BLOCK = 4  # with fewer, a block would spend most of its time starting
 
 
@@ -33,9 +33,18 @@ class Tiling:
         return 2 * 128 * self.rows * self.heads + ceil_div(self.stages * (132 * KEYS + 24) + 60, 1024) * 1024
 
     @property
-    def claimed_bytes(self) -> int:
+    def _lane_rows(self) -> int:
+        return max(1, self.rows // 4)
+
+    @property
+    def tray(self) -> int:
+        """In prefill, what the shared memory has left. Decode has time to empty small ones."""
+        return (47 if self.shared_tiles else 15) // self._lane_rows
+
+    def claimed_bytes(self, mode: str) -> int:
         """Over half an SM's, so that blocks which start early cannot crowd onto the SMs that are free first."""
-        return max(self.shared_bytes, 114 << 10)
+        trays = _MATH_THREADS * self._lane_rows * self.tray * 8 if mode == "gated" else 0
+        return max(self.shared_bytes + trays, 114 << 10)
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,19 @@ from keysieve.indexer.tokens.hopper.plan import Tiling
 from keysieve.results import Selection
 from keysieve.runtime import launcher
 from keysieve.runtime.compiler import Program, prefixed
+from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div
 from keysieve.selection import launch as selector
 from keysieve.selection.plan import MAX_THREADS, TopkPlan, longest_list
 
-CLUSTER = 8
 _SOURCE = Path(__file__).with_name("redo.cu")
 _FIELDS = scorer.FIELDS + ceil_div(selector.FIELDS, 8) * 8
-_PLAN = TopkPlan(MAX_THREADS, longest_list(MAX_K), CLUSTER, sample_vectors=4)
+_PLAN = TopkPlan(MAX_THREADS, longest_list(MAX_K), cluster=8, sample_vectors=4)
+
+
+def clusters_at_once(gpu: Gpu) -> int:
+    """A cluster lies within one GPC, which leaves some SMs over."""
+    return max(1, gpu.multiprocessors // _PLAN.cluster - 2)
 
 
 @functools.cache

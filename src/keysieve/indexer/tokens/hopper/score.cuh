@@ -7,7 +7,6 @@
 #include "keep.cuh"
 
 constexpr int LANE_COLUMNS = COLUMNS / 4, CHAIN = HEADS / 4;
-constexpr int LANE_ROWS = ROWS > 4 ? ROWS / 4 : 1, LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
 constexpr int PARTS = COLUMNS > 128 ? 2 : 1;  // MMAs a tile; one part is summed while the next is multiplied
 constexpr int PART_COLUMNS = LANE_COLUMNS / PARTS;
 
@@ -18,7 +17,7 @@ struct Team {
   float weights[LANE_COLUMNS];  // halved, since `x + |x|` is twice the ReLU, at twice the rate of a maximum
   float sums[LANE_ROWS][2] = {}, scales[2] = {};  // of the last tile
   int limits[LANE_ROWS];
-  KeeperOf<MODE>::Type keepers[LANE_ROWS];
+  KeeperOf<MODE>::Type keeper;
 
   KS_INLINE Team(const Params& p_) : p(p_), index(uniform(threadIdx.x / WARPGROUP)) {}
 
@@ -51,8 +50,9 @@ struct Team {
       // With `query_starts` out of order, several groups may claim a row. Only its own request's may have it.
       const bool owned = flat / HEADS < rows && (DECODE || p.batch.request_of(p.offset + row) == group.request);
       limits[n] = owned && at.quad_lane % LANES_PER_ROW == 0 ? keys_to_score(p, p.offset + row, group.request) : 0;
-      keepers[n].open(p, row, limits[n]);
+      keeper.open(p, n, row, limits[n]);
     }
+    keeper.set_period(p, group.keys);
     ptx::wait_for_copies();
     ptx::publish_to_tensor_cores();
     barrier();
@@ -83,8 +83,9 @@ struct Team {
       const auto score = [&](int half) {
         return __float_as_uint(scales[half]) == NO_KEY ? minus_infinity() : __fmul_rn(sums[n][half], scales[half]);
       };
-      keepers[n].keep(p, position, limits[n], score(0), score(1));
+      keeper.keep(p, n, position, limits[n], score(0), score(1));
     }
+    keeper.empty_if_due(p, position);
   }
 
   // Leaves a tile's `sums` and `scales`. While the tensor cores start on it, the last tile's are kept at `position`.
@@ -129,8 +130,7 @@ struct Team {
         for (int tile = first; tile < item.end; position = tile * KEYS + at.row, tile += STEP)
           score_tile(tile + to_turn, position);
         keep(position);
-#pragma unroll
-        for (auto& keeper : keepers) keeper.close(p);
+        keeper.empty(p);
       } else {
 #pragma unroll 1
         for (int tile = first; tile < item.end; tile += STEP)

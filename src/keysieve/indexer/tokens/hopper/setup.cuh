@@ -22,6 +22,8 @@ constexpr int ROWS = KS_ROWS;
 constexpr bool SHARED_TILES = KS_SHARED_TILES;
 constexpr int GROUP = SHARED_TILES ? TEAMS * ROWS : ROWS;
 constexpr int COLUMNS = ROWS * HEADS;
+constexpr int LANE_ROWS = ROWS > 4 ? ROWS / 4 : 1, LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
+constexpr int TRAY = KS_TRAY;  // the candidates that a thread can hold for a row; odd, to spread them over the banks
 
 // The third warpgroup loads the keys. If a tile is a run of one page, one warp has the copy engine do that. Otherwise
 // two warps gather them, and another publishes what has landed.
@@ -65,6 +67,9 @@ struct Shared {
   ptx::Mailbox landed[STAGES];
   u32 per_warp[THREADS / 32];
   u32 first_place, cost_before, unused;
+
+  // A gated launch has these behind the fixed part.
+  KS_INLINE Candidate* trays() { return reinterpret_cast<Candidate*>(this + 1); }
 };
 
 static_assert(sizeof(Shared) == KS_SCORER_BYTES, "plan.py and setup.cuh disagree on the shared memory layout");

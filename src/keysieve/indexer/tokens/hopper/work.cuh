@@ -68,13 +68,12 @@ struct Work {
   static constexpr u32 first_turn = 0;  // of the ring
   int place = 0;
   u32 cost_before = 0, begin, end;
-  bool divided;  // if not, `begin` and `end` are still fractions
 
-  // All of the block's threads must construct it together. Up to 32 places are left to `next`, which needs no barrier.
-  KS_INLINE Work(const Params& p, Fractions fractions)
-      : begin(fractions.begin), end(fractions.end), divided(places(p) > 32) {
+  // All of the block's threads must construct it together. Up to 32 places are left to `next`, which needs no barrier;
+  // until then `begin` and `end` are fractions.
+  KS_INLINE Work(const Params& p, Fractions fractions) : begin(fractions.begin), end(fractions.end) {
     Shared& s = shared();
-    if (!divided) return;
+    if (places(p) <= 32) return;
     const int each = (u32(places(p)) + THREADS - 1) / THREADS;
     u32 mine = 0;
 #pragma unroll 1
@@ -91,7 +90,7 @@ struct Work {
   }
 
   KS_INLINE void divide(u32 total) {
-    begin = __umulhi(total, begin), end = blockIdx.x + 1 == gridDim.x ? total : __umulhi(total, end), divided = true;
+    begin = __umulhi(total, begin), end = blockIdx.x + 1 == gridDim.x ? total : __umulhi(total, end);
   }
 
   // All of a warp's lanes must call it together. They look at 32 places at once.
@@ -100,7 +99,7 @@ struct Work {
     while (begin < end && place < places(p)) {
       const Group mine(p, place + warp::lane());
       const u32 mine_ends = cost_before + warp::running_sum(mine.cost());
-      if (!divided) divide(warp::sum(mine.cost()));
+      if (place == 0 && places(p) <= 32) divide(warp::sum(mine.cost()));
       const u32 reached = warp::vote(mine_ends > begin);
       const int lane = reached ? __ffs(reached) - 1 : 31;
       Group& group = item.group;
