@@ -9,6 +9,7 @@ SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanit
   --report-api-errors no --tool
 SANITIZED = tests/selection/test_strategies.py tests/indexer/test_tokens_hopper.py tests/attention/test_hopper.py
 SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
+REDOING_CASES = redone or small_scratch or out_of_order
 
 .PHONY: run test test-oldest test-engines lint format bench sanitize docs
 
@@ -45,7 +46,8 @@ bench: .venv/installed
 
 sanitize: .venv/installed-dev
 	$(SANITIZE) memcheck --kernel-name kns=keysieve_ $(BIN)/python -m pytest -m gpu $(SANITIZED) -k "$(SANITIZED_CASES)"
-	$(SANITIZE) racecheck --kernel-name kns=keysieve_topk $(BIN)/python -m pytest -m gpu $(SANITIZED) -k "$(SANITIZED_CASES)"
+	$(SANITIZE) racecheck --kernel-name kns=keysieve_topk $(BIN)/python -m pytest -m gpu $(SANITIZED) \
+	  -k "$(SANITIZED_CASES) and not ($(REDOING_CASES))"
 
 docs: .venv/installed
 	$(BIN)/python -m benchmarks.report

@@ -1,6 +1,7 @@
 """Our logits and selections against those of transformers' own forward pass."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -187,6 +188,8 @@ def test_in_bf16_on_the_kernels(device, family, fp8):
 @families
 @pytest.mark.parametrize("gpu", GPU[:1], indirect=True)
 def test_at_the_real_widths_bf16_is_as_accurate_as_the_stock_models(gpu, family):
+    gc.collect()
+    torch.cuda.empty_cache()  # or the last family's memory counts as taken
     if torch.cuda.mem_get_info()[0] < 60 << 30:
         pytest.skip("the stock model needs 60 GiB of free GPU memory")
     found = real_widths.errors(real_widths.build(family), 6144)
