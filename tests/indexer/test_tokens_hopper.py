@@ -164,6 +164,13 @@ def test_rows_whose_sample_misleads_are_redone(tuned, redone, monkeypatch, page_
     assert redone == [True, True, True, False]
 
 
+def test_rows_are_redone_under_int64_tensors_and_compression(tuned, redone):
+    q, weights, cache, batch = problem([(8300, 2)])
+    hostile("misleading", q, weights, cache, batch)
+    check_selection(q, weights, cache, ks.Batch(batch.page_table.long(), 4 * batch.lengths.long(), compression=4), 256)
+    assert redone == [True, True]
+
+
 def test_small_scratch_takes_several_gated_passes_into_strided_buffers(tuned, redone):
     inputs = problem([(200, 1), (8300, 2)])
     hostile("misleading", *inputs[:3], ks.Batch(inputs[3].page_table[1:], inputs[3].lengths[1:]))

@@ -59,9 +59,10 @@ def test_selecting_among_candidates(tmp_path, rows, width, k):
     assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)
 
 
-@pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 1)])
-def test_redoing_rows(tmp_path, heads, page_size):
-    assert_sound(redo_kernel(heads, Variant("redo", page_size), TopkVariant()), tmp_path)
+@pytest.mark.parametrize(("heads", "page_size", "integer"), [(64, 64, "int"), (32, 1, "i64")])
+def test_redoing_rows(tmp_path, heads, page_size, integer):
+    scoring, selecting = Variant("redo", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
+    assert_sound(redo_kernel(heads, scoring, selecting), tmp_path)
 
 
 @pytest.mark.parametrize(
