@@ -58,10 +58,10 @@ def kernel_names(
     else:
         packed = isinstance(cache, LatentCache) and cache.buffer.dtype == torch.uint8
         attention = plan_attention(gpu, rows, heads, kv_heads_of(cache), cache.value_dim, packed, (k, window))
-    names = names_of(
-        scoring, plan_listed(gpu, at_once, gated.line, k) if gated else plan_topk(gpu, at_once, capacity, k), attention
-    )
-    return names | {"select": f"{names['select']}, gated beyond {gated.line:,} keys"} if gated else names
+    if gated is None:
+        return names_of(scoring, plan_topk(gpu, at_once, capacity, k), attention)
+    names = names_of(scoring, plan_listed(gpu, at_once, gated.line, k), attention)
+    return names | {"select": f"{names['select']}, gated beyond {gated.line:,} keys"}
 
 
 def names_of(scoring: Scoring, topk: TopkPlan, attention: Attending) -> dict[str, str]:

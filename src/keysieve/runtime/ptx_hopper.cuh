@@ -247,7 +247,7 @@ KS_PTX void cluster_publish() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   cluster_arrive(), cluster_wait();
 #else
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+  cluster_meet();
 #endif
 }
 

@@ -1,9 +1,8 @@
 """The top-k launch configuration, as a pure function of shapes and device facts."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from keysieve.checks import MAX_K
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_below
 
@@ -80,11 +79,16 @@ def _many(gpu: Gpu, rows: int) -> bool:
     return rows > 2 * gpu.multiprocessors
 
 
+def _threads_for(k: int) -> int:
+    """A block whose list is well above k."""
+    return 256 if k <= 1024 else MAX_THREADS
+
+
 def _team(gpu: Gpu, rows: int, width: int, k: int) -> tuple[int, int]:
     """The blocks for a row, and their threads."""
     if _many(gpu, rows):
         # Small blocks overlap each other's serial steps, if their list is still well above k.
-        return 1, 128 if k <= 512 and width <= 16384 else 256 if k <= 1024 else MAX_THREADS
+        return 1, 128 if k <= 512 and width <= 16384 else _threads_for(k)
     if not gpu.tuned:
         return 1, MAX_THREADS
     widest, at_once = _widest_cluster(gpu)
@@ -104,25 +108,29 @@ def _outliers(gpu: Gpu, rows: int, width: int, cluster: int) -> Outliers | None:
     return Outliers(plan, at_once, floor, max(2, gpu.multiprocessors // (OUTLIER_SHARES * cluster)))
 
 
+def _streamed(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool, cluster: int, threads: int) -> TopkPlan:
+    return TopkPlan(
+        threads,
+        threads * SCORES_PER_THREAD,
+        cluster,
+        _sample_vectors(width, k, threads, cluster),
+        hinted=has_hint and cluster == 1 and width >= HINT_FROM_LENGTH_PER_K * k,
+        evict_first=_many(gpu, rows),
+        dependent=gpu.tuned,
+        release_early=cluster > 1,  # on a GPU about to be full, early blocks would crowd onto the few free SMs
+    )
+
+
 def longest_list(k: int) -> int:
     """The entries that any plan of `plan_listed` can hold."""
-    return SCORES_PER_THREAD * (256 if k <= 1024 else MAX_THREADS)
+    return SCORES_PER_THREAD * _threads_for(k)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_listed(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -> TopkPlan:
     """For rows of at most `width` scores, among longer ones that come as lists."""
-    survivors = longest_list(k if _many(gpu, rows) else MAX_K)
-    threads = survivors // SCORES_PER_THREAD
-    return TopkPlan(
-        threads,
-        survivors,
-        sample_vectors=_sample_vectors(width, k, threads, 1),
-        hinted=has_hint and width >= HINT_FROM_LENGTH_PER_K * k,
-        evict_first=_many(gpu, rows),
-        dependent=True,
-        release_early=True,
-    )
+    threads = _threads_for(k) if _many(gpu, rows) else MAX_THREADS
+    return replace(_streamed(gpu, rows, width, k, has_hint, 1, threads), release_early=True)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -133,14 +141,5 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
     gating_pays = _many(gpu, rows) and one_tile > threads and width >= 8 * k
     if one_tile <= MAX_THREADS and not gating_pays:
         return TopkPlan(one_tile, dependent=gpu.tuned, threads_per_sm=1280 if _many(gpu, rows) else 1024)
-    return TopkPlan(
-        threads,
-        threads * SCORES_PER_THREAD,
-        cluster,
-        _sample_vectors(width, k, threads, cluster),
-        hinted=has_hint and cluster == 1 and width >= HINT_FROM_LENGTH_PER_K * k,
-        evict_first=_many(gpu, rows),
-        dependent=gpu.tuned,
-        release_early=cluster > 1,  # on a GPU about to be full, early blocks would crowd onto the few free SMs
-        outliers=_outliers(gpu, rows, width, cluster),
-    )
+    plan = _streamed(gpu, rows, width, k, has_hint, cluster, threads)
+    return replace(plan, outliers=_outliers(gpu, rows, width, cluster))
