@@ -1,7 +1,7 @@
 """`select_tokens` over the paged FP8 cache."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -164,22 +164,22 @@ def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
     if trace:
         problem.follow(trace)
 
-    def calls(**settings: object) -> Calls:
+    def under(call: Callable[[], object], **settings: object) -> Callable[[], None]:
         def run() -> None:
             with mock.patch.multiple(gated, **settings):
                 gated.plan_gated.cache_clear()
-                problem.run(problem.caches[0])
+                call()
             gated.plan_gated.cache_clear()
 
-        return [run]
+        return run
 
-    always = {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_LINE": 0}
+    (select,), always = each(problem.run, problem.caches), {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_LINE": 0}
     others = {
-        "keysieve_ungated": lambda: calls(MIN_KEYS=1 << 30),
-        "keysieve_redone": lambda: calls(**always, gate_rank=lambda *_: 1),
+        "keysieve_ungated": lambda: [under(select, MIN_KEYS=1 << 30)],
+        "keysieve_redone": lambda: [under(select, **always, gate_rank=lambda *_: 1)],
     }
     name = f"prefill {cached}+{new}" + (", trace" if trace else "")
-    return Case(name, calls(**always), problem.check, None, others)
+    return Case(name, [under(select, **always)], under(problem.check, **always), None, others)
 
 
 def gating_cases(path: Path | None) -> Iterator[Case]:

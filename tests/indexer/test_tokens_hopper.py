@@ -66,6 +66,10 @@ def redone(monkeypatch):
     gated.plan_gated.cache_clear()
 
 
+def stop_gating(monkeypatch):
+    monkeypatch.setattr(api, "plan_gated", lambda *_: None)
+
+
 def set_keys(cache, batch, keys):
     slots = reference.slots_of(batch.page_table[0], cache.page_size, torch.arange(len(keys)))
     write_anywhere(cache, slots, keys)
@@ -143,9 +147,11 @@ HOSTILE = ["equal keys", "rising", "falling", "nan keys", "bad pages", "negative
 
 
 @pytest.mark.parametrize("kind", HOSTILE)
-def test_a_gate_holds_on_hostile_scores(tuned, redone, kind):
+def test_a_gate_holds_on_hostile_scores(tuned, redone, monkeypatch, kind):
     inputs = problem([(8300, 1)])
     hostile(kind, *inputs)
+    check_selection(*inputs, 128, scores=True)
+    stop_gating(monkeypatch)
     check_selection(*inputs, 128, scores=True)
     assert redone == [False]
 
@@ -189,7 +195,7 @@ def test_query_starts_out_of_order_stay_in_bounds(tuned, redone):
 
 @pytest.mark.parametrize("kind", ["random", "misleading", *HOSTILE])
 @pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512), (64, 4096)])
-def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, kind, heads, k):
+def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, monkeypatch, kind, heads, k):
     inputs = problem([(100_000, 700), (70_000, 1), (3000, 300), (40_001, 3)], heads)
     if kind != "random":
         hostile(kind, *inputs)
@@ -198,6 +204,8 @@ def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, kind,
     assert len(redone) == 1004
     assert sum(redone) == 700 if kind == "misleading" else sum(redone) < 10
     check_selection(*inputs, k, scores=True)
+    stop_gating(monkeypatch)
+    check_selection(*inputs, k, scores=True, hint=hint)
 
 
 @pytest.mark.parametrize(
@@ -245,9 +253,11 @@ def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, red
 
 @pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
 @pytest.mark.parametrize("k", [512, 2048])
-def test_the_real_layer_selects_the_topk_of_its_scores(hopper, redone, k):
+def test_the_real_layer_selects_the_topk_of_its_scores(hopper, redone, monkeypatch, k):
     q, weights, cache, batch = index_of(load_trace(Path(REAL_LAYER), torch.device("cuda")))
     check_selection(q, weights, cache, batch, k, scores=True)
     repeated = ks.Batch(batch.page_table.repeat(1, 4), 4 * batch.lengths)  # long enough for a gate, and full of ties
     check_selection(q, weights, cache, repeated, k)
     assert len(redone) == 2 * 256
+    stop_gating(monkeypatch)
+    check_selection(q, weights, cache, batch, k, scores=True)
