@@ -57,16 +57,16 @@ struct Warp {
 };
 
 struct Message {
-  unsigned long long *slot, value, *box;
+  unsigned long long *slot, value, *barrier;
 };
 
 // The fields of an mbarrier.
-struct Mailbox {
+struct Mbarrier {
   int32_t bytes_due;
   uint32_t arrivals : 6, arrivals_due : 13, parity : 1, signature : 12;
 
   void settle() {
-    if (signature != 0x60d) fault = "a mailbox was used before it was initialised";
+    if (signature != 0x60d) fault = "an mbarrier was used before it was initialised";
     if (arrivals_due == 0 && bytes_due == 0) arrivals_due = arrivals, parity ^= 1;
   }
 };
@@ -99,7 +99,7 @@ inline void wait_until(std::function<bool()> ready) {
   if (!_setjmp(self.resume)) _longjmp(machine->scheduler, 1);
 }
 
-inline void meet(Barrier& barrier, int count) {
+inline void arrive_and_wait(Barrier& barrier, int count) {
   const unsigned generation = barrier.generation;
   if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.generation;
   wait_until([&barrier, generation] { return barrier.generation != generation; });
@@ -110,7 +110,7 @@ inline const unsigned* share(unsigned value) {
   Warp& warp = machine->warps[machine->running / 32];
   unsigned* values = warp.values[warp.barrier.generation & 1];
   values[machine->running % 32] = value;
-  meet(warp.barrier, 32);
+  arrive_and_wait(warp.barrier, 32);
   return values;
 }
 
@@ -118,7 +118,7 @@ inline const uint4* share_vectors(uint4 value) {
   Warp& warp = machine->warps[machine->running / 32];
   uint4* vectors = warp.vectors[warp.barrier.generation & 1];
   vectors[machine->running % 32] = value;
-  meet(warp.barrier, 32);
+  arrive_and_wait(warp.barrier, 32);
   return vectors;
 }
 
@@ -163,9 +163,9 @@ inline void deliver_some(Machine& m, std::mt19937& random) {
       if (offset < size_t(m.shared_bytes) && !m.alive[block]) fault = "a message reached a block that had exited";
     }
     *message.slot = message.value;
-    Mailbox& box = *reinterpret_cast<Mailbox*>(message.box);
-    box.bytes_due -= 8;
-    box.settle();
+    Mbarrier& barrier = *reinterpret_cast<Mbarrier*>(message.barrier);
+    barrier.bytes_due -= 8;
+    barrier.settle();
   }
 }
 
@@ -198,7 +198,7 @@ inline void run_cluster(int first_block, int blocks, int threads, int shared_byt
       for (Fibre& fibre : m.fibres)
         if (random() % 4) finish_copies(m, fibre);
     } else if (!moved)
-      fault = "deadlock: threads wait at a barrier or mailbox that will never open";
+      fault = "deadlock: threads wait at a barrier or mbarrier that will never open";
   }
   if (!fault && m.pending_copies) fault = "a block exited with copies in flight";
   for (int block = 0; block < blocks; ++block) {
@@ -227,7 +227,7 @@ To bit_cast(From from) {
 }  // namespace emulator
 
 inline void __syncthreads() {
-  emulator::meet(emulator::machine->barriers[16 * emulator::machine->rank()], emulator::machine->threads);
+  emulator::arrive_and_wait(emulator::machine->barriers[16 * emulator::machine->rank()], emulator::machine->threads);
 }
 inline void __syncwarp() { emulator::share(0); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
@@ -283,8 +283,8 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 
 namespace ptx {
 
-using Mailbox = unsigned long long;
-inline emulator::Mailbox& fields(Mailbox* box) { return *reinterpret_cast<emulator::Mailbox*>(box); }
+using Mbarrier = unsigned long long;
+inline emulator::Mbarrier& fields(Mbarrier* barrier) { return *reinterpret_cast<emulator::Mbarrier*>(barrier); }
 
 template <class Layout>
 Layout& shared_memory() {
@@ -322,24 +322,26 @@ T* pinned(T* pointer) {
 inline int load_once(const int* from) { return *from; }
 inline int opaque(int value) { return value; }
 inline void store_if(bool wanted, int* to, int value) { wanted && (*to = value); }
-inline void wait_for_earlier_kernels() {}
-inline void release_later_kernels() {}
-inline void publish_mailboxes() {}
-inline void mailbox_init(Mailbox* box, unsigned arrivals = 1) { fields(box) = {0, arrivals, arrivals, 0, 0x60d}; }
-
-inline void mailbox_expect(Mailbox* box, int bytes) {
-  if (!fields(box).arrivals_due--) emulator::fault = "a mailbox was armed twice";
-  fields(box).bytes_due += bytes;
-  fields(box).settle();
+inline void pdl_wait() {}
+inline void pdl_launch_dependents() {}
+inline void fence_mbarrier_init() {}
+inline void mbarrier_init(Mbarrier* barrier, unsigned arrivals = 1) {
+  fields(barrier) = {0, arrivals, arrivals, 0, 0x60d};
 }
 
-inline void mailbox_wait(Mailbox* box, int parity) {
-  emulator::wait_until([box, parity] { return fields(box).parity != parity; });
+inline void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
+  if (!fields(barrier).arrivals_due--) emulator::fault = "an mbarrier was armed twice";
+  fields(barrier).bytes_due += bytes;
+  fields(barrier).settle();
 }
 
-inline void send(int rank, unsigned long long* slot, unsigned long long value, Mailbox* box) {
+inline void mbarrier_wait(Mbarrier* barrier, int parity) {
+  emulator::wait_until([barrier, parity] { return fields(barrier).parity != parity; });
+}
+
+inline void dsmem_store_async(int rank, unsigned long long* slot, unsigned long long value, Mbarrier* barrier) {
   emulator::Machine& m = *emulator::machine;
-  m.in_flight.push_back({m.in_block(slot, rank), value, m.in_block(box, rank)});
+  m.in_flight.push_back({m.in_block(slot, rank), value, m.in_block(barrier, rank)});
 }
 
 inline void cluster_arrive() { ++emulator::machine->fibres[emulator::machine->running].cluster_turns; }
@@ -352,7 +354,7 @@ inline void cluster_wait() {
   });
 }
 
-inline void cluster_meet() { cluster_arrive(), cluster_wait(); }
+inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 inline int cluster_index() { return blockIdx.x / emulator::machine->blocks; }
 
 }  // namespace ptx

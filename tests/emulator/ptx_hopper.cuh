@@ -31,16 +31,16 @@ inline unsigned bf16_bits(float value) {
 
 namespace ptx {
 
-inline void mailbox_arrive(Mailbox* box) { --fields(box).arrivals_due, fields(box).settle(); }
+inline void mbarrier_arrive(Mbarrier* barrier) { --fields(barrier).arrivals_due, fields(barrier).settle(); }
 
-inline void meet(int id, int threads) {
-  emulator::meet(emulator::machine->barriers[16 * emulator::machine->rank() + id], threads);
+inline void named_barrier(int id, int threads) {
+  emulator::arrive_and_wait(emulator::machine->barriers[16 * emulator::machine->rank() + id], threads);
 }
 
 template <int>
-void release_registers_to() {}
+void setmaxnreg_dec() {}
 template <int>
-void claim_registers_to() {}
+void setmaxnreg_inc() {}
 
 template <int BYTES>
 void copy(unsigned address, const void* from, bool live) {
@@ -51,25 +51,25 @@ void copy(unsigned address, const void* from, bool live) {
 }
 
 template <bool = false>
-void copy_16(unsigned to, const void* from, bool live = true) {
+void cp_async_16(unsigned to, const void* from, bool live = true) {
   copy<16>(to, from, live);
 }
-inline void copy_4(unsigned to, const void* from) { copy<4>(to, from, true); }
-inline void wait_for_copies() {
+inline void cp_async_4(unsigned to, const void* from) { copy<4>(to, from, true); }
+inline void cp_async_wait_all() {
   emulator::wait_until([&copies = emulator::self().copies] { return copies.empty(); });
 }
 
-inline void hold_for_copies(Mailbox* box) {
-  ++fields(box).arrivals_due;
-  emulator::copy_later([box] { mailbox_arrive(box); });
+inline void cp_async_mbarrier_arrive(Mbarrier* barrier) {
+  ++fields(barrier).arrivals_due;
+  emulator::copy_later([barrier] { mbarrier_arrive(barrier); });
 }
 
-inline void mailbox_expect_more(Mailbox* box, int bytes) { fields(box).bytes_due += bytes; }
+inline void mbarrier_expect_tx(Mbarrier* barrier, int bytes) { fields(barrier).bytes_due += bytes; }
 
 template <bool = false>
-void copy_bulk(unsigned to, const void* from, int bytes, Mailbox* box) {
-  for (int at = 0; at < bytes; at += 16) copy_16(to + at, static_cast<const char*>(from) + at);
-  emulator::copy_later([=] { fields(box).bytes_due -= bytes, fields(box).settle(); });
+void tma_load_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier) {
+  for (int at = 0; at < bytes; at += 16) cp_async_16(to + at, static_cast<const char*>(from) + at);
+  emulator::copy_later([=] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
 }
 
 // As `fibres.tensor_map` encodes it.
@@ -78,15 +78,16 @@ struct alignas(64) TensorMap {
   long long pages, page_stride, page_size, box_tokens, unused[11];
 };
 
-inline void prefetch_map(const TensorMap&) {}
+inline void tma_prefetch_map(const TensorMap&) {}
 
 template <bool>
-void copy_box(unsigned to, const TensorMap& map, int page, int token, Mailbox* box) {
+void tma_load_box(unsigned to, const TensorMap& map, int page, int token, Mbarrier* barrier) {
   for (unsigned at = 0; at < map.box_tokens * 128; at += 16) {
     const bool inside = page >= 0 && page < map.pages && token + at / 128 < map.page_size;
-    copy_16(to + (at ^ (at >> 3 & 0x70)), map.data + page * map.page_stride + token * 128 + at, inside);
+    cp_async_16(to + (at ^ (at >> 3 & 0x70)), map.data + page * map.page_stride + token * 128 + at, inside);
   }
-  emulator::copy_later([box, bytes = map.box_tokens * 128] { fields(box).bytes_due -= bytes, fields(box).settle(); });
+  emulator::copy_later(
+      [barrier, bytes = map.box_tokens * 128] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
 }
 
 inline void prefetch_line(const void*) {}
@@ -95,12 +96,12 @@ inline void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsig
   if (wanted) before = atomicAdd(counter, amount);
 }
 
-inline void publish_to_tensor_cores() {}
-inline void mma_begin() {}
-inline void mma_commit() { emulator::self().products.emplace_back(); }
+inline void fence_proxy_async() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulator::self().products.emplace_back(); }
 
 template <int STILL_RUNNING>
-void mma_wait() {
+void wgmma_wait() {
   auto& products = emulator::self().products;
   for (int groups = std::count(products.begin(), products.end(), nullptr); groups > STILL_RUNNING; products.pop_front())
     products.front() ? products.front()() : void(--groups);
@@ -152,7 +153,7 @@ void multiply_later(float (&d)[COUNT], Rows rows, unsigned long long b, bool add
 }
 
 template <Input INPUT, bool A_ACROSS = false, bool B_ACROSS = false, int COUNT>
-void mma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add) {
+void wgmma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add) {
   const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   const auto rows = [=, memory = &shared_memory<char>()](float* upper, float* lower) {
     read_line<INPUT, A_ACROSS>(memory, a, row, upper), read_line<INPUT, A_ACROSS>(memory, a, row + 8, lower);
@@ -161,7 +162,7 @@ void mma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add
 }
 
 template <Input INPUT, int COUNT>
-void mma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {
+void wgmma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {
   const uint4* quad = emulator::share_vectors(a) + threadIdx.x % 32 / 4 * 4;
   const auto rows = [held = &a, before = a, all = std::array{quad[0], quad[1], quad[2], quad[3]}](float* upper,
                                                                                                   float* lower) {
@@ -176,7 +177,7 @@ void mma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {
 }
 
 template <bool TRANSPOSED>
-uint4 load_matrices(unsigned address) {
+uint4 ldmatrix(unsigned address) {
   const unsigned *rows = emulator::share(address), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   if (address % 16) emulator::fault = "a misaligned matrix row";
   const auto word = [&](int matrix) {
@@ -207,10 +208,10 @@ inline uint2 e4m3_to_fp16(unsigned codes) {
   return {halves[codes & 255] | halves[codes >> 8 & 255] << 16, halves[codes >> 16 & 255] | halves[codes >> 24] << 16};
 }
 
-inline void cluster_publish() { cluster_arrive(), cluster_wait(); }
+inline void cluster_sync_shared() { cluster_arrive(), cluster_wait(); }
 
 template <class T>
-T read_block(const T* own, int rank) {
+T dsmem_load(const T* own, int rank) {
   if (!emulator::machine->alive[rank]) emulator::fault = "a read from a block that had exited";
   return *emulator::machine->in_block(const_cast<T*>(own), rank);
 }

@@ -55,7 +55,7 @@ def _ensure_context(index: int) -> None:
 def tensor_map(
     device: torch.device, address: int, pages: int, page_stride: int, page_size: int, box_tokens: int
 ) -> tuple[int, ...]:
-    """The 16 fields through which the copy engine reads pages of 128-byte tokens into swizzled panels."""
+    """The 16 fields through which TMA reads pages of 128-byte tokens into swizzled panels."""
     driver = _driver()
     with devices.current(device):
         _ensure_context(device.index)

@@ -34,28 +34,28 @@ struct Operand {
 // Hands buffers from the warps that fill them to the warps that use them, and back. Turn n has stage n % STAGES.
 template <int STAGES>
 struct Ring {
-  ptx::Mailbox full[STAGES], empty[STAGES];
+  ptx::Mbarrier full[STAGES], empty[STAGES];
 
   // A barrier must follow.
   KS_INLINE void open(int filling_warps, int using_warps) {
     if (threadIdx.x < STAGES) {
-      ptx::mailbox_init(full + threadIdx.x, filling_warps);
-      ptx::mailbox_init(empty + threadIdx.x, using_warps);
-      ptx::publish_mailboxes();
+      ptx::mbarrier_init(full + threadIdx.x, filling_warps);
+      ptx::mbarrier_init(empty + threadIdx.x, using_warps);
+      ptx::fence_mbarrier_init();
     }
   }
 
   static KS_INLINE u32 stage(u32 turn) { return turn % STAGES; }
   static KS_INLINE int parity(u32 turn) { return turn / STAGES & 1; }
 
-  KS_INLINE void wait_until_empty(u32 turn) { ptx::mailbox_wait(empty + stage(turn), parity(turn) ^ 1); }
-  KS_INLINE void wait_until_full(u32 turn) { ptx::mailbox_wait(full + stage(turn), parity(turn)); }
+  KS_INLINE void wait_until_empty(u32 turn) { ptx::mbarrier_wait(empty + stage(turn), parity(turn) ^ 1); }
+  KS_INLINE void wait_until_full(u32 turn) { ptx::mbarrier_wait(full + stage(turn), parity(turn)); }
   KS_INLINE void mark_full(u32 turn) { arrive_as_warp(full + stage(turn)); }
   KS_INLINE void mark_empty(u32 turn) { arrive_as_warp(empty + stage(turn)); }
 
-  static KS_INLINE void arrive_as_warp(ptx::Mailbox* box) {
+  static KS_INLINE void arrive_as_warp(ptx::Mbarrier* barrier) {
     __syncwarp();
-    if (warp::lane() == 0) ptx::mailbox_arrive(box);
+    if (warp::lane() == 0) ptx::mbarrier_arrive(barrier);
   }
 };
 

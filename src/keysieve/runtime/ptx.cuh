@@ -92,56 +92,57 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
   return value;
 }
 
-// ---- Dependent launch (sm_90 and later) ----
+// ---- Programmatic dependent launch, PDL (sm_90 and later) ----
 
 // Blocks until the kernels ahead in the stream have finished. No global memory may be touched before it.
-__device__ __forceinline__ void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Lets the next kernel's blocks start, and run up to their own wait.
-__device__ __forceinline__ void release_later_kernels() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // ---- Clusters (sm_90 and later) ----
 
-// A mailbox is an mbarrier. It opens once it has had its arrivals, and the bytes that it expects have landed.
-using Mailbox = unsigned long long;
+// An mbarrier's phase completes once it has had its arrivals, and the bytes that it expects have landed.
+using Mbarrier = unsigned long long;
 
-__device__ __forceinline__ unsigned address_in_block(const void* pointer, int rank) {
+__device__ __forceinline__ unsigned dsmem_address(const void* pointer, int rank) {
   unsigned address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
-__device__ __forceinline__ void mailbox_init(Mailbox* box, int arrivals = 1) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(box)), "r"(arrivals) : "memory");
+__device__ __forceinline__ void mbarrier_init(Mbarrier* barrier, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void publish_mailboxes() {
+__device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // One thread calls this once for each delivery; the bytes may land before or after it.
-__device__ __forceinline__ void mailbox_expect(Mailbox* box, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(box)), "r"(bytes)
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
 }
 
-// `parity` is the number of deliveries that this mailbox has already completed, modulo 2.
-__device__ __forceinline__ void mailbox_wait(Mailbox* box, int parity) {
+// `parity` is the number of deliveries that this mbarrier has already completed, modulo 2.
+__device__ __forceinline__ void mbarrier_wait(Mbarrier* barrier, int parity) {
   unsigned open;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(open)
-                 : "r"(shared_address(box)), "r"(parity)
+                 : "r"(shared_address(barrier)), "r"(parity)
                  : "memory");
   } while (!open);
 }
 
-// Writes `value` to block `rank`'s copy of `slot`, and credits 8 bytes to its copy of `box`.
-__device__ __forceinline__ void send(int rank, unsigned long long* slot, unsigned long long value, Mailbox* box) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
-                   address_in_block(slot, rank)),
-               "l"(value), "r"(address_in_block(box, rank))
-               : "memory");
+// Writes `value` to block `rank`'s copy of `slot`, and credits 8 bytes to its copy of `barrier`.
+__device__ __forceinline__ void dsmem_store_async(int rank, unsigned long long* slot, unsigned long long value,
+                                                  Mbarrier* barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(dsmem_address(slot, rank)),
+      "l"(value), "r"(dsmem_address(barrier, rank))
+      : "memory");
 }
 
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
@@ -149,7 +150,7 @@ __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // A barrier after which the cluster's threads see all that each other wrote, to global memory too.
-__device__ __forceinline__ void cluster_meet() {
+__device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 

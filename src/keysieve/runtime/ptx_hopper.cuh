@@ -9,21 +9,21 @@ namespace ptx {
 
 // ---- Barriers ----
 
-KS_PTX void mailbox_arrive(Mailbox* box) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(box)) : "memory");
+KS_PTX void mbarrier_arrive(Mbarrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 // A barrier among some of a block's warps. `__syncthreads` has id 0.
-KS_PTX void meet(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+KS_PTX void named_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // Moves registers between warpgroups. All four warps of each must call it.
 template <int COUNT>
-KS_PTX void release_registers_to() {
+KS_PTX void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT>
-KS_PTX void claim_registers_to() {
+KS_PTX void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
@@ -38,7 +38,7 @@ KS_PTX unsigned long long evict_first() {
 
 // Copies 16 bytes, or with `live` false writes zeros and reads nothing.
 template <bool READ_ONCE = false>
-KS_PTX void copy_16(unsigned to, const void* from, bool live = true) {
+KS_PTX void cp_async_16(unsigned to, const void* from, bool live = true) {
   if constexpr (READ_ONCE) {
     asm volatile(
         "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(
@@ -52,34 +52,34 @@ KS_PTX void copy_16(unsigned to, const void* from, bool live = true) {
   }
 }
 
-KS_PTX void copy_4(unsigned to, const void* from) {
+KS_PTX void cp_async_4(unsigned to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-KS_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+KS_PTX void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Keeps `box` from opening until this thread's copies so far have landed. It does not count as an arrival.
-KS_PTX void hold_for_copies(Mailbox* box) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(box)) : "memory");
+// Keeps `barrier` from opening until this thread's copies so far have landed. It does not count as an arrival.
+KS_PTX void cp_async_mbarrier_arrive(Mbarrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
-// Makes `box` wait for more bytes of bulk copies. It does not count as an arrival.
-KS_PTX void mailbox_expect_more(Mailbox* box, int bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(box)), "r"(bytes) : "memory");
+// Makes `barrier` wait for more bytes of bulk copies. It does not count as an arrival.
+KS_PTX void mbarrier_expect_tx(Mbarrier* barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
-// Copies by the copy engine, and credits the bytes to `box`. The addresses and `bytes` are multiples of 16.
+// Copies by TMA, and credits the bytes to `barrier`. The addresses and `bytes` are multiples of 16.
 template <bool READ_ONCE = false>
-KS_PTX void copy_bulk(unsigned to, const void* from, int bytes, Mailbox* box) {
+KS_PTX void tma_load_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier) {
   if constexpr (READ_ONCE) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(to),
-        "l"(from), "r"(bytes), "r"(shared_address(box)), "l"(evict_first())
+        "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first())
         : "memory");
   } else {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(shared_address(box))
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
                  : "memory");
   }
 }
@@ -89,19 +89,19 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
-KS_PTX void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+KS_PTX void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// As `copy_bulk`, for the map's box at a token of a page, into a panel. A page that the map lacks reads as zeros.
+// As `tma_load_bulk`, for the map's box at a token of a page, into a panel. A page that the map lacks reads as zeros.
 template <bool READ_ONCE>
-KS_PTX void copy_box(unsigned to, const TensorMap& map, int page, int token, Mailbox* box) {
-#define KS_COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+KS_PTX void tma_load_box(unsigned to, const TensorMap& map, int page, int token, Mbarrier* barrier) {
+#define KS_TMA_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
   if constexpr (READ_ONCE) {
-    asm volatile(KS_COPY_BOX ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(token),
-                 "r"(page), "r"(shared_address(box)), "l"(evict_first())
+    asm volatile(KS_TMA_BOX ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(token),
+                 "r"(page), "r"(shared_address(barrier)), "l"(evict_first())
                  : "memory");
   } else {
-    asm volatile(KS_COPY_BOX " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(token), "r"(page),
-                 "r"(shared_address(box))
+    asm volatile(KS_TMA_BOX " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(token), "r"(page),
+                 "r"(shared_address(barrier))
                  : "memory");
   }
 }
@@ -115,17 +115,17 @@ KS_PTX void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsig
                : "r"(wanted), "l"(counter), "r"(amount));
 }
 
-// ---- Warpgroup MMA ----
+// ---- Warpgroup MMA, WGMMA ----
 
 // Must lie between a write to shared memory and an MMA that reads it. It waits for all of this thread's memory
 // operations, so a thread that has global loads or stores in flight should leave it to another.
-KS_PTX void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+KS_PTX void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-KS_PTX void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-KS_PTX void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+KS_PTX void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+KS_PTX void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int STILL_RUNNING>
-KS_PTX void mma_wait() {
+KS_PTX void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
 }
 
@@ -141,7 +141,7 @@ KS_PTX void pin(uint4& v) { asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "
 // Four 8 × 8 matrices of 16-bit values; lane 8 m + r gives the address of row r of matrix m. Lane 4 g + t gets columns
 // 2 t and 2 t + 1 of row g of each, or if TRANSPOSED those rows of column g.
 template <bool TRANSPOSED>
-KS_PTX uint4 load_matrices(unsigned address) {
+KS_PTX uint4 ldmatrix(unsigned address) {
   uint4 v;
   if constexpr (TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -180,7 +180,7 @@ enum class Input { bf16, fp16, e4m3 };
                : KS_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(int(add)), "n"(int(A_ACROSS)), "n"(int(B_ACROSS)))
 #define KS_MMA(COUNT, N, AB, ADD, ACROSS)                                                                        \
   template <Input INPUT, bool A_ACROSS = false, bool B_ACROSS = false>                                           \
-  KS_PTX void mma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add) {                     \
+  KS_PTX void wgmma(float (&d)[COUNT], unsigned long long a, unsigned long long b, bool add) {                     \
     if constexpr (INPUT == Input::bf16) KS_WGMMA(COUNT, N "k16.f32.bf16.bf16", AB, ADD, ACROSS);                 \
     if constexpr (INPUT == Input::fp16) KS_WGMMA(COUNT, N "k16.f32.f16.f16", AB, ADD, ACROSS);                   \
     if constexpr (INPUT == Input::e4m3) KS_WGMMA(COUNT, N "k32.f32.e4m3.e4m3", AB, ADD, "");                     \
@@ -202,7 +202,7 @@ KS_MMA(128, "n256", "%128, %129", "%130", ", %131, %132")
                : KS_SUMS_##COUNT(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)))
 #define KS_MMA_HELD(COUNT, N, AB, ADD)                                                                           \
   template <Input INPUT>                                                                                         \
-  KS_PTX void mma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {                           \
+  KS_PTX void wgmma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {                           \
     if constexpr (INPUT == Input::bf16) KS_WGMMA_HELD(COUNT, N "k16.f32.bf16.bf16", AB, ADD);                    \
     if constexpr (INPUT == Input::fp16) KS_WGMMA_HELD(COUNT, N "k16.f32.f16.f16", AB, ADD);                      \
   }
@@ -238,21 +238,21 @@ KS_PTX uint2 e4m3_to_fp16(unsigned codes) {
   return pairs;
 }
 
-// ---- Reading the other blocks of a cluster ----
+// ---- Distributed shared memory, DSMEM: reading the other blocks of a cluster ----
 
 // A barrier among a cluster's living threads, after which they see what the others wrote to shared memory.
 // The restricted fences spare the wait for global memory that a plain release has.
-KS_PTX void cluster_publish() {
+KS_PTX void cluster_sync_shared() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   cluster_arrive(), cluster_wait();
 #else
-  cluster_meet();
+  cluster_sync();
 #endif
 }
 
 template <class T>
-KS_PTX T read_block(const T* own, int rank) {
+KS_PTX T dsmem_load(const T* own, int rank) {
   return *static_cast<const T*>(__cluster_map_shared_rank(own, rank));
 }
 

@@ -41,11 +41,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     if (threadIdx.x < THREADS / 2) shared().hinted[threadIdx.x] = 0;
     __syncthreads();
   }
-  if constexpr (CLUSTER > 1) Cluster::open_mailboxes();
-  if constexpr (DEPENDENT_LAUNCH) {
+  if constexpr (CLUSTER > 1) Cluster::init_mbarriers();
+  if constexpr (PDL) {
     touch(p, shared().unused);
-    ptx::wait_for_earlier_kernels();
-    if constexpr (RELEASE_EARLY) ptx::release_later_kernels();
+    ptx::pdl_wait();
+    if constexpr (RELEASE_EARLY) ptx::pdl_launch_dependents();
   }
 
   Block block;

@@ -44,7 +44,7 @@ def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset
         "HINTED": int(plan.hinted),
         "HINT_FROM_LENGTH_PER_K": HINT_FROM_LENGTH_PER_K,
         "EVICT_FIRST": int(plan.evict_first),
-        "DEPENDENT_LAUNCH": int(plan.dependent),
+        "PDL": int(plan.dependent),
         "RELEASE_EARLY": int(plan.release_early),
         "PAGE_ID": "i64" if variant.wide_table else "int",
         "SELECTOR_BYTES": plan.fixed_shared_bytes,

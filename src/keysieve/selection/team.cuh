@@ -30,7 +30,7 @@ struct Shared {
   u32 hinted[THREADS / 2];  // a bit for each sampled score that the hint names too
   Entry list[LIST + 2];
   Boundary boundary;
-  ptx::Mailbox inbox_mail[2], finalist_mail;
+  ptx::Mbarrier inbox_barriers[2], finalist_barrier;
   Cut cut;
   u32 nominated, marked_bin;
   float ceiling;
@@ -182,7 +182,7 @@ struct Block {
   }
 };
 
-// Blocks push their counts into each other's shared memory and wait on a mailbox, which costs far less
+// Blocks push their counts into each other's shared memory and wait on an mbarrier, which costs far less
 // than a cluster barrier. Two inboxes suffice: a block can be at most one exchange ahead of another,
 // since each exchange needs a message from everyone. No block exits with a message still due to it.
 struct Cluster {
@@ -194,12 +194,12 @@ struct Cluster {
 
   KS_INLINE int rank() const { return blockIdx.x % CLUSTER; }
 
-  static KS_INLINE void open_mailboxes() {
+  static KS_INLINE void init_mbarriers() {
     if (threadIdx.x == 0) {
-      ptx::mailbox_init(&shared().inbox_mail[0]);
-      ptx::mailbox_init(&shared().inbox_mail[1]);
-      ptx::mailbox_init(&shared().finalist_mail);
-      ptx::publish_mailboxes();
+      ptx::mbarrier_init(&shared().inbox_barriers[0]);
+      ptx::mbarrier_init(&shared().inbox_barriers[1]);
+      ptx::mbarrier_init(&shared().finalist_barrier);
+      ptx::fence_mbarrier_init();
     }
     ptx::cluster_arrive();
   }
@@ -208,18 +208,18 @@ struct Cluster {
   template <class Write, class Read>
   KS_INLINE void exchange(Write write, Read read) {
     constexpr int SENDERS = CLUSTER < 4 ? CLUSTER : 4;  // warps, one on each scheduler
-    if (exchanges == 0) ptx::cluster_wait();            // from here on, every block's mailboxes exist
+    if (exchanges == 0) ptx::cluster_wait();            // from here on, every block's mbarriers exist
     __syncthreads();
     if (warp::index() < SENDERS) {
       u64* inbox = shared().inbox + (exchanges & 1) * CLUSTER * 32;
-      ptx::Mailbox* mail = &shared().inbox_mail[exchanges & 1];
-      if (threadIdx.x == 0) ptx::mailbox_expect(mail, CLUSTER * 32 * sizeof(u64));
+      ptx::Mbarrier* barrier = &shared().inbox_barriers[exchanges & 1];
+      if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(barrier, CLUSTER * 32 * sizeof(u64));
       const u64 word = write();
 #pragma unroll
       for (int to = 0; to < CLUSTER; to += SENDERS)
-        ptx::send(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, mail);
+        ptx::dsmem_store_async(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, barrier);
       if (warp::index() == 0) {
-        ptx::mailbox_wait(mail, exchanges >> 1 & 1);
+        ptx::mbarrier_wait(barrier, exchanges >> 1 & 1);
         read(inbox);
       }
     }
@@ -279,12 +279,12 @@ struct Cluster {
   KS_INLINE void nominate(Key key, const Boundary& at) {
     Key* slot = shared().finalists + at.members_earlier + atomicInc(&shared().nominated, ~0u);
 #pragma unroll
-    for (int to = 0; to < CLUSTER; ++to) ptx::send(to, slot, key, &shared().finalist_mail);
+    for (int to = 0; to < CLUSTER; ++to) ptx::dsmem_store_async(to, slot, key, &shared().finalist_barrier);
   }
 
   KS_INLINE Cut decide(int count, int wanted) {
-    if (threadIdx.x == 0) ptx::mailbox_expect(&shared().finalist_mail, count * sizeof(Key));
-    ptx::mailbox_wait(&shared().finalist_mail, decisions++ & 1);
+    if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(&shared().finalist_barrier, count * sizeof(Key));
+    ptx::mbarrier_wait(&shared().finalist_barrier, decisions++ & 1);
     return rank_finalists(count, wanted);
   }
 };

@@ -96,7 +96,7 @@ struct Shared {
 };
 
 KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
-KS_INLINE void math_barrier() { ptx::meet(MATH_BARRIER, MATH_THREADS); }
+KS_INLINE void math_barrier() { ptx::named_barrier(MATH_BARRIER, MATH_THREADS); }
 
 KS_INLINE int exponent_of(float value) { return int(__float_as_uint(value) >> 23 & 255) - 127; }
 KS_INLINE float power_of_two(int exponent) { return __uint_as_float(u32(exponent + 127) << 23); }

@@ -19,7 +19,7 @@ struct Finisher {
 
   template <class T>
   static KS_INLINE T read(const T* own, int rank) {
-    return CLUSTER > 1 ? ptx::read_block(own, rank) : *own;
+    return CLUSTER > 1 ? ptx::dsmem_load(own, rank) : *own;
   }
 
   // Finds what each block's sums count for, and returns the natural lse. The sink joins as it does in softmax.py.
@@ -65,7 +65,7 @@ struct Finisher {
     using ptx::Input;
     const int row = unit.row - p.offset, head = unit.first_head + line, part = u32(unit.split) / CLUSTER;
     char* out = p.out.at(row, head, part);
-    CLUSTER > 1 ? ptx::cluster_publish() : math_barrier();
+    CLUSTER > 1 ? ptx::cluster_sync_shared() : math_barrier();
     if (line < unit.lines && first_vector < VECTORS) {
       float factors[CLUSTER];
       const float lse = weigh(factors);

@@ -41,22 +41,22 @@ KS_INLINE void copy_panels(const Gatherer& g, Tile& tile, Key found) {
     for (int panel = 0; panel < PANELS; ++panel) {
       const bool of_key = KS_LATENT || panel < FIRST_VALUE_PANEL;
       const char* from = of_key ? key + 128 * panel : value + 128 * (panel - FIRST_VALUE_PANEL);
-      ptx::copy_16<READ_ONCE>(to + panel * sizeof(Panel<KEYS>), from + 16 * g.chunk, key);
+      ptx::cp_async_16<READ_ONCE>(to + panel * sizeof(Panel<KEYS>), from + 16 * g.chunk, key);
     }
   }
 }
 
-// The copy engine takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs. The warp zeroes the
+// TMA takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs. The warp zeroes the
 // dead ones: copying them from one record of zeros would queue the whole GPU on a few lines of L2.
-KS_INLINE void copy_records(const Gatherer& g, Tile& tile, Key found, ptx::Mailbox* full) {
+KS_INLINE void copy_records(const Gatherer& g, Tile& tile, Key found, ptx::Mbarrier* full) {
   constexpr int BYTES = TAIL_AT + 128;
   const u32 own = ptx::shared_address(tile.records[g.first_key + warp::lane() % WARP_KEYS]);
   const u32 dead = warp::vote(!found.first) >> WARP_KEYS;
-  if (warp::lane() == 0) ptx::mailbox_expect_more(full, (WARP_KEYS - __popc(dead)) * BYTES);
+  if (warp::lane() == 0) ptx::mbarrier_expect_tx(full, (WARP_KEYS - __popc(dead)) * BYTES);
   __syncwarp();
-  if (found.first && warp::lane() < WARP_KEYS) ptx::copy_bulk<READ_ONCE>(own, found.first, BYTES, full);
+  if (found.first && warp::lane() < WARP_KEYS) ptx::tma_load_bulk<READ_ONCE>(own, found.first, BYTES, full);
   const int word = warp::lane() / WARP_KEYS * 4;
-  if (found.first && EXPONENT_SCALES) ptx::copy_4(own + SCALES_IN_RECORD + word, found.second + word);
+  if (found.first && EXPONENT_SCALES) ptx::cp_async_4(own + SCALES_IN_RECORD + word, found.second + word);
 #pragma unroll 1
   for (u32 left = dead; left; left &= left - 1) {
     uint4* record = reinterpret_cast<uint4*>(tile.records[g.first_key + __ffs(left) - 1]);
@@ -75,9 +75,9 @@ KS_INLINE void copy_tiles(const Gatherer& g) {
     const u32 stage = s.ring.stage(tile);
     s.ring.wait_until_empty(tile);
     RECORDS ? copy_records(g, s.tiles[stage], found, s.ring.full + stage) : copy_panels(g, s.tiles[stage], found);
-    ptx::hold_for_copies(s.ring.full + stage);
+    ptx::cp_async_mbarrier_arrive(s.ring.full + stage);
     g.hand_over(tile, found);
     if (tile == 0) tiles = g.finder.count_tiles();
   }
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
 }

@@ -24,7 +24,7 @@ KS_INLINE void request_queries(const Params& p, const Unit& unit) {
 #pragma unroll
     for (int panel = 0; panel < KEY_PANELS; ++panel) {
       const u32 to = shared().queries[panel].address() + Panel<LINES>::offset(line, chunk);
-      ptx::copy_16(to, from + 128 * panel, line < unit.lines);
+      ptx::cp_async_16(to, from + 128 * panel, line < unit.lines);
     }
   }
 }
@@ -35,7 +35,7 @@ KS_INLINE void attend(const Params& p, const Unit& unit) {
   const KeyFinder finder(p, unit);
   finder.measure_lists();
   const int tiles = finder.count_tiles();
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
   math_barrier();
   attend_tiles(tiles, p.scale);
   finisher.run();
@@ -48,14 +48,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   const Unit unit(p);
   const bool does_math = uniform(threadIdx.x < MATH_THREADS);
   __syncthreads();
-  ptx::wait_for_earlier_kernels();
-  ptx::release_later_kernels();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   if (does_math) {
-    if constexpr (KS_MATH_REGISTERS > 0) ptx::claim_registers_to<KS_MATH_REGISTERS>();
+    if constexpr (KS_MATH_REGISTERS > 0) ptx::setmaxnreg_inc<KS_MATH_REGISTERS>();
     attend(p, unit);
   } else {
-    if constexpr (KS_GATHER_REGISTERS > 0) ptx::release_registers_to<KS_GATHER_REGISTERS>();
+    if constexpr (KS_GATHER_REGISTERS > 0) ptx::setmaxnreg_dec<KS_GATHER_REGISTERS>();
     const KeyFinder finder(p, unit);
     QUANTIZED&& WIDE ? dequantize_tiles(finder) : copy_tiles(finder);
   }

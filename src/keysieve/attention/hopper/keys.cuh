@@ -66,7 +66,7 @@ struct KeyFinder {
   KS_INLINE int count_tiles() const {
     u32 keys = min(seen, int(p.window));
     if constexpr (REACH != Reach::window) {
-      ptx::meet(COUNT_BARRIER, THREADS);
+      ptx::named_barrier(COUNT_BARRIER, THREADS);
       keys = warp::largest(shared().list_ends[warp::lane() % (MATH_THREADS / 32)]) * BLOCK_SIZE;
     }
     return uniform(max(1u, ((keys + KEYS - 1) / KEYS + p.splits - 1 - unit.split) / p.splits));

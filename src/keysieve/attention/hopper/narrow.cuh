@@ -18,18 +18,18 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
     const u32 stage = s.ring.stage(tile);
     const Operand keys(s.tiles[stage].panels[0]);
     s.ring.wait_until_full(tile);
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async();
     NarrowSoftmax::Pairs logits;
-    ptx::mma_begin();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int n = 0; n < 4 * KEY_PANELS * TOGETHER; ++n) {
       const int kv_head = n % TOGETHER, step = n / TOGETHER, panel = step / 4, along = step % 4 * 32;
-      ptx::mma<INPUT>(run_of(logits, kv_head), keys + ((kv_head * KEY_PANELS + panel) * PANEL_BYTES + along),
-                      queries + ((panel * LINES + kv_head * RUN) * 128 + along), step);
+      ptx::wgmma<INPUT>(run_of(logits, kv_head), keys + ((kv_head * KEY_PANELS + panel) * PANEL_BYTES + along),
+                        queries + ((panel * LINES + kv_head * RUN) * 128 + along), step);
     }
-    ptx::mma_commit();
+    ptx::wgmma_commit();
     const u32 live = s.live[stage][at.warp] >> at.row % 8;
-    ptx::mma_wait<0>();
+    ptx::wgmma_wait<0>();
     ptx::pin(logits);
 
 #pragma unroll
@@ -42,21 +42,21 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       const u32 offset = Panel<LINES>::offset(softmax.head(n), 2 * at.warp) + at.row % 8 * 2;
       s.weights[0].at<u16>(offset) = pair, s.weights[0].at<u16>(offset ^ 16) = pair >> 16;
     }
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async();
     math_barrier();
 
     softmax.pin_sums();
-    ptx::mma_begin();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int n = 0; n < KEYS / 16 * VALUE_PANELS * TOGETHER; ++n) {
       const int step = n / (VALUE_PANELS * TOGETHER), panel = n % (VALUE_PANELS * TOGETHER),
                 kv_head = panel / VALUE_PANELS;
-      ptx::mma<INPUT, true>(run_of(softmax.sums[panel % VALUE_PANELS], kv_head),
-                            keys + ((FIRST_VALUE_PANEL + panel) * PANEL_BYTES + step * 16 * 128),
-                            weights + (kv_head * RUN * 128 + step * 32), true);
+      ptx::wgmma<INPUT, true>(run_of(softmax.sums[panel % VALUE_PANELS], kv_head),
+                              keys + ((FIRST_VALUE_PANEL + panel) * PANEL_BYTES + step * 16 * 128),
+                              weights + (kv_head * RUN * 128 + step * 32), true);
     }
-    ptx::mma_commit();
-    ptx::mma_wait<0>();
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
     softmax.pin_sums();
     s.ring.mark_empty(tile);
   }

@@ -44,7 +44,7 @@ KS_INLINE void narrow_queries() {
     chunk(run_at(n), 1) = {narrow(a.y), narrow(a.w), narrow(b.y), narrow(b.w)};
   }
   if (threadIdx.x % PER_LINE == 0) s.exchange[line][0] = power_of_two(-shift);
-  ptx::publish_to_tensor_cores();
+  ptx::fence_proxy_async();
   math_barrier();
 }
 
@@ -78,9 +78,9 @@ KS_INLINE void load_keys(u32 address, int panel, uint4 (&steps)[4]) {
 #pragma unroll
   for (int step = 0; step < 4; step += panel < CODE_PANELS ? 2 : 1) {
     if (panel == CODE_PANELS) {
-      steps[step] = ptx::load_matrices<false>(address + TAIL_AT + 32 * step);
+      steps[step] = ptx::ldmatrix<false>(address + TAIL_AT + 32 * step);
     } else {
-      const uint4 codes = ptx::load_matrices<false>(address + 64 * panel + 16 * step);
+      const uint4 codes = ptx::ldmatrix<false>(address + 64 * panel + 16 * step);
       const uint2 a = ptx::e4m3_to_fp16(codes.x), b = ptx::e4m3_to_fp16(codes.y);
       const uint2 c = ptx::e4m3_to_fp16(codes.z), d = ptx::e4m3_to_fp16(codes.w);
       steps[step] = {a.x, b.x, a.y, b.y}, steps[step + 1] = {c.x, d.x, c.y, d.y};
@@ -95,10 +95,9 @@ KS_INLINE void load_values(u32 tile, int panel, int warp, uint4 (&steps)[4]) {
 #pragma unroll
   for (int step = 0; step < 4; step += panel < CODE_PANELS ? 2 : 1) {
     if (panel == CODE_PANELS) {
-      steps[step] = ptx::load_matrices<true>(record + 16 * step * RECORD + TAIL_AT + 32 * warp + lane / 8 % 2 * 16);
+      steps[step] = ptx::ldmatrix<true>(record + 16 * step * RECORD + TAIL_AT + 32 * warp + lane / 8 % 2 * 16);
     } else {
-      const uint4 codes =
-          ptx::load_matrices<true>(record + (16 * step + lane / 16 * 16) * RECORD + 64 * panel + 16 * warp);
+      const uint4 codes = ptx::ldmatrix<true>(record + (16 * step + lane / 16 * 16) * RECORD + 64 * panel + 16 * warp);
       const auto by_dim = [](u32 two_keys) { return ptx::e4m3_to_fp16(__byte_perm(two_keys, 0, 0x3120)); };
       const uint2 a = by_dim(codes.x), b = by_dim(codes.y), c = by_dim(codes.z), d = by_dim(codes.w);
       steps[step] = {a.x, a.y, b.x, b.y}, steps[step + 1] = {c.x, c.y, d.x, d.y};
@@ -111,14 +110,14 @@ template <int COUNT>
 KS_INLINE void multiply(float (&sums)[COUNT], int panel, uint4 (&steps)[4], Operand other, bool add) {
 #pragma unroll
   for (uint4& step : steps) ptx::pin(step);
-  ptx::mma_begin();
+  ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    panel < CODE_PANELS ? ptx::mma<ptx::Input::fp16>(sums, steps[step], other + 32 * step, add || step)
-                        : ptx::mma<ptx::Input::bf16>(sums, steps[step], other + 32 * step, add || step);
+    panel < CODE_PANELS ? ptx::wgmma<ptx::Input::fp16>(sums, steps[step], other + 32 * step, add || step)
+                        : ptx::wgmma<ptx::Input::bf16>(sums, steps[step], other + 32 * step, add || step);
   }
-  ptx::mma_commit();
-  ptx::mma_wait<1>();
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<1>();
 }
 
 KS_INLINE void attend_tiles(int tiles, float scale) {
@@ -154,7 +153,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       for (int i = 0; i < 2 * MINE; ++i) logits[i] = fmaf(earlier[i], scales[i / 2 % 2].of_panel(panel - 1), logits[i]);
       ptx::pin(logits);
     }
-    ptx::mma_wait<0>();
+    ptx::wgmma_wait<0>();
     ptx::pin(products[CODE_PANELS % 2]);
 
 #pragma unroll
@@ -173,7 +172,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
             ptx::pack<ptx::Input::fp16>(a * scales[0].of_group[group], b * scales[1].of_group[group]);
       if (VALUE_PANELS > CODE_PANELS) s.weights[WEIGHT_PANELS - 1].at<u32>(offset) = ptx::pack<ptx::Input::bf16>(a, b);
     }
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async();
     const u32 tile_address = ptx::shared_address(s.tiles + stage);
     load_values(tile_address, 0, at.warp, steps[0]);
     math_barrier();
@@ -186,7 +185,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       multiply(softmax.sums[panel], panel, steps[panel % 2], s.weights[group], true);
     }
     s.ring.mark_empty(tile);
-    ptx::mma_wait<0>();
+    ptx::wgmma_wait<0>();
     softmax.pin_sums();
   }
   softmax.write_partial(

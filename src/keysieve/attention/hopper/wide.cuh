@@ -11,16 +11,16 @@ struct WideWeights {
     Shared& s = shared();
     const Operand queries(s.queries[0]), keys(s.tiles[stage].panels[0]);
     float logits[KEYS / 2];
-    ptx::mma_begin();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * KEY_PANELS; ++step) {
       const int offset = step / 4 * sizeof(Panel<KEYS>) + step % 4 * 32;
-      ptx::mma<INPUT>(logits, queries + offset, keys + offset, step);
+      ptx::wgmma<INPUT>(logits, queries + offset, keys + offset, step);
     }
-    ptx::mma_commit();
+    ptx::wgmma_commit();
     const u64 live = *reinterpret_cast<const u64*>(s.live[stage]);
     math_barrier();  // the other warpgroup has finished with the last tile's weights
-    ptx::mma_wait<0>();
+    ptx::wgmma_wait<0>();
     ptx::pin(logits);
 
 #pragma unroll
@@ -53,7 +53,7 @@ struct WideWeights {
         s.weights[0].at<u32>(Panel<LINES>::offset(line, j) + 4 * at.quad_lane) = ptx::pack<INPUT>(a, b);
       }
     }
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async();
   }
 };
 
@@ -70,7 +70,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
   for (int tile = 0; tile < tiles; ++tile) {
     const u32 stage = s.ring.stage(tile);
     s.ring.wait_until_full(tile);
-    ptx::publish_to_tensor_cores();
+    ptx::fence_proxy_async();
     team == 0 ? softmax.add_tile(at, stage, scale) : math_barrier();
     math_barrier();
 
@@ -81,12 +81,12 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
     }
     const Operand values(s.tiles[stage].panels[team * (DIMS / 64)]);
     ptx::pin(sums);
-    ptx::mma_begin();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; ++step)
-      ptx::mma<INPUT, false, true>(sums, weights + step * 32, values + step * 16 * 128, true);
-    ptx::mma_commit();
-    ptx::mma_wait<0>();
+      ptx::wgmma<INPUT, false, true>(sums, weights + step * 32, values + step * 16 * 128, true);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
     ptx::pin(sums);
     s.ring.mark_empty(tile);
   }

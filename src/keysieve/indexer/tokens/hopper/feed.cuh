@@ -31,10 +31,10 @@ KS_INLINE void request_tiles(const Params& p, Items work) {
         const void* scales = page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
         s.ring.wait_until_empty(turn);
         if (warp::lane() == 0) {
-          ptx::mailbox_expect(s.ring.full + stage, sizeof s.keys[0] + sizeof s.scales[0]);
-          ptx::copy_box<READ_ONCE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
-          ptx::copy_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0],
-                                    s.ring.full + stage);
+          ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0] + sizeof s.scales[0]);
+          ptx::tma_load_box<READ_ONCE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
+          ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0],
+                                        s.ring.full + stage);
         }
       }
     }
@@ -69,11 +69,11 @@ struct ScatteredTile {
     for (int first = 0; first < KEYS; first += 4) {
       const int row = first + warp::lane() / 8;
       const char* key = pointer_from_lane(keys[first / 32], row % 32);
-      ptx::copy_16(shared().keys[stage].address() + Panel<KEYS>::offset(row, chunk), key + 16 * chunk, key);
+      ptx::cp_async_16(shared().keys[stage].address() + Panel<KEYS>::offset(row, chunk), key + 16 * chunk, key);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      ptx::copy_4(ptx::shared_address(shared().scales[stage] + 32 * half + warp::lane()), scales[half]);
+      ptx::cp_async_4(ptx::shared_address(shared().scales[stage] + 32 * half + warp::lane()), scales[half]);
   }
 };
 
@@ -89,11 +89,11 @@ KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
       const ScatteredTile source(p, item.group, tile);
       s.ring.wait_until_empty(mine);
       source.copy_to(stage);
-      ptx::hold_for_copies(s.landed + stage);
+      ptx::cp_async_mbarrier_arrive(s.landed + stage);
       s.ring.arrive_as_warp(s.landed + stage);
     }
   }
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
 }
 
 // The fence that the tensor cores need would stall a loader on its copies, or a team on its stores.
@@ -105,8 +105,8 @@ KS_INLINE void publish_tiles(const Params& p, Items work) {
   for (Item item; work.next(p, item);) {
 #pragma unroll 1
     for (int tile = item.begin; tile < item.end; ++tile, ++turn) {
-      ptx::mailbox_wait(s.landed + s.ring.stage(turn), s.ring.parity(turn));
-      ptx::publish_to_tensor_cores();
+      ptx::mbarrier_wait(s.landed + s.ring.stage(turn), s.ring.parity(turn));
+      ptx::fence_proxy_async();
       s.ring.mark_full(turn);
     }
   }

@@ -6,12 +6,12 @@ static_assert(sizeof(Params) == KS_PARAM_BYTES, "launch.py and setup.cuh disagre
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     keysieve_score(const __grid_constant__ Params p) {
   open_ring();
-  if (WHOLE_TILES && threadIdx.x == MATH_THREADS) ptx::prefetch_map(p.map);
+  if (WHOLE_TILES && threadIdx.x == MATH_THREADS) ptx::tma_prefetch_map(p.map);
   touch(p, shared().unused);
   const Fractions fractions;
   __syncthreads();
-  ptx::wait_for_earlier_kernels();
-  if (p.release_early) ptx::release_later_kernels();
+  ptx::pdl_wait();
+  if (p.release_early) ptx::pdl_launch_dependents();
 
   const Work work(p, fractions);
   if (MODE == Mode::all && p.fill) fill_unseen(p);

@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(selector::THREADS, 1) keysieve_redo
   scorer::open_ring();
   selector::clear_histogram();
   touch(p.select, selector::shared().unused);
-  ptx::wait_for_earlier_kernels();
-  ptx::release_later_kernels();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const auto failed = [&](int row) { return p.select.lengths.as(row, 0) > 0; };
   u32 any = 0;
@@ -60,9 +60,9 @@ extern "C" __global__ void __launch_bounds__(selector::THREADS, 1) keysieve_redo
     const Part part(p, row, turn);
     scorer::score_items(p.score, part);
     turn += part.item.end - part.item.begin;
-    ptx::cluster_meet();
-    if (cluster.exchanges == 0) cluster.open_mailboxes();
+    ptx::cluster_sync();
+    if (cluster.exchanges == 0) cluster.init_mbarriers();
     selector::select_streamed(p.select, cluster, block, row);
-    ptx::cluster_meet();
+    ptx::cluster_sync();
   });
 }

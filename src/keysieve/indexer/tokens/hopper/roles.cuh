@@ -8,7 +8,7 @@ constexpr bool MOVES_REGISTERS = COLUMNS > 128;
 // A barrier must follow.
 KS_INLINE void open_ring() {
   shared().ring.open(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
-  if (threadIdx.x < STAGES) ptx::mailbox_init(shared().landed + threadIdx.x);
+  if (threadIdx.x < STAGES) ptx::mbarrier_init(shared().landed + threadIdx.x);
 }
 
 // `work` is a `Work`, or anything else with its `first_turn` and `next`.
@@ -16,10 +16,10 @@ template <class Items>
 KS_INLINE void score_items(const Params& p, const Items& work) {
   const int role = uniform(warp::index()) - MATH_THREADS / 32;
   if (role < 0) {
-    if constexpr (MOVES_REGISTERS) ptx::claim_registers_to<232>();
+    if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_inc<232>();
     Team(p).run(work);
   } else {
-    if constexpr (MOVES_REGISTERS) ptx::release_registers_to<40>();
+    if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_dec<40>();
     if constexpr (WHOLE_TILES) {
       if (role == 0) request_tiles(p, work);
     } else {

@@ -21,7 +21,7 @@ struct Team {
 
   KS_INLINE Team(const Params& p_) : p(p_), index(uniform(threadIdx.x / WARPGROUP)) {}
 
-  KS_INLINE void barrier() const { ptx::meet(1 + index, WARPGROUP); }
+  KS_INLINE void barrier() const { ptx::named_barrier(1 + index, WARPGROUP); }
 
   // Loads this team's rows of a group. Returns false if it has none.
   KS_INLINE bool open(const Group& group) {
@@ -33,8 +33,8 @@ struct Team {
 #pragma unroll 4
     for (int column = threadIdx.x % WARPGROUP / 8; column < COLUMNS; column += WARPGROUP / 8) {
       const int flat = column % 8 / 2 * LANE_COLUMNS + column / 8 * 2 + column % 2;
-      ptx::copy_16(shared().queries[index].address() + Panel<COLUMNS>::offset(column, chunk),
-                   p.q.at(first + flat / HEADS, flat % HEADS) + 16 * chunk, flat / HEADS < rows);
+      ptx::cp_async_16(shared().queries[index].address() + Panel<COLUMNS>::offset(column, chunk),
+                       p.q.at(first + flat / HEADS, flat % HEADS) + 16 * chunk, flat / HEADS < rows);
     }
 #pragma unroll
     for (int n = 0; n < LANE_ROWS; ++n) {
@@ -53,8 +53,8 @@ struct Team {
       keeper.open(p, n, row, limits[n]);
     }
     keeper.set_period(p, group.keys);
-    ptx::wait_for_copies();
-    ptx::publish_to_tensor_cores();
+    ptx::cp_async_wait_all();
+    ptx::fence_proxy_async();
     barrier();
     return true;
   }
@@ -95,21 +95,22 @@ struct Team {
     const Operand keys(s.keys[stage]), queries(s.queries[index]);
     float logits[PARTS][2 * PART_COLUMNS], chains[2][ROWS];
     s.ring.wait_until_full(turn);
-    ptx::mma_begin();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
 #pragma unroll
       for (int along = 0; along < 128; along += 32)
-        ptx::mma<ptx::Input::e4m3>(logits[part], keys + along, queries + (part * COLUMNS / PARTS * 128 + along), along);
-      ptx::mma_commit();
+        ptx::wgmma<ptx::Input::e4m3>(logits[part], keys + along, queries + (part * COLUMNS / PARTS * 128 + along),
+                                     along);
+      ptx::wgmma_commit();
     }
     keep(position);
     scales[0] = s.scales[stage][at.row], scales[1] = s.scales[stage][at.row + 8];
     if constexpr (PARTS == 2) {
-      ptx::mma_wait<1>();
+      ptx::wgmma_wait<1>();
       add_part<0>(logits[0], chains);
     }
-    ptx::mma_wait<0>();
+    ptx::wgmma_wait<0>();
     s.ring.mark_empty(turn);
     add_part<PARTS - 1>(logits[PARTS - 1], chains);
 #pragma unroll

@@ -25,7 +25,7 @@ constexpr int COLUMNS = ROWS * HEADS;
 constexpr int LANE_ROWS = ROWS > 4 ? ROWS / 4 : 1, LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
 constexpr int TRAY = KS_TRAY;  // the candidates that a thread can hold for a row; odd, to spread them over the banks
 
-// The third warpgroup loads the keys. If a tile is a run of one page, one warp has the copy engine do that. Otherwise
+// The third warpgroup loads the keys. If a tile is a run of one page, one warp has TMA do that. Otherwise
 // two warps gather them, and another publishes what has landed.
 constexpr bool WHOLE_TILES = PAGE_SIZE % KEYS == 0 && MODE != Mode::sample;
 constexpr int LOADERS = 2;
@@ -64,7 +64,7 @@ struct Shared {
   Panel<KEYS> keys[STAGES];
   float scales[STAGES][KEYS];
   Ring<STAGES> ring;
-  ptx::Mailbox landed[STAGES];
+  ptx::Mbarrier landed[STAGES];
   u32 per_warp[THREADS / 32];
   u32 first_place, cost_before, unused;
 
