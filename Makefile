@@ -7,7 +7,7 @@ CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.
 # cuda.bindings probes the driver for functions that it may lack, which memcheck would report as API errors.
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --error-exitcode 1 \
   --report-api-errors no --tool
-SANITIZED = tests/selection/test_strategies.py tests/indexer/test_tokens_hopper.py tests/attention/test_hopper.py
+SANITIZED = tests/ops/topk/test_strategies.py tests/ops/select_tokens/test_sm90.py tests/ops/attention/test_sm90.py
 SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
 REDOING_CASES = redone or small_scratch or out_of_order
 
@@ -22,12 +22,12 @@ test: .venv/installed-dev
 # The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist \
-	  --numprocesses=auto --maxprocesses=8 tests/integrations -k "not emulated"
+	  --numprocesses=auto --maxprocesses=8 tests/integrations/transformers -k "not emulated"
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: .venv/engines/installed
 	for engine in vllm sglang; do \
-	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/engines/test_$$engine.py || exit; \
+	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/test_$$engine.py || exit; \
 	done
 
 lint: .venv/installed-dev
@@ -37,7 +37,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 format: .venv/installed-dev
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 

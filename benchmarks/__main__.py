@@ -6,10 +6,11 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attention, blocks, gqa, indexer, layer, topk, topk_inputs
-from benchmarks.timing import Case, microseconds, write_rows
+from benchmarks import attention, blocks, eager, gqa, indexer, layer, topk, topk_inputs
+from benchmarks.timing import Case, write_rows
 
 SUITES = {
+    "eager": lambda _: eager.cases(),
     "topk": lambda _: topk.cases(),
     "topk-inputs": topk_inputs.input_cases,
     "topk-lengths": lambda _: topk_inputs.length_cases(),
@@ -30,12 +31,12 @@ SUITES = {
 
 def measure(case: Case) -> dict:
     case.check()
-    row = {"shape": case.shape, "keysieve": microseconds(case.calls)}
+    row = {"shape": case.shape, "keysieve": case.timer(case.calls)}
     if case.floor is not None:
         row["floor"] = round(case.floor, 1)
     for name, make_calls in case.others.items():
         try:
-            row[name] = microseconds(make_calls())
+            row[name] = case.timer(make_calls())
         except ImportError:
             continue  # this peer is not installed
     return row

@@ -6,7 +6,7 @@ import torch
 
 import keysieve as ks
 from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, filled, require_within_limits, rotation
-from keysieve.cli.outcome import Outcome, check_attention
+from keysieve.testing.outcome import Outcome, check_attention
 
 # rows, heads, k
 DECODE = [

@@ -6,7 +6,7 @@ import torch
 
 import keysieve as ks
 from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, filled, full_batch, require_within_limits, rotation
-from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_block_selection
+from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_block_selection
 
 PREFILL = [(80512, 305), (900000, 1000), (200000, 16384)]  # cached tokens, new tokens
 DECODE = [(1, 131072), (1, 1048576), (32, 131072)]  # requests, length

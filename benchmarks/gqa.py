@@ -7,7 +7,7 @@ import torch
 import keysieve as ks
 from benchmarks.blocks import DIM, K, sglang_prefill, sglang_requests
 from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, full_batch, require_within_limits, rotation
-from keysieve.cli.outcome import BLOCK_SIZE, Outcome, check_paged_attention
+from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_paged_attention
 
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
 BLOCK_PREFILL = [(61440, 4096)]  # cached tokens, new tokens

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -16,29 +15,50 @@ from benchmarks.timing import (
     Case,
     each,
     filled,
+    replanned,
     require_within_limits,
     rotation,
     shuffled_table,
 )
-from keysieve.cli.outcome import Outcome, check_selection
-from keysieve.cli.trace_file import Trace, load_trace
-from keysieve.indexer.tokens import gated
+from keysieve.ops.select_tokens.sm90 import plan as gated
+from keysieve.testing.outcome import Outcome, check_selection
+from keysieve.testing.trace_file import Trace, load_trace
 
 # requests, rows each, length, heads, k
 DECODE = [
-    (1, 1, 32768, 64, 2048), (1, 1, 131072, 64, 2048), (1, 1, 1048576, 64, 2048), (4, 2, 131072, 64, 2048),
-    (16, 1, 32768, 64, 2048), (32, 1, 131072, 32, 2048), (64, 2, 32768, 64, 512), (128, 1, 8192, 64, 2048),
-]  # fmt: skip
+    (1, 1, 32768, 64, 2048),
+    (1, 1, 131072, 64, 2048),
+    (1, 1, 1048576, 64, 2048),
+    (4, 2, 131072, 64, 2048),
+    (16, 1, 32768, 64, 2048),
+    (32, 1, 131072, 32, 2048),
+    (64, 2, 32768, 64, 512),
+    (128, 1, 8192, 64, 2048),
+]
 # cached tokens, new tokens, heads, k
 PREFILL = [
-    (0, 8192, 64, 2048), (80512, 305, 64, 2048), (61440, 4096, 64, 2048), (61440, 4096, 32, 2048),
-    (13824, 4096, 64, 512), (900000, 1000, 64, 2048),
-]  # fmt: skip
+    (0, 8192, 64, 2048),
+    (80512, 305, 64, 2048),
+    (61440, 4096, 64, 2048),
+    (61440, 4096, 32, 2048),
+    (13824, 4096, 64, 512),
+    (900000, 1000, 64, 2048),
+]
 # requests, rows each, length. 64 rows are the fewest whose scores could outgrow the scratch.
 CAPACITY = [
-    (1, 1, 8192), (32, 1, 8192), (64, 1, 8192), (16, 4, 8192), (128, 1, 8192), (512, 1, 8192), (64, 1, 131072),
-    (1, 64, 8192), (1, 512, 8192), (1, 8192, 8192), (1, 4096, 32768), (1, 4096, 65536),
-]  # fmt: skip
+    (1, 1, 8192),
+    (32, 1, 8192),
+    (64, 1, 8192),
+    (16, 4, 8192),
+    (128, 1, 8192),
+    (512, 1, 8192),
+    (64, 1, 131072),
+    (1, 64, 8192),
+    (1, 512, 8192),
+    (1, 8192, 8192),
+    (1, 4096, 32768),
+    (1, 4096, 65536),
+]
 GATING = [(61440, 4096), (126976, 4096), (900000, 1000), (1048576, 8192)]  # cached tokens, new tokens
 
 
@@ -166,10 +186,8 @@ def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
 
     def under(call: Callable[[], object], **settings: object) -> Callable[[], None]:
         def run() -> None:
-            with mock.patch.multiple(gated, **settings):
-                gated.plan_gated.cache_clear()
+            with replanned(gated, **settings):
                 call()
-            gated.plan_gated.cache_clear()
 
         return run
 

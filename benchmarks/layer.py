@@ -7,8 +7,8 @@ import torch
 import keysieve as ks
 from benchmarks import attention, indexer
 from benchmarks.timing import PAGE_SIZE, Calls, Case, each, require_within_limits, rotation
-from keysieve.cli.outcome import Outcome, check_attention
-from keysieve.cli.presets import PRESETS
+from keysieve.testing.outcome import Outcome, check_attention
+from keysieve.testing.presets import PRESETS
 
 MODELS = ["deepseek-v3.2", "glm-5", "deepseek-v4"]
 # requests, new tokens each, tokens in all

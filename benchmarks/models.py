@@ -13,8 +13,8 @@ import transformers
 import typer
 
 from benchmarks.timing import write_rows
-from keysieve.cli.outcome import elapsed, relative_error
 from keysieve.integrations.transformers import enable
+from keysieve.testing.outcome import elapsed, relative_error
 
 # Only the depth, the MLPs and the vocabulary differ from the configuration classes' defaults.
 SMALL = {"vocab_size": 1024, "bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 2}

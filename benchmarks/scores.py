@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 import keysieve as ks
-from keysieve.cli.trace import index_of
-from keysieve.cli.trace_file import load_trace
+from keysieve.testing.trace_file import index_of, load_trace
 
 Maker = Callable[[int, int], torch.Tensor]
 

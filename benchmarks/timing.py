@@ -1,16 +1,20 @@
 """A benchmark case, and how it is timed."""
 
+import contextlib
 import json
 import statistics
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from keysieve import Batch
-from keysieve.cli.outcome import LIMITS, Outcome, elapsed
+from keysieve.runtime.operation import forget
 from keysieve.runtime.sizes import ceil_div
+from keysieve.testing.outcome import LIMITS, Outcome, elapsed
 
 Calls = Sequence[Callable[[], object]]
 
@@ -19,23 +23,13 @@ BYTES, BF16_FLOP, FP8_FLOP = 3.0e6, 0.8e9, 1.39e9
 PAGE_SIZE = 64
 
 
-@dataclass
-class Case:
-    """`check` raises if our result is wrong. Each of `others` makes its calls, or raises ImportError."""
-
-    shape: str
-    calls: Calls
-    check: Callable[[], None]
-    floor: float | None = None
-    others: dict[str, Callable[[], Calls]] = field(default_factory=dict)
-
-
 def require(condition: bool, what: str) -> None:
     if not condition:
         raise AssertionError(f"wrong result: {what}")
 
 
 def require_within_limits(found: Outcome) -> None:
+    require(bool(found.errors), "nothing was compared")
     require(all(error <= LIMITS[name] for name, error in found.errors.items()), str(found.errors))
 
 
@@ -50,6 +44,33 @@ def microseconds(calls: Calls) -> float:
             calls[turn % len(calls)]()
     replays = [elapsed(graph.replay)[1] for _ in range(9)]
     return round(statistics.median(replays[2:]) / repeats, 1)
+
+
+def host_microseconds(calls: Calls) -> float:
+    """The host's time for one call: the median of 25 bursts, each too short to fill the GPU's queue and wait for it."""
+    burst, times = [calls[turn % len(calls)] for turn in range(128)], []
+    default_device = torch.get_default_device()
+    torch.set_default_device(None)  # it would intercept every torch function, the peers' too
+    for _ in range(2 + 25):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for call in burst:
+            call()
+        times.append((time.perf_counter() - began) * 1e6 / len(burst))
+    torch.set_default_device(default_device)
+    return round(statistics.median(times[2:]), 1)
+
+
+@dataclass
+class Case:
+    """`check` raises if our result is wrong. Each of `others` makes its calls, or raises ImportError."""
+
+    shape: str
+    calls: Calls
+    check: Callable[[], None]
+    floor: float | None = None
+    others: dict[str, Callable[[], Calls]] = field(default_factory=dict)
+    timer: Callable[[Calls], float] = microseconds
 
 
 def write_rows(path: Path, rows: Sequence[dict]) -> None:
@@ -78,3 +99,12 @@ def filled(cache):
 
 def each(function: Callable, items: Sequence) -> Calls:
     return [lambda item=item: function(item) for item in items]
+
+
+@contextlib.contextmanager
+def replanned(module: object, **settings: object) -> Iterator[None]:
+    """Calls inside are planned with these of the module's names replaced."""
+    forget()
+    with mock.patch.multiple(module, **settings):
+        yield
+    forget()

@@ -1,23 +1,27 @@
 """How top-k's time depends on the scores, the live lengths and a hint."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import keysieve as ks
 from benchmarks import scores as makers
-from benchmarks.timing import Calls, Case
+from benchmarks.timing import Calls, Case, replanned
 from benchmarks.topk import Problem
-from keysieve.selection import api
+from keysieve.ops.topk.cuda import plan as plans
 
 # rows, length, k: resident, in clusters, and streamed by one block
 SHAPES = [
-    (1, 4096, 2048), (256, 7936, 2048), (8192, 2048, 512), (1, 20000, 2048), (1, 131072, 2048), (1, 1048576, 2048),
-    (128, 65536, 2048), (1024, 17920, 1024),
-]  # fmt: skip
+    (1, 4096, 2048),
+    (256, 7936, 2048),
+    (8192, 2048, 512),
+    (1, 20000, 2048),
+    (1, 131072, 2048),
+    (1, 1048576, 2048),
+    (128, 65536, 2048),
+    (1024, 17920, 1024),
+]
 HINTED_SHAPES = [(1024, 17920, 1024), (128, 65536, 2048), (4096, 131072, 2048)]
 
 
@@ -60,10 +64,10 @@ def _hint_with_hit_rate(scores: torch.Tensor, k: int, rate: float) -> torch.Tens
 
 def _hint_case(kind: str, problem: Problem, hint: torch.Tensor) -> Case:
     def radix() -> Calls:
-        plan = api.plan_topk
+        plan = plans.plan_topk
 
         def run() -> None:
-            with mock.patch.object(api, "plan_topk", lambda *shape: dataclasses.replace(plan(*shape), guess=False)):
+            with replanned(plans, plan_topk=lambda *shape: plan(*shape)._replace(guess=False)):
                 problem.run()
 
         return [run]

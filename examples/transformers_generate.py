@@ -12,9 +12,17 @@ from keysieve.integrations.transformers import enable, record
 
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 config = DeepseekV32Config(
-    vocab_size=1000, hidden_size=256, intermediate_size=256, num_hidden_layers=2, eos_token_id=None,
-    num_attention_heads=8, num_key_value_heads=8, q_lora_rank=64, index_n_heads=32, index_topk=16,
-)  # fmt: skip
+    vocab_size=1000,
+    hidden_size=256,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    eos_token_id=None,
+    num_attention_heads=8,
+    num_key_value_heads=8,
+    q_lora_rank=64,
+    index_n_heads=32,
+    index_topk=16,
+)
 torch.manual_seed(0)
 model = AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 prompt = torch.randint(config.vocab_size, (1, 32768 if device == "cuda" else 512), device=device)

@@ -30,9 +30,18 @@ GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-port
 KERNELS = ["emulated", "emulated-portable", *GPU]
 
 
+@pytest.fixture(autouse=True)
+def _fresh_operations():
+    """A prepared launch holds on to the driver and the plans that a test may have replaced."""
+    from keysieve.runtime.operation import forget
+
+    forget()
+
+
 def emulate(request, monkeypatch, portable):
     from keysieve.runtime import device as devices
-    from keysieve.runtime import launcher
+    from keysieve.runtime import driver
+    from tests.emulator import driver as emulated
     from tests.emulator import fibres, interpreter
 
     if HAS_GPU:
@@ -41,8 +50,8 @@ def emulate(request, monkeypatch, portable):
         pytest.skip(f"emulating CUDA needs {fibres.COMPILER}")
     pretended = devices.Gpu((9, 0), 132, portable)
     monkeypatch.setattr(devices, "gpu_of", lambda _: pretended)
-    monkeypatch.setattr(launcher, "launch", fibres.Launcher(request.node.nodeid))
-    monkeypatch.setattr(launcher, "tensor_map", fibres.tensor_map)
+    monkeypatch.setattr(driver, "load", emulated.Driver(request.node.nodeid).load)
+    monkeypatch.setattr(driver, "tensor_map", emulated.tensor_map)
     interpreter.repair(monkeypatch)
 
 

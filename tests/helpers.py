@@ -1,13 +1,13 @@
 """Inputs and comparisons that several test files share."""
 
 import os
-from unittest import mock
 
 import torch
 
 import keysieve as ks
-from keysieve import reference
-from keysieve.runtime import device as devices
+from keysieve import formats, reference
+from keysieve.runtime.observe import observing
+from keysieve.runtime.operation import forget
 
 FP8 = torch.float8_e4m3fn
 POISON = -77
@@ -79,9 +79,32 @@ def filled(cache):
 def write_anywhere(cache, slots, *values):
     """`cache.write`, sparing the slow interpreter: test_caches.py shows that both write the same bytes."""
     if slots.is_cuda:
-        return cache.write(slots, *values)
-    with mock.patch.object(devices, "gpu_of", return_value=None):
-        return cache.write(slots, *values)
+        cache.write(slots, *values)
+        return
+    parts = [(cache.k, cache.k_scale), (cache.v, cache.v_scale)] if len(values) == 2 else [(cache.buffer, cache.scale)]
+    for (buffer, scale), entries in zip(parts, values, strict=True):
+        formats.named(cache.format).write(buffer, slots, entries, scale, False)
+
+
+def replan(monkeypatch, module, **settings):
+    """Changes what plans are made from."""
+    for name, value in settings.items():
+        monkeypatch.setattr(module, name, value)
+    forget()
+
+
+def kernels_of(call, at_any_size=False):
+    """The kernels that `call` would launch, or that calls like it could. It launches none."""
+    found = set()
+
+    def note(resolved, steps):
+        launches = resolved.prepared.variants() if at_any_size else [launch for _, launch, _ in steps if launch]
+        found.update(launch.kernel for launch in launches)
+        return False
+
+    with observing(note):
+        call()
+    return found
 
 
 def captured(call):

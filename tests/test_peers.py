@@ -5,9 +5,9 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from tests.attention.test_sparse import attend
 from tests.helpers import filled, ints, relative_error
-from tests.indexer.test_tokens import checked_scores, layer
+from tests.ops.attention.test_sparse import attend
+from tests.ops.select_tokens.test_tokens import checked_scores, layer
 
 
 @pytest.mark.parametrize("heads", [32, 64])
@@ -33,9 +33,16 @@ def test_flashmla_reads_our_caches_and_is_no_more_accurate(hopper, record_proper
     cache, slots = filled(ks.LatentCache.empty(128, 64, width)), torch.randint(8192, (32, 2048), dtype=torch.int32)
     q, sinks = torch.randn(32, 64, cache.dim).bfloat16(), 7 + torch.randn(64) if with_sinks else None
     theirs, _ = flashmla.flash_mla_with_kvcache(
-        q[:, None], cache.buffer, None, None, 512, flashmla.get_mla_metadata()[0],
-        is_fp8_kvcache=True, indices=slots[:, None], attn_sink=sinks,
-    )  # fmt: skip
+        q[:, None],
+        cache.buffer,
+        None,
+        None,
+        512,
+        flashmla.get_mla_metadata()[0],
+        is_fp8_kvcache=True,
+        indices=slots[:, None],
+        attn_sink=sinks,
+    )
     q, sinks = q[:, :heads], sinks[:heads] if with_sinks else None
     wanted = reference.sparse_attention(q, [(cache, slots)], cache.dim**-0.5, sinks).out
     errors = [relative_error(out, wanted) for out in (attend(q, cache, slots, sinks=sinks).out, theirs[:, 0, :heads])]

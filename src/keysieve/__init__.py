@@ -1,31 +1,37 @@
 """Exact, reproducible GPU kernels for learned sparse attention: score, select, attend, reduce."""
 
-from keysieve.attention.merge import merge_states
-from keysieve.attention.paged.api import block_attention, paged_attention
-from keysieve.attention.sparse.api import sparse_attention
 from keysieve.batch import Batch
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.indexer.blocks.api import block_scores, select_blocks
-from keysieve.indexer.tokens.api import index_scores, select_tokens
-from keysieve.indexer.tokens.queries import quantize_index_queries
+from keysieve.errors import Unsupported
+from keysieve.ops.attention.api import block_attention, paged_attention, sparse_attention
+from keysieve.ops.block_scores.api import block_scores
+from keysieve.ops.merge.api import merge_states
+from keysieve.ops.quantize_queries.api import quantize_index_queries
+from keysieve.ops.select_blocks.api import select_blocks
+from keysieve.ops.select_tokens.api import select_tokens
+from keysieve.ops.token_scores.api import index_scores
+from keysieve.ops.topk.api import topk
+from keysieve.ops.topk.hints import HintBuffer
 from keysieve.results import AttentionState, Selection
-from keysieve.selection.api import topk
-from keysieve.selection.hints import HintBuffer
+from keysieve.runtime.observe import Explanation, explain, warm_up
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AttentionState",
     "Batch",
+    "Explanation",
     "HintBuffer",
     "IndexCache",
     "KVCache",
     "LatentCache",
     "Selection",
+    "Unsupported",
     "block_attention",
     "block_scores",
+    "explain",
     "index_scores",
     "merge_states",
     "paged_attention",
@@ -34,4 +40,5 @@ __all__ = [
     "select_tokens",
     "sparse_attention",
     "topk",
+    "warm_up",
 ]

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import keysieve as ks
-from keysieve import checks
-from keysieve.batch import check_batch
-from keysieve.indexer.scratch import DEFAULT_SCRATCH_BYTES
+from keysieve.batch.host import check_batch, check_extent
+from keysieve.errors import UnsupportedValue
+from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
+from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
 __all__ = ["block_attention", "select_blocks", "select_tokens", "sparse_attention"]
@@ -52,7 +53,8 @@ class _Deal:
 
 def _rows_of(batch: ks.Batch, q: Tensor, page_size: int, ranks: int) -> tuple[Tensor, Tensor]:
     """Each row's request, and the keys that it sees on all ranks together."""
-    check_batch(batch, q, page_size)
+    check_batch(batch, q)
+    check_extent(len(q), batch.requests, batch.query_starts is not None, batch.capacity(page_size))
     row, requests = torch.arange(len(q), device=q.device), batch.requests
     if not requests:
         return torch.zeros_like(row), torch.zeros_like(row)
@@ -114,9 +116,15 @@ def _merged(
 
 
 def select_tokens(
-    q: Tensor, weights: Tensor, cache: ks.IndexCache, batch: ks.Batch, k: int,
-    *, scratch_bytes: int = DEFAULT_SCRATCH_BYTES, group: Any = None,
-) -> ks.Selection:  # fmt: skip
+    q: Tensor,
+    weights: Tensor,
+    cache: ks.IndexCache,
+    batch: ks.Batch,
+    k: int,
+    *,
+    scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+    group: Any = None,
+) -> ks.Selection:
     """`keysieve.select_tokens` over all ranks' keys: their positions and scores, and the slots of this rank's.
 
     The slot of a key that another rank holds is -1.
@@ -139,10 +147,15 @@ def select_tokens(
 
 
 def sparse_attention(
-    q: Tensor, cache: ks.LatentCache | ks.KVCache, slots: Tensor,
-    *, scale: float, sinks: Tensor | None = None, extra: tuple[ks.LatentCache | ks.KVCache, Tensor] | None = None,
+    q: Tensor,
+    cache: ks.LatentCache | ks.KVCache,
+    slots: Tensor,
+    *,
+    scale: float,
+    sinks: Tensor | None = None,
+    extra: tuple[ks.LatentCache | ks.KVCache, Tensor] | None = None,
     group: Any = None,
-) -> ks.AttentionState:  # fmt: skip
+) -> ks.AttentionState:
     """`keysieve.sparse_attention` over the slots of all ranks. Each key, `extra`'s too, must be listed by one only."""
 
     def attend(out: ks.AttentionState) -> None:
@@ -154,23 +167,32 @@ def sparse_attention(
 
 
 def _block_deal(page_size: int, block_size: int, group: Any) -> _Deal:
-    checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
+    checks.integer("block_size", block_size, 1, limit=checks.MAX_BLOCK_SIZE)
     if page_size % block_size:
-        raise ValueError(
+        raise UnsupportedValue(
             f"block_size is {block_size}; a block must lie on one rank, so it takes a divisor of {page_size}"
         )
     return _Deal.of(group, page_size // block_size)
 
 
 def select_blocks(
-    q: Tensor, cache: ks.IndexCache, batch: ks.Batch, k: int,
-    *, block_size: int = 128, first: int = 0, local: int = 1, reduce: Literal["max", "lse"] = "max", scale: float = 1.0,
-    scratch_bytes: int = DEFAULT_SCRATCH_BYTES, group: Any = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    cache: ks.IndexCache,
+    batch: ks.Batch,
+    k: int,
+    *,
+    block_size: int = 128,
+    first: int = 0,
+    local: int = 1,
+    reduce: Literal["max", "lse"] = "max",
+    scale: float = 1.0,
+    scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+    group: Any = None,
+) -> Tensor:
     """`keysieve.select_blocks` over all ranks' keys. Blocks are numbered within the whole request."""
     checks.instance("cache", cache, ks.IndexCache)
     checks.tensor("q", q, ("rows", "heads", "dim"), (*checks.FLOATS, checks.FP8))
-    checks.integer("k", k, 0, checks.MAX_K)
+    checks.integer("k", k, 0, limit=checks.MAX_K)
     checks.integer("first", first, 0, k)
     checks.integer("local", local, 0, k - first)
     checks.integer("scratch_bytes", scratch_bytes, 1)
@@ -206,9 +228,16 @@ def select_blocks(
 
 
 def block_attention(
-    q: Tensor, cache: ks.KVCache, batch: ks.Batch, blocks: Tensor,
-    *, scale: float, block_size: int = 128, sinks: Tensor | None = None, group: Any = None,
-) -> ks.AttentionState:  # fmt: skip
+    q: Tensor,
+    cache: ks.KVCache,
+    batch: ks.Batch,
+    blocks: Tensor,
+    *,
+    scale: float,
+    block_size: int = 128,
+    sinks: Tensor | None = None,
+    group: Any = None,
+) -> ks.AttentionState:
     """`keysieve.block_attention`, where each rank attends to those of `blocks` that it holds."""
 
     def attend(out: ks.AttentionState) -> None:

@@ -1,4 +1,4 @@
-"""Repairs for Triton's interpreter, which gets arithmetic on bf16 and e4m3 silently wrong."""
+"""Runs Triton kernels in Triton's interpreter, and repairs it: it gets arithmetic on bf16 and e4m3 silently wrong."""
 
 from dataclasses import replace
 
@@ -8,10 +8,29 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from keysieve.runtime import dependent
+from keysieve.runtime import pdl
 
 # Types that the interpreter holds as raw bits.
 RAW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+
+
+def run(kernel, grid, words):
+    """Rebuilds a `TritonKernel`'s arguments from its packed words, and checks what it was promised of them."""
+    constants, multiples = dict(kernel.constants), dict(kernel.multiples)
+
+    def argument(path, kind):
+        if isinstance(kind, tuple):
+            return tuple(argument((*path, index), one) for index, one in enumerate(kind))
+        if path in constants:
+            return constants[path]
+        value, dtype = np.frombuffer(next(words), SCALARS.get(kind, np.uint64), 1).copy(), tl.str_to_ty(kind, None)
+        assert path not in multiples or int(value[0]) % multiples[path] == 0, (kernel.function.arg_names[path[0]], path)
+        return tl.tensor(TensorHandle(value, dtype), dtype)
+
+    kernel.function[grid](*argument((), kernel.types))
 
 
 def widened(value):
@@ -39,7 +58,7 @@ def repair(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
     for instruction in ("gdc_wait", "gdc_launch_dependents"):  # kernels run one after another here
-        monkeypatch.setattr(dependent, instruction, lambda: None)
+        monkeypatch.setattr(pdl, instruction, lambda: None)
     skip_needless_work(monkeypatch)
 
 

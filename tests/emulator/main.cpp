@@ -1,9 +1,4 @@
-// The entry point of an emulated kernel. KERNEL_FILE and KERNEL_NAME say which.
-#include <standard.h>
-
-#include "ptx.cuh"
-#include KERNEL_FILE
-
+// The entry point of an emulated kernel. It follows the kernel's own source, and KERNEL_NAME says which.
 extern "C" __attribute__((visibility("default"))) const char* emulate(const char* bytes, int blocks, int cluster,
                                                                       int threads, int shared_bytes, unsigned seed) {
   Params params;

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that is not here, through the real launch code.
+"""Compiles the Triton kernels for GPUs that are not here, as the real operations bind them.
 
     python -m tests.runtime.compile_triton 90
 
@@ -13,49 +13,37 @@ import tempfile
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import keysieve as ks
 from keysieve.runtime import device as devices
-from keysieve.runtime import launcher
+from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
+from tests.helpers import kernels_of
 
 
-class AbsentDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+def leaves(types):
+    return [leaf for kind in types for leaf in (leaves(kind) if isinstance(kind, tuple) else [kind])]
 
 
-def report(kernel):
+def facts(kernel, arch):
+    compiled = kernel.compile(arch)
     with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
+        file.write(compiled.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    mma = bool(re.search(r"\bw?g?mma\.", kernel.asm["ptx"]))
-    facts = {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "mma": mma}
-    print(json.dumps(facts), flush=True)
+    entry = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.S)[1]
+    return {
+        "name": compiled.name,
+        "shared": compiled.metadata.shared,
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "mma": bool(re.search(r"\bw?g?mma\.", compiled.asm["ptx"])),
+        "parameters": entry.count(".param"),
+        "packed": sum(kind != "constexpr" for kind in leaves(kernel.types)) + SCRATCH_POINTERS,
+        "scratch": compiled.metadata.global_scratch_size + compiled.metadata.profile_scratch_size,
+    }
 
 
-def compile_instead_of_launching(capability, report=report):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    devices.gpu_of = lambda _: devices.Gpu(divmod(capability, 10), 132)
-    launcher.launch, launcher.tensor_map = lambda *_: None, lambda *_: ()
-    triton.JITFunction.__getitem__ = lambda kernel, grid: (
-        lambda *arguments, **options: report(kernel.warmup(*arguments, grid=grid, **options))
-    )
-
-
-def launch_everything():
+def call_everything():
     table, lengths, slots = torch.zeros(1, 64, dtype=torch.int32), torch.ones(1, dtype=torch.int32), torch.arange(2)
     cache = ks.IndexCache.empty(4)
     cache.write(slots, torch.zeros(2, 128))
@@ -85,7 +73,7 @@ def launch_everything():
     ks.block_attention(wide[:1], cache, decode, blocks, scale=0.1, sinks=sinks, num_splits=1)
     ks.paged_attention(wide[..., :64], ks.KVCache.empty(4, 1, 2, 64, dtype=torch.float8_e4m3fn), ragged, scale=0.1)
 
-    # Triton turns each integer argument that equals 1 into a constant, which is a program of its own.
+    # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)
     cache.write(lengths, one[0])
     ks.index_scores(one, one[0], cache, ks.Batch(table[:, :1], lengths, visible=lengths))
@@ -98,5 +86,8 @@ def launch_everything():
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(int(sys.argv[1]))
-    launch_everything()
+    gpu = devices.Gpu(divmod(int(sys.argv[1]), 10), 132)
+    devices.gpu_of = lambda _: gpu
+    for one in kernels_of(call_everything):
+        if isinstance(one, TritonKernel):
+            print(json.dumps(facts(one, gpu.arch)), flush=True)

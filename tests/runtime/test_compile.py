@@ -6,16 +6,15 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
+from keysieve.ops.topk.cuda.plan import TopkPlan, every_plan, plan_topk
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
-from keysieve.selection.launch import TopkVariant, topk_kernel
-from keysieve.selection.plan import TopkPlan, plan_topk
 
 ROOT = Path(__file__).parents[2]
 OTHER_GPUS = [(8, 0), (8, 9), (10, 0), (12, 0)]
@@ -24,10 +23,10 @@ PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 
 def launches_on(gpu):
     """Each plan that this GPU can get, with the rows that it takes."""
-    rows = (1, 8, 16, 32, 64, 128, 256, 1024, 8192)
-    shapes = itertools.product(rows, (1 << n for n in range(9, 23)), (16, 512, 1024, 2048, 4096), (False, True))
-    plans = {plan_topk(gpu, *shape) for shape in shapes}
-    launches = {(replace(plan, outliers=None), "others" if plan.outliers else "all") for plan in plans}
+    plans = {
+        plan for k in (16, 512, 1024, 2048, 4096) for hinted in (False, True) for plan in every_plan(gpu, k, hinted)
+    }
+    launches = {(plan._replace(outliers=None), "all") for plan in plans}
     return sorted(launches | {(plan.outliers.plan, "outliers") for plan in plans if plan.outliers}, key=repr)
 
 
@@ -55,7 +54,6 @@ def output_of(process):
 
 
 COMPILE_UNOPTIMISED = """
-from pathlib import PosixPath
 from keysieve.runtime import compiler
 from keysieve.runtime.compiler import Program
 options = compiler._options
@@ -104,13 +102,13 @@ def test_the_triton_kernels_compile_and_fit(capability):
     assert len({kernel["name"] for kernel in compiled}) == 8
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
+        assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
         assert kernel["mma"] == kernel["name"].endswith(("score_kernel", "attention_kernel")), kernel
         assert capability != (9, 0) or kernel["name"] == "attention_kernel" or kernel["stack"] == 0, kernel
 
 
 SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program
 PRINT_CUBIN = f"""
-from pathlib import PosixPath
 from keysieve.runtime.compiler import Program, cubin_of
 print(cubin_of({SMALL!r}, "sm_90a").hex())
 """
@@ -144,10 +142,15 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
         assert compiler.cubin_of(SMALL, "sm_90a").startswith(b"\x7fELF")
 
 
-def test_a_compile_error_carries_the_log(tmp_path):
-    (tmp_path / "broken.cu").write_text("__global__ void kernel() { undeclared(); }")
+def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match=r"(?s)broken\.cu.*undeclared"):
-        compiler.build(compiler.Program(tmp_path / "broken.cu", "kernel", ()), "sm_90a")
+        compiler.build(compiler.Program("broken", "__global__ void broken() { undeclared(); }"), "sm_90a")
+
+
+def test_a_header_is_found_by_its_path_and_only_then_changes_the_cache_key():
+    headers = compiler.included(SMALL.text)
+    assert "ops/topk/cuda/config.cuh" in headers
+    assert "ops/attention/sm90/config.cuh" not in headers
 
 
 def test_importing_keysieve_needs_no_optional_library():

@@ -3,81 +3,64 @@
 import torch
 from torch import Tensor
 
-from keysieve import checks
-from keysieve.caches import packed, plain
-from keysieve.caches.slots import check_pages, check_read, check_scale, check_write
+from keysieve import formats
+from keysieve.caches.base import KeyCache
+from keysieve.caches.write import write_operation
+from keysieve.formats.fp8_index import FP8_INDEX
+from keysieve.runtime import checks
+from keysieve.runtime.observe import explainable
 
-PACKED_WIDTH = 132
-PACKED_DIM = packed.LAYOUTS[PACKED_WIDTH].quantized
 
-
-class IndexCache:
+class IndexCache(KeyCache):
     """A view of a paged cache of index keys.
 
     Args:
         buffer: uint8 [pages, page_size, 1, 132], which holds 128 e4m3 values and an fp32 scale for each key;
-            or bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, dim].
-        scale: what the values of a plain e4m3 buffer are multiplied by.
+            or bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, dim]. The axis of 1 may be left out.
+        scale: what the values of a plain e4m3 buffer are multiplied by. A name in its place is taken as `format`.
+        format: "fp8_index", or a plain buffer's "bf16", "fp16", "e4m3" or "fp32". By default, the one that fits.
     """
 
-    def __init__(self, buffer: Tensor, scale: float = 1.0) -> None:
-        if isinstance(buffer, Tensor) and buffer.dtype == torch.uint8:
-            packed.check_buffer(buffer, (PACKED_WIDTH,))
-        else:
-            checks.tensor("buffer", buffer, ("pages", "page_size", "dim"), plain.dtypes_for(buffer))
-            checks.integer("buffer's dim", buffer.shape[2], 1, checks.MAX_HEAD_DIM)
-        check_pages("buffer", buffer)
-        check_scale("scale", scale, buffer)
-        self.buffer = buffer
-        self.scale = float(scale)
+    def __init__(self, buffer: Tensor, scale: float | str = 1.0, format: str | None = None) -> None:
+        if isinstance(scale, str) and format is None:
+            format = scale
+            scale = 1.0
+        self._view("index", buffer, format, scale, "dim")  # type: ignore[arg-type]
+        checks.integer("buffer's dim", self.dim, 1, limit=checks.MAX_HEAD_DIM)
 
     @classmethod
     def empty(
         cls,
         pages: int,
         page_size: int = 64,
-        dim: int = PACKED_DIM,
+        dim: int = 128,
         *,
         dtype: torch.dtype = torch.uint8,
         scale: float = 1.0,
+        format: str | None = None,
         device: torch.device | str | None = None,
     ) -> "IndexCache":
-        """A cache of zeros. The default dtype, uint8, gives the engines' packed FP8 layout."""
+        """A cache of zeros, in `format` or else of `dtype`. The default, uint8, gives the engines' "fp8_index"."""
         checks.sizes(pages=pages, page_size=page_size, dim=dim)
-        if dtype == torch.uint8 and dim != PACKED_DIM:
-            raise ValueError(f"dim is {dim}; the packed FP8 layout takes {PACKED_DIM}")
-        token = (1, PACKED_WIDTH) if dtype == torch.uint8 else (dim,)
-        return cls(torch.zeros(pages, page_size, *token, dtype=dtype, device=device), scale)
+        if format is None and dtype != FP8_INDEX.dtype:
+            return cls(torch.zeros(pages, page_size, dim, dtype=dtype, device=device), scale)
+        (kind,) = formats.served_by("index", FP8_INDEX.name if format is None else format)
+        return cls(kind.zeros(pages, page_size, (dim,), device), scale, kind.name)
 
-    @property
-    def page_size(self) -> int:
-        return self.buffer.shape[1]
-
-    @property
-    def dim(self) -> int:
-        return PACKED_DIM if self.buffer.dtype == torch.uint8 else self.buffer.shape[2]
-
+    @explainable
     def write(self, slots: Tensor, keys: Tensor, *, power_of_two_scales: bool = False) -> None:
         """Stores `keys` [tokens, dim] at distinct `slots` [tokens], skipping -1 and any slot outside the cache.
 
-        `power_of_two_scales` rounds the packed layout's scales up, as vLLM does.
+        `power_of_two_scales` rounds a packed format's scales up, as vLLM does.
         """
-        check_write("keys", self.buffer, slots, keys, (self.dim,))
-        if self.buffer.dtype == torch.uint8:
-            packed.write_packed(self.buffer, slots, keys, power_of_two_scales)
-        else:
-            plain.write_plain(self.buffer, slots, keys, self.scale)
+        _WRITE.run(slots, keys, self, power_of_two_scales)
 
-    def read(self, slots: Tensor) -> Tensor:
-        """The keys at `slots`, as fp32 [*slots.shape, dim]. A slot outside the cache reads as zeros."""
-        check_read(self.buffer, slots)
-        if self.buffer.dtype == torch.uint8:
-            return packed.read(self.buffer, slots)
-        return plain.read(self.buffer, slots, self.scale)
+
+_WRITE = write_operation("write_index", IndexCache)
 
 
 def check_index_queries(q: Tensor, cache: IndexCache) -> None:
     checks.instance("cache", cache, IndexCache)
-    dtypes = (cache.buffer.dtype,) if cache.buffer.dtype in checks.FLOATS else (checks.FP8, *checks.HALVES)
+    dtypes = (checks.FP8, *checks.HALVES) if formats.named(cache.format).quantized else (cache.buffer.dtype,)
     checks.tensor("q", q, ("rows", "heads", cache.dim), dtypes, cache.buffer.device)
     checks.integer("q's heads", q.shape[1], 1)

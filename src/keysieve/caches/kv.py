@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
-from keysieve import checks
-from keysieve.caches import plain
-from keysieve.caches.slots import check_pages, check_read, check_scale, check_write
+from keysieve import formats
+from keysieve.caches.base import check_pages, check_read, check_scale, check_write
+from keysieve.runtime import checks
+from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
+from keysieve.runtime.observe import explainable
+from keysieve.runtime.operation import Operation
+from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
 
 
 class KVCache:
@@ -14,18 +18,22 @@ class KVCache:
     Args:
         k, v: bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, kv_heads, dim]. Their dims may differ.
         k_scale, v_scale: what the values of e4m3 buffers are multiplied by.
+        format: "bf16", "fp16", "e4m3" or "fp32". By default, the one that fits.
     """
 
-    def __init__(self, k: Tensor, v: Tensor, k_scale: float = 1.0, v_scale: float = 1.0) -> None:
-        checks.tensor("k", k, ("pages", "page_size", "kv_heads", "dim"), plain.dtypes_for(k))
+    def __init__(
+        self, k: Tensor, v: Tensor, k_scale: float = 1.0, v_scale: float = 1.0, format: str | None = None
+    ) -> None:
+        kind = formats.identify("kv", "k", k, format)
+        kind.checked("k", k, ("kv_heads", "dim"))
         checks.tensor("v", v, (*k.shape[:3], "dim"), (k.dtype,), k.device)
         check_pages("k", k)
         checks.integer("k's kv_heads", k.shape[2], 1)
-        checks.integer("k's dim", k.shape[3], 1, checks.MAX_HEAD_DIM)
-        checks.integer("v's dim", v.shape[3], 1, checks.MAX_HEAD_DIM)
-        check_scale("k_scale", k_scale, k)
-        check_scale("v_scale", v_scale, v)
-        self.k, self.v = k, v
+        checks.integer("k's dim", k.shape[3], 1, limit=checks.MAX_HEAD_DIM)
+        checks.integer("v's dim", v.shape[3], 1, limit=checks.MAX_HEAD_DIM)
+        check_scale("k_scale", k_scale, kind)
+        check_scale("v_scale", v_scale, kind)
+        self.k, self.v, self.format = k, v, kind.name
         self.k_scale, self.v_scale = float(k_scale), float(v_scale)
 
     @classmethod
@@ -63,16 +71,50 @@ class KVCache:
     def value_dim(self) -> int:
         return self.v.shape[3]
 
+    @explainable
     def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """Stores `k` and `v` [tokens, kv_heads, dim] at distinct `slots`, skipping any outside the cache."""
-        check_write("k", self.k, slots, k, (self.kv_heads, self.dim))
-        check_write("v", self.v, slots, v, (self.kv_heads, self.value_dim))
-        if not torch.compiler.is_compiling():  # before the keys are written, not between the two launches
-            checks.separate({"the cache's buffer": self.v}, {"slots": slots, "the values to write": v})
-        plain.write_plain(self.k, slots, k, self.k_scale)
-        plain.write_plain(self.v, slots, v, self.v_scale)
+        _WRITE.run(slots, k, v, self)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values at `slots`, as fp32 [*slots.shape, kv_heads, dim]. A slot outside reads as zeros."""
         check_read(self.k, slots)
-        return plain.read(self.k, slots, self.k_scale), plain.read(self.v, slots, self.v_scale)
+        read = formats.named(self.format).read
+        return read(self.k, slots, self.k_scale), read(self.v, slots, self.v_scale)
+
+
+def kv_cache(axis: str = "pages", *, optional: bool = False, written: bool = False) -> Group:
+    """A `KVCache` as an operation's parameter."""
+    buffer, scale = Pages(axis, written), Option(float)
+    members: dict[str, Leaf] = {"k": buffer, "v": buffer, "k_scale": scale, "v_scale": scale, "format": Option(str)}
+    return Group(KVCache, members, optional)
+
+
+def _check_write(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:
+    check_write("k", cache.k, slots, k, (cache.kv_heads, cache.dim))
+    check_write("v", cache.v, slots, v, (cache.kv_heads, cache.value_dim))
+
+
+def _prepare_write(call: Call) -> FixedLaunches:
+    cache, writer = call.cache, formats.named(call.cache.format).writer
+    keys = writer(call, cache.k, call.slots, call.k, cache.k_scale, False)
+    return FixedLaunches(keys, writer(call, cache.v, call.slots, call.v, cache.v_scale, False))
+
+
+def _write_by_reference(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:
+    write = formats.named(cache.format).write
+    write(cache.k, slots, k, cache.k_scale, False)
+    write(cache.v, slots, v, cache.v_scale, False)
+
+
+_WRITE = Operation(
+    "write_kv",
+    {
+        "slots": Array("rows"),
+        "k": Array("rows _ _", vectors=True),
+        "v": Array("rows _ _", vectors=True),
+        "cache": kv_cache(written=True),
+    },
+    _check_write,
+    [Backend("portable", "gpu", _prepare_write), reference(_write_by_reference)],
+)

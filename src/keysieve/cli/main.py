@@ -18,13 +18,13 @@ from rich.table import Table
 from safetensors.torch import save as to_safetensors
 
 import keysieve
-from keysieve import checks
-from keysieve.cli.describe import device_name
-from keysieve.cli.outcome import LIMITS, InputError, Outcome
-from keysieve.cli.presets import DECODE_STEPS, PRESETS, run_preset
+from keysieve.cli.presets import DECODE_STEPS, run_preset
 from keysieve.cli.trace import run_trace
-from keysieve.cli.trace_file import load_trace
-from keysieve.runtime import compiler
+from keysieve.runtime import checks, compiler
+from keysieve.runtime.device import describe
+from keysieve.testing.outcome import LIMITS, InputError, Outcome
+from keysieve.testing.presets import PRESETS, decode_kernels
+from keysieve.testing.trace_file import load_trace
 
 app = typer.Typer(help=keysieve.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -60,8 +60,8 @@ def _device(on_cpu: bool) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", torch.cuda.current_device())
     try:
-        device_name(device)
-    except ValueError as error:
+        describe(device)
+    except keysieve.Unsupported as error:
         raise InputError(f"{error}; `keysieve run --cpu` runs the reference") from error
     return device
 
@@ -103,18 +103,20 @@ def _duration(microseconds: float) -> str:
 def _report(outcome: Outcome, device: torch.device, as_json: bool) -> None:
     if as_json:
         errors = {name: error if math.isfinite(error) else None for name, error in outcome.errors.items()}
-        facts = {"layer": outcome.title, "device": device_name(device), "kernels": outcome.kernels}
+        facts = {"layer": outcome.title, "device": describe(device), "kernels": outcome.kernels}
         figures = {"microseconds": outcome.microseconds, **errors, **outcome.figures, "passed": outcome.passed}
         typer.echo(json.dumps(facts | figures, indent=2))
         return
-    typer.echo(f"{outcome.title}\nDevice: {device_name(device)}")
+    typer.echo(f"{outcome.title}\nDevice: {describe(device)}")
     errors_shown = {_LABELS[name]: f"{outcome.errors[name]:.2g} (limit {limit:.2g})" for name, limit in LIMITS.items()}
-    _show({
-        "Kernels": outcome.kernels,
-        "Time": {stage: _duration(time) for stage, time in outcome.microseconds.items()},
-        "Against the fp64 reference": errors_shown,
-        "Against dense attention": {_LABELS[name]: f"{value:.3f}" for name, value in outcome.figures.items()},
-    })  # fmt: skip
+    _show(
+        {
+            "Kernels": outcome.kernels,
+            "Time": {stage: _duration(time) for stage, time in outcome.microseconds.items()},
+            "Against the fp64 reference": errors_shown,
+            "Against dense attention": {_LABELS[name]: f"{value:.3f}" for name, value in outcome.figures.items()},
+        }
+    )
 
 
 @app.command()
@@ -178,7 +180,9 @@ def info() -> None:
         nvrtc = "not found (only a GPU needs it)"
     versions = {"keysieve": keysieve.__version__, "Python": platform.python_version(), "torch": torch.__version__}
     versions |= {"Triton": triton.__version__, "NVRTC": nvrtc}
-    _show({
-        "": versions | {"Device": device_name(device), "Compile cache": str(compiler.cache_folder())},
-        f"Kernels for {DEFAULT_MODEL} decode at 128K": PRESETS[DEFAULT_MODEL].kernels(device, 1, 1, 1 << 17),
-    })  # fmt: skip
+    _show(
+        {
+            "": versions | {"Device": describe(device), "Compile cache": str(compiler.cache_folder())},
+            f"Kernels for {DEFAULT_MODEL} decode at 128K": decode_kernels(DEFAULT_MODEL, 1 << 17, device),
+        }
+    )

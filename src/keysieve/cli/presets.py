@@ -6,20 +6,12 @@ from collections.abc import Callable
 import torch
 from rich.progress import Progress
 
-from keysieve.cli.block_layer import BlockModel
-from keysieve.cli.outcome import InputError, Outcome, timed
-from keysieve.cli.token_layer import TokenModel
+from keysieve.testing.kernels import kernel_names
+from keysieve.testing.outcome import InputError, Outcome, timed
+from keysieve.testing.presets import PRESETS
 
 DECODE_STEPS = 8
 _FILLED_AT_ONCE = 16384
-
-
-PRESETS: dict[str, TokenModel | BlockModel] = {
-    "deepseek-v3.2": TokenModel(index_heads=64, k=2048, heads=16, width=656, scale=192**-0.5),
-    "glm-5": TokenModel(index_heads=32, k=2048, heads=8, width=656, scale=256**-0.5),
-    "deepseek-v4": TokenModel(index_heads=64, k=512, heads=8, width=584, scale=512**-0.5, compression=4, window=128),
-    "minimax-m3": BlockModel(k=16, heads=8),
-}
 
 
 def _replay_of(stage: Callable[[], object]) -> Callable[[], object]:
@@ -45,9 +37,6 @@ def run_preset(
         f"{model}, {preset.heads} heads: {requests} × {context:,} tokens; "
         f"a prefill of {new:,} over {prompt - new:,} cached, then {DECODE_STEPS} decode steps"
     )
-    for phase, count in (("prefill", new), ("decode", 1)):
-        names = preset.kernels(device, requests, count, context)
-        outcome.kernels |= {f"{phase} {stage}": name for stage, name in names.items()}
 
     torch.manual_seed(0)
     with device:
@@ -55,6 +44,8 @@ def run_preset(
         for first in progress.track(range(0, prompt - new, span), description="Filling the caches"):
             layer.fill(torch.arange(first, min(first + span, prompt - new)).expand(requests, -1))
         prefill, decode = layer.step(new), layer.step(1)
+    for phase, step in (("prefill", prefill), ("decode", decode)):
+        outcome.kernels |= {f"{phase} {stage}": name for stage, name in kernel_names(step.select, step.attend).items()}
 
     # The stages run outside `with device`, which would slow every call on the host.
     prefill.generate(prompt)
@@ -70,6 +61,6 @@ def run_preset(
         times.append({name: timed(stage, device)[1] for name, stage in stages.items()})
     decode.check(outcome)
 
-    outcome.microseconds |= {f"decode {name}": statistics.median(step[name] for step in times) for name in stages}
+    outcome.microseconds |= {f"decode {name}": statistics.median(one[name] for one in times) for name in stages}
     outcome.tensors = {"positions": prefill.chosen_positions(), "out": prefill.state.out, "lse": prefill.state.lse}
     return outcome

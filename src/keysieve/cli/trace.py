@@ -1,5 +1,6 @@
 """One layer on a user's own tensors, set against dense attention."""
 
+import functools
 import math
 
 import torch
@@ -7,13 +8,10 @@ from rich.progress import Progress
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.caches.index import PACKED_DIM
-from keysieve.cli.describe import kernel_names
-from keysieve.cli.outcome import Outcome, check_attention, check_selection, relative_error, timed
-from keysieve.cli.trace_file import Trace
-from keysieve.runtime.sizes import ceil_div
+from keysieve.testing.kernels import kernel_names
+from keysieve.testing.outcome import Outcome, check_attention, check_selection, relative_error, timed
+from keysieve.testing.trace_file import Trace, index_of
 
-PAGE_SIZE = 64
 _DENSE_LOGITS_AT_ONCE = 1 << 24
 
 
@@ -33,43 +31,22 @@ def _dense(trace: Trace, positions: Tensor, progress: Progress) -> tuple[Tensor,
     return torch.cat(outs), kept / (rows * heads)
 
 
-def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
-    """The arguments of `index_scores`. A dim of 128 is quantised as vLLM serves it; any other runs in bf16."""
-    (tokens, dim), device = trace.index_k.shape, trace.index_k.device
-    pages = ceil_div(tokens, PAGE_SIZE)
-    cache = ks.IndexCache.empty(
-        pages, PAGE_SIZE, dim, dtype=torch.uint8 if dim == PACKED_DIM else torch.bfloat16, device=device
-    )
-    cache.write(torch.arange(tokens, device=device), trace.index_k, power_of_two_scales=True)
-    table = torch.arange(pages, dtype=torch.int32, device=device)[None]
-    if dim == PACKED_DIM:
-        q, weights = ks.quantize_index_queries(trace.index_q, trace.index_weights, power_of_two_scales=True)
-    else:
-        q, weights = trace.index_q.bfloat16(), trace.index_weights
-    return q, weights, cache, ks.Batch(table, table.new_tensor([tokens]))
-
-
 def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
-    (rows, heads, _), tokens, device = trace.q.shape, len(trace.v), trace.q.device
+    rows, tokens, device = len(trace.q), len(trace.v), trace.q.device
     outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}")
     index_q, weights, index, batch = index_of(trace)
     dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
     q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])
-    outcome.kernels = kernel_names(
-        device, rows=rows, requests=1, capacity=batch.capacity(PAGE_SIZE),
-        index=index, index_heads=index_q.shape[1], k=k, cache=cache, heads=heads,
-    )  # fmt: skip
 
     task = progress.add_task("Sparse attention", total=3)
-    (positions, slots, _), outcome.microseconds["score and select"] = timed(
-        lambda: ks.select_tokens(index_q, weights, index, batch, k), device
-    )
+    select = functools.partial(ks.select_tokens, index_q, weights, index, batch, k)
+    (positions, slots, _), outcome.microseconds["score and select"] = timed(select, device)
     assert positions is not None
     assert slots is not None
     progress.advance(task)
-    state, outcome.microseconds["attend and reduce"] = timed(
-        lambda: ks.sparse_attention(q, cache, slots, scale=trace.scale), device
-    )
+    attend = functools.partial(ks.sparse_attention, q, cache, slots, scale=trace.scale)
+    state, outcome.microseconds["attend and reduce"] = timed(attend, device)
+    outcome.kernels = kernel_names(select, attend)
     progress.advance(task)
     check_selection(outcome, index_q, weights, index, batch, positions)
     check_attention(outcome, q, [(cache, slots)], trace.scale, None, state.out)

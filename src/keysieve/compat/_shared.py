@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from keysieve import checks
+from keysieve.errors import UnsupportedValue
+from keysieve.runtime import checks
 
 
 def only(name: str, value: object, *served: object) -> None:
     """Refuses an option unless it has one of the values that we serve."""
     if isinstance(value, Tensor) or value not in served:
         got = "given" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(f"{name} is {got}; keysieve serves only {' or '.join(map(repr, served))}")
+        raise UnsupportedValue(f"{name} is {got}; keysieve serves only {' or '.join(map(repr, served))}")
 
 
 def offset_positions(positions: Tensor, offsets: Tensor) -> Tensor:

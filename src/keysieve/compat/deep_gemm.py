@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from keysieve import Batch, IndexCache, checks, index_scores
+from keysieve import Batch, IndexCache, index_scores
 from keysieve.compat._shared import only
+from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
 __all__ = [
@@ -39,7 +40,7 @@ def fp8_paged_mqa_logits(
     """Scores `q` [B, n, heads, dim] into [B × n, max_context_len]. `context_lens` is [B], or [B, n] for each row."""
     checks.tensor("q", q, ("B", "n", "heads", "dim"), (checks.FP8,))
     checks.tensor("block_table", block_table, (len(q), "blocks"), checks.INTEGERS, q.device)
-    checks.integer("max_context_len", max_context_len, 0, checks.MAX_KEYS)
+    checks.integer("max_context_len", max_context_len, 0, limit=checks.MAX_KEYS)
     by_row = isinstance(context_lens, Tensor) and context_lens.dim() == 2
     checks.tensor("context_lens", context_lens, q.shape[: 1 + by_row], checks.INTEGERS, q.device)
     cache, rows = IndexCache(kv_cache), q.flatten(0, 1)

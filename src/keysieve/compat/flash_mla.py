@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysieve import AttentionState, LatentCache, checks, merge_states, sparse_attention
+from keysieve import AttentionState, LatentCache, merge_states, sparse_attention
 from keysieve.caches.latent import VALUE_DIM
 from keysieve.compat._shared import only
+from keysieve.errors import UnsupportedValue
+from keysieve.runtime import checks
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -57,16 +59,28 @@ def _packed(name: str, buffer: Tensor) -> LatentCache:
 
 
 def flash_mla_with_kvcache(
-    q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_seqlens: Tensor | None, head_dim_v: int,
-    tile_scheduler_metadata: object, num_splits: object = None, softmax_scale: float | None = None,
-    causal: bool = False, is_fp8_kvcache: bool = False, indices: Tensor | None = None, attn_sink: Tensor | None = None,
-    extra_k_cache: Tensor | None = None, extra_indices_in_kvcache: Tensor | None = None,
-    topk_length: Tensor | None = None, extra_topk_length: Tensor | None = None,
-    out: Tensor | None = None, enable_batch_invariant: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: object = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor]:
     """Sparse decode for `q` [B, n, heads, dim], with any head count. Returns the output and `lse` [B, heads, n]."""
     if indices is None:
-        raise ValueError("indices is None, which asks for dense attention; keysieve serves only the sparse form")
+        raise UnsupportedValue("indices is None, which asks for dense attention; keysieve serves only the sparse form")
     only("head_dim_v", head_dim_v, VALUE_DIM)
     only("causal", causal, False)
     only("is_fp8_kvcache", is_fp8_kvcache, True)
@@ -82,19 +96,30 @@ def flash_mla_with_kvcache(
         checks.tensor("extra_indices_in_kvcache", more, (requests, each, "k"), checks.INTEGERS, q.device)
         sources.append((_packed("extra_k_cache", extra_k_cache), _slots("extra_topk_length", more, extra_topk_length)))
     if out is not None and not out.is_contiguous():
-        raise ValueError(f"out has strides {out.stride()}; it takes a contiguous tensor")
+        raise UnsupportedValue(f"out has strides {out.stride()}; it takes a contiguous tensor")
     values, lse = _attend(
-        q.flatten(0, 1), sources, dim**-0.5 if softmax_scale is None else softmax_scale, attn_sink,
-        None if out is None else out.flatten(0, 1), batch_invariant=enable_batch_invariant,
-    )  # fmt: skip
+        q.flatten(0, 1),
+        sources,
+        dim**-0.5 if softmax_scale is None else softmax_scale,
+        attn_sink,
+        None if out is None else out.flatten(0, 1),
+        batch_invariant=enable_batch_invariant,
+    )
     return values.view(requests, each, heads, VALUE_DIM), lse.view(requests, each, heads).mT
 
 
 def flash_mla_sparse_fwd(
-    q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = VALUE_DIM,
-    attn_sink: Tensor | None = None, topk_length: Tensor | None = None, out: Tensor | None = None,
-    *, return_max_logits: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = VALUE_DIM,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    return_max_logits: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """Sparse prefill over bf16 `kv` [keys, 1, dim]. Returns the output, each head's largest logit, and `lse`.
 
     The largest logits take a second pass. `return_max_logits=False` spares it, and gives None for them.

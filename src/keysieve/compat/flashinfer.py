@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve import checks
 from keysieve.compat._shared import check_offsets, offset_positions, only
+from keysieve.runtime import checks
 
 __all__ = ["merge_state", "merge_states", "top_k", "top_k_page_table_transform", "top_k_ragged_transform"]
 
@@ -35,15 +35,25 @@ def top_k(
 
 
 def top_k_page_table_transform(
-    input: Tensor, src_page_table: Tensor, lengths: Tensor, k: int, row_to_batch: Tensor | None = None,
-    deterministic: bool = False, tie_break: int = 0, dsa_graph_safe: bool = False,
-    row_starts: Tensor | None = None, page_table_row_starts: Tensor | None = None,
-    *, page_size: int = 1, out: Tensor | None = None, out_raw_indices: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    src_page_table: Tensor,
+    lengths: Tensor,
+    k: int,
+    row_to_batch: Tensor | None = None,
+    deterministic: bool = False,
+    tie_break: int = 0,
+    dsa_graph_safe: bool = False,
+    row_starts: Tensor | None = None,
+    page_table_row_starts: Tensor | None = None,
+    *,
+    page_size: int = 1,
+    out: Tensor | None = None,
+    out_raw_indices: Tensor | None = None,
+) -> Tensor:
     """The slots of each row's best, then -1. A row's pages start at `page_table_row_starts`, or else `row_starts`."""
     only("tie_break", tie_break, *_TIE_BREAKS)
     checks.tensor("input", input, ("rows", "width"), checks.FLOATS)
-    checks.integer("k", k, 0, checks.MAX_K)
+    checks.integer("k", k, 0, limit=checks.MAX_K)
     checks.integer("page_size", page_size, 1)
     if page_size > 1 and row_starts is not None and page_table_row_starts is None:
         raise ValueError("page_table_row_starts is None; with row_starts and a page_size above 1, it takes a tensor")
@@ -67,9 +77,15 @@ def top_k_page_table_transform(
 
 
 def top_k_ragged_transform(
-    input: Tensor, offsets: Tensor, lengths: Tensor, k: int,
-    deterministic: bool = False, tie_break: int = 0, dsa_graph_safe: bool = False, row_starts: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    offsets: Tensor,
+    lengths: Tensor,
+    k: int,
+    deterministic: bool = False,
+    tie_break: int = 0,
+    dsa_graph_safe: bool = False,
+    row_starts: Tensor | None = None,
+) -> Tensor:
     """The positions of each row's best plus its offset, then -1."""
     only("tie_break", tie_break, *_TIE_BREAKS)
     check_offsets("offsets", offsets, input)

@@ -5,8 +5,8 @@ from typing import Literal
 from torch import Tensor
 
 import keysieve as ks
-from keysieve import checks
 from keysieve.compat._shared import check_offsets, offset_positions, only
+from keysieve.runtime import checks
 
 __all__ = [
     "flash_decode_with_topk_idx",
@@ -26,10 +26,17 @@ def plan_topk_v2(seq_lens: Tensor, static_threshold: int = -1, *, out: Tensor | 
 
 
 def topk_transform_paged_v2(
-    scores: Tensor, seq_lens: Tensor, page_tables: Tensor | None, out_page_indices: Tensor, page_size: int,
-    metadata: Tensor | None, out_raw_indices: Tensor | None = None,
-    *, deterministic: bool = False, trigger_at_entry: bool = False,
-) -> None:  # fmt: skip
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_tables: Tensor | None,
+    out_page_indices: Tensor,
+    page_size: int,
+    metadata: Tensor | None,
+    out_raw_indices: Tensor | None = None,
+    *,
+    deterministic: bool = False,
+    trigger_at_entry: bool = False,
+) -> None:
     """Writes slots, and positions too if asked; without a table, only positions. k is the output's width."""
     if page_tables is None:
         only("out_raw_indices, without page_tables,", out_raw_indices, None)
@@ -38,9 +45,14 @@ def topk_transform_paged_v2(
 
 
 def topk_transform_ragged_v2(
-    scores: Tensor, seq_lens: Tensor,
-    *, out_offsets: Tensor, out_indices: Tensor, row_starts: Tensor | None = None, deterministic: bool = False,
-) -> None:  # fmt: skip
+    scores: Tensor,
+    seq_lens: Tensor,
+    *,
+    out_offsets: Tensor,
+    out_indices: Tensor,
+    row_starts: Tensor | None = None,
+    deterministic: bool = False,
+) -> None:
     """Writes positions plus each row's offset."""
     check_offsets("out_offsets", out_offsets, scores)
     ks.topk(scores, out_indices.shape[-1], lengths=seq_lens, starts=row_starts, out=ks.Selection(out_indices))
@@ -48,14 +60,27 @@ def topk_transform_ragged_v2(
 
 
 def topk_transform_packed_v2(
-    scores: Tensor, seq_lens: Tensor, page_tables: Tensor, out_page_indices: Tensor, page_size: int,
-    *, row_starts: Tensor, row_to_batch: Tensor | None = None, deterministic: bool = False,
-) -> None:  # fmt: skip
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_tables: Tensor,
+    out_page_indices: Tensor,
+    page_size: int,
+    *,
+    row_starts: Tensor,
+    row_to_batch: Tensor | None = None,
+    deterministic: bool = False,
+) -> None:
     """Writes the slots of rows that start at `row_starts`, through line `row_to_batch` of the table."""
     ks.topk(
-        scores, out_page_indices.shape[-1], lengths=seq_lens, starts=row_starts,
-        page_table=page_tables, page_size=page_size, requests=row_to_batch, out=ks.Selection(None, out_page_indices),
-    )  # fmt: skip
+        scores,
+        out_page_indices.shape[-1],
+        lengths=seq_lens,
+        starts=row_starts,
+        page_table=page_tables,
+        page_size=page_size,
+        requests=row_to_batch,
+        out=ks.Selection(None, out_page_indices),
+    )
 
 
 def _pages(
@@ -72,9 +97,16 @@ def _pages(
 
 
 def _select(
-    q: Tensor, cache: ks.IndexCache, batch: ks.Batch, block_size: int, k: int, forced: tuple[int, int],
-    reduce: Reduce, sm_scale: float | None, q_scale: float | None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    cache: ks.IndexCache,
+    batch: ks.Batch,
+    block_size: int,
+    k: int,
+    forced: tuple[int, int],
+    reduce: Reduce,
+    sm_scale: float | None,
+    q_scale: float | None,
+) -> Tensor:
     checks.tensor("q", q, ("rows", "heads", "dim"), (*checks.HALVES, checks.FP8))
     scale = (q.shape[2] ** -0.5 if sm_scale is None else sm_scale) * (q_scale or 1.0)
     blocks = ks.select_blocks(
@@ -84,13 +116,33 @@ def _select(
 
 
 def flash_prefill_with_topk_index(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor | None, sink: Tensor | None, req_to_token: Tensor, slot_ids: Tensor,
-    cu_seqlens: Tensor, seq_lens: Tensor, prefix_lens: Tensor, max_seqlen_q: int, max_seqlen_k: int,
-    block_size_q: int, block_size_k: int, topk: int, init_blocks: int = 1, local_blocks: int = 2,
-    sm_scale: float | None = None, score_type: Reduce = "max", disable_index_value: bool = False,
-    cu_seqblocks_q: Tensor | None = None, max_seqblock_q: int | None = None, all_seqblock_q: int | None = None,
-    q_scale: float | None = None, k_scale: float | None = None, v_scale: float | None = None, page_size: int = 1,
-) -> tuple[None, Tensor]:  # fmt: skip
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    sink: Tensor | None,
+    req_to_token: Tensor,
+    slot_ids: Tensor,
+    cu_seqlens: Tensor,
+    seq_lens: Tensor,
+    prefix_lens: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_size_q: int,
+    block_size_k: int,
+    topk: int,
+    init_blocks: int = 1,
+    local_blocks: int = 2,
+    sm_scale: float | None = None,
+    score_type: Reduce = "max",
+    disable_index_value: bool = False,
+    cu_seqblocks_q: Tensor | None = None,
+    max_seqblock_q: int | None = None,
+    all_seqblock_q: int | None = None,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    page_size: int = 1,
+) -> tuple[None, Tensor]:
     """The score-only mode. Returns no attention output, and the blocks [heads, rows, k]."""
     only("disable_index_value", disable_index_value, True)
     only("block_size_q", block_size_q, 1)
@@ -103,12 +155,27 @@ def flash_prefill_with_topk_index(
 
 
 def flash_decode_with_topk_idx(
-    q: Tensor, sink: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, req_to_token: Tensor, seq_lens: Tensor,
-    max_seqlen: int, slot_ids: Tensor, block_size: int, topk: int, init_blocks: int, local_blocks: int,
-    sm_scale: float | None = None, score_type: Reduce = "max", disable_index_value: bool = False,
-    use_dense_main_attn: bool = False, page_size: int = 1,
-    q_scale: float | None = None, k_scale: float | None = None, v_scale: float | None = None,
-) -> tuple[None, Tensor, None]:  # fmt: skip
+    q: Tensor,
+    sink: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    req_to_token: Tensor,
+    seq_lens: Tensor,
+    max_seqlen: int,
+    slot_ids: Tensor,
+    block_size: int,
+    topk: int,
+    init_blocks: int,
+    local_blocks: int,
+    sm_scale: float | None = None,
+    score_type: Reduce = "max",
+    disable_index_value: bool = False,
+    use_dense_main_attn: bool = False,
+    page_size: int = 1,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> tuple[None, Tensor, None]:
     """The score-only mode, for one row a request. Returns no attention output, the blocks [heads, B, k], and None."""
     only("disable_index_value", disable_index_value, True)
     only("use_dense_main_attn", use_dense_main_attn, False)

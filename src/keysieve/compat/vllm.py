@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from keysieve import Selection, checks, topk
+from keysieve import Selection, topk
+from keysieve.errors import UnsupportedValue
+from keysieve.runtime import checks
 
 __all__ = ["cooperative_topk", "persistent_topk", "top_k_per_row_prefill"]
 
@@ -18,14 +20,20 @@ cooperative_topk = persistent_topk
 
 
 def top_k_per_row_prefill(
-    logits: Tensor, cu_seqlen_ks: Tensor, cu_seqlen_ke: Tensor, raw_topk_indices: Tensor,
-    num_rows: int, stride0: int, stride1: int, topk_tokens: int,
-) -> None:  # fmt: skip
+    logits: Tensor,
+    cu_seqlen_ks: Tensor,
+    cu_seqlen_ke: Tensor,
+    raw_topk_indices: Tensor,
+    num_rows: int,
+    stride0: int,
+    stride1: int,
+    topk_tokens: int,
+) -> None:
     """Selects within each row's [start, end). Positions count from the start."""
     checks.tensor("logits", logits, ("rows", "width"), checks.FLOATS)
     checks.integer("num_rows", num_rows, 0, len(logits))
     if (stride0, stride1) != logits.stride():
-        raise ValueError(
+        raise UnsupportedValue(
             f"stride0 and stride1 are {stride0, stride1}; keysieve serves only logits' own {logits.stride()}"
         )
     starts, out = cu_seqlen_ks[:num_rows], Selection(raw_topk_indices[:num_rows])

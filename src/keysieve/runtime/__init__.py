@@ -1,1 +1,1 @@
-"""Compiling and launching kernels, and facts about the device they run on."""
+"""Resolving, compiling and launching kernels, and facts about the device they run on."""

@@ -1,41 +1,84 @@
-"""CUDA C++ to machine code through NVRTC, behind a disk cache that processes can share."""
+"""Kernels to machine code. CUDA C++ goes through NVRTC, behind a disk cache that processes can share."""
 
 import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 CACHE_VARIABLE = "KEYSIEVE_CACHE_DIR"
-SHARED_HEADERS = (Path(__file__).parent, Path(__file__).parents[1])
+ROOT = Path(__file__).parents[1]  # includes are paths from here
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    entry: str
+    threads: int
+    shared_bytes: int
+
+
+class Kernel(Protocol):
+    """One variant of a kernel. Equal ones are compiled once."""
+
+    language: ClassVar[str]
+
+    @property
+    def cluster(self) -> int: ...
+    @property
+    def pdl(self) -> bool: ...
+    def build(self, arch: str) -> Binary: ...
+    def __hash__(self) -> int: ...
+
+
+_locks: dict[tuple[Kernel, str], threading.Lock] = {}
+binaries: dict[tuple[Kernel, str], Binary] = {}
+
+
+def binary_of(kernel: Kernel, arch: str) -> Binary:
+    """Threads may build different kernels at once. For the same one, all but the first wait."""
+    with _locks.setdefault((kernel, arch), threading.Lock()):
+        if (kernel, arch) not in binaries:
+            binaries[kernel, arch] = kernel.build(arch)
+        return binaries[kernel, arch]
 
 
 @dataclass(frozen=True)
 class Program:
-    """One variant of a kernel. It may include the `.cuh` files in `folders`, whose names must all differ."""
+    """A translation unit, which defines some macros and includes a `.cu` file."""
 
-    source: Path
     entry: str
-    defines: tuple[tuple[str, int | str], ...]
-    borrows: tuple[Path, ...] = ()
+    text: str
 
-    @property
-    def folders(self) -> tuple[Path, ...]:
-        return *SHARED_HEADERS, self.source.parent, *self.borrows
+    @classmethod
+    def of(cls, source: str, entry: str, defines: Mapping[str, int | str]) -> "Program":
+        """`source` is a path from `ROOT`, and each name in `defines` gets the prefix `KS_`."""
+        macros = (
+            f"#define KS_{name} {int(value) if isinstance(value, bool) else value}\n" for name, value in defines.items()
+        )
+        return cls(entry, "".join(macros) + f'#include "{source}"\n')
 
-    @property
-    def flags(self) -> list[str]:
-        return [f"-D{name}={value}" for name, value in self.defines]
 
+@dataclass(frozen=True)
+class CudaKernel:
+    """A program that takes one struct, and how its blocks are launched."""
 
-def prefixed(defines: Mapping[str, int | str]) -> tuple[tuple[str, int | str], ...]:
-    """A `Program`'s defines, from their names without `KS_`."""
-    return tuple((f"KS_{name}", value) for name, value in defines.items())
+    program: Program
+    threads: int
+    max_shared_bytes: int
+    cluster: int = 1
+    pdl: bool = False
+
+    language: ClassVar[str] = "CUDA"
+
+    def build(self, arch: str) -> Binary:
+        return Binary(cubin_of(self.program, arch), self.program.entry, self.threads, self.max_shared_bytes)
 
 
 def cache_folder() -> Path:
@@ -63,22 +106,33 @@ def nvrtc_version() -> str:
 
 
 @functools.cache
-def _texts(source: Path, folders: tuple[Path, ...]) -> dict[str, bytes]:
-    headers = sorted(path for folder in folders for path in folder.glob("*.cuh"))
-    return {path.name: path.read_bytes() for path in [source, *headers]}
+def _source(path: str) -> str:
+    return (ROOT / path).read_text(encoding="utf-8")
 
 
-def _options(program: Program, arch: str) -> list[str]:
-    return [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "-default-device", *program.flags]
+def included(text: str) -> dict[str, str]:
+    """Every file that a text includes, directly or not, by its path."""
+    found: dict[str, str] = {}
+    waiting = [text]
+    while waiting:
+        for path in re.findall(r'^#include "(.+)"', waiting.pop(), re.MULTILINE):
+            if path not in found:
+                found[path] = _source(path)
+                waiting.append(found[path])
+    return found
+
+
+def _options(arch: str) -> list[str]:
+    return [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "-default-device"]
 
 
 def build(program: Program, arch: str) -> tuple[bytes, str]:
     """Compiles without the cache. Returns the cubin and the log, which gives registers and spills."""
-    (name, text), *headers = _texts(program.source, program.folders).items()
-    names, bodies = [name.encode() for name, _ in headers], [body for _, body in headers]
-    (handle,) = _call("nvrtcCreateProgram", text, name.encode(), len(headers), bodies, names)
+    name, headers = f"{program.entry}.cu", included(program.text)
+    paths, bodies = [path.encode() for path in headers], [body.encode() for body in headers.values()]
+    (handle,) = _call("nvrtcCreateProgram", program.text.encode(), name.encode(), len(headers), bodies, paths)
     try:
-        options = [option.encode() for option in _options(program, arch)]
+        options = [option.encode() for option in _options(arch)]
         (status,) = _nvrtc().nvrtcCompileProgram(handle, len(options), options)
         raw_log = bytes(_call("nvrtcGetProgramLogSize", handle)[0])
         _call("nvrtcGetProgramLog", handle, raw_log)
@@ -114,7 +168,7 @@ def _write_entry(path: Path, cubin: bytes) -> None:
 
 def cubin_of(program: Program, arch: str) -> bytes:
     """The program's machine code, from the cache if it is there."""
-    identity = repr((nvrtc_version(), _options(program, arch), _texts(program.source, program.folders)))
+    identity = repr((nvrtc_version(), _options(arch), program.text, included(program.text)))
     path = cache_folder() / f"{program.entry}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
     cubin = _read_entry(path)
     if cubin is None:

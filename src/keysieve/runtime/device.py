@@ -1,19 +1,18 @@
 """The facts about a device that the plans depend on."""
 
-import contextlib
 import functools
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
+
+from keysieve.errors import UnsupportedValue
 
 PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
 MAX_SPLITS = 65535  # a grid's second axis
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     """What a plan may know of a GPU."""
 
     capability: tuple[int, int]
@@ -41,11 +40,11 @@ class Gpu:
 
 
 @functools.cache
-def _describe(device: torch.device, portable: bool) -> Gpu:
+def _gpu(device: torch.device, portable: bool) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
     if torch.version.hip or capability < (8, 0):
-        raise ValueError(f"the tensors are on {properties.name}; keysieve takes NVIDIA GPUs of sm_80 or later")
+        raise UnsupportedValue(f"the tensors are on {properties.name}; keysieve takes NVIDIA GPUs of sm_80 or later")
     return Gpu(capability, properties.multi_processor_count, portable)
 
 
@@ -53,11 +52,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU whose kernels serve tensors on `device`, or None where the reference does."""
     if device.type != "cuda":
         return None
-    return _describe(device, os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0"))
+    return _gpu(device, os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0"))
 
 
-def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Makes `device` the current one for a launch, at no cost if it already is."""
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
-        return contextlib.nullcontext()
-    return torch.cuda.device(device)
+def describe(device: torch.device) -> str:
+    gpu = gpu_of(device)
+    if gpu is None:
+        return "CPU"
+    path = "tuned" if gpu.tuned else "portable"
+    return f"{torch.cuda.get_device_name(device)} ({gpu.arch}, {gpu.multiprocessors} SMs, {path} path)"

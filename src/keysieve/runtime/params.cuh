@@ -1,6 +1,6 @@
 // Pieces of a kernel's parameters. Every field is 8 bytes wide, so the host packs them without padding rules.
 #pragma once
-#include "warp.cuh"
+#include "runtime/warp.cuh"
 
 // A 32-bit value in a field of its own.
 struct alignas(8) Word {
@@ -18,7 +18,7 @@ struct Matrix {
   KS_INLINE T* line(u32 row) const { return data + row * stride; }
 };
 
-// An optional tensor of up to three axes, with strides in bytes; `fields.strided` packs it.
+// An optional tensor of up to three axes, with strides in bytes; params.py packs it.
 struct Strided {
   char* data;
   i64 strides[3];
@@ -57,12 +57,20 @@ KS_INLINE bool is_below(i64 value, u32 count) { return u64(value) < count; }
 
 KS_INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
+// A fixed, well-mixed hash: a multiply by the golden ratio, a shift, and a multiply from MurmurHash3's finaliser.
+KS_INLINE u32 hash_of(u32 index) {
+  constexpr u32 GOLDEN_RATIO = 0x9e3779b1u, MURMUR = 0x85ebca6bu;
+  const u32 spread = (index + 1) * GOLDEN_RATIO;
+  return (spread ^ spread >> 15) * MURMUR;
+}
+
 // The parameters' first reads miss the constant cache. This takes that wait while the earlier kernel still runs.
 template <class Params>
 KS_INLINE void touch(const Params& p, u32& unused) {
+  constexpr int STEP = 14;  // words: under a cache line of 16, so that none is skipped
   u32 sum = 0;
 #pragma unroll
-  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += 14)
+  for (int word = 0; word < int(sizeof(Params) / sizeof(u32)); word += STEP)
     sum += reinterpret_cast<const u32*>(&p)[word];
   if (threadIdx.x == 0) unused = sum;
 }

@@ -1,8 +1,8 @@
 // What the warp-specialised kernels share: the layout that the tensor cores read, and a ring of buffers.
 #pragma once
-#include <ptx_hopper.cuh>
+#include "runtime/ptx_hopper.cuh"
 
-#include "warp.cuh"
+#include "runtime/warp.cuh"
 
 constexpr int WARPGROUP = 128;
 constexpr int KEYS = 64;  // in a tile: the MMA's fixed side
@@ -23,12 +23,15 @@ struct alignas(1024) Panel {
 
 // An MMA operand in panels. Adding bytes moves along a row, or on to other rows and panels.
 struct Operand {
+  // Fields of a WGMMA matrix descriptor, which counts in units of 16 bytes.
+  static constexpr u32 ADDRESS_MASK = 0x3fff, SWIZZLE_128B = 1u << 30, EIGHT_ROWS = 8 * 128 >> 4;
+
   u32 low;
 
   template <int ROWS>
-  KS_INLINE Operand(const Panel<ROWS>& panel) : low(panel.address() >> 4 & 0x3fff | sizeof(panel) >> 4 << 16) {}
+  KS_INLINE Operand(const Panel<ROWS>& panel) : low(panel.address() >> 4 & ADDRESS_MASK | sizeof(panel) >> 4 << 16) {}
 
-  KS_INLINE u64 operator+(int bytes) const { return u64(1u << 30 | 1024 >> 4) << 32 | (low + (bytes >> 4)); }
+  KS_INLINE u64 operator+(int bytes) const { return u64(SWIZZLE_128B | EIGHT_ROWS) << 32 | (low + (bytes >> 4)); }
 };
 
 // Hands buffers from the warps that fill them to the warps that use them, and back. Turn n has stage n % STAGES.

@@ -1,7 +1,7 @@
 // Named wrappers for the PTX of Hopper's pipelines: asynchronous copies, warpgroup MMA and cluster memory.
 // The tests have their own version of this file, as they have of ptx.cuh.
 #pragma once
-#include <ptx.cuh>
+#include "runtime/ptx.cuh"
 
 #define KS_PTX __device__ __forceinline__
 

@@ -1,6 +1,6 @@
 // Integer types and warp-wide arithmetic. All 32 lanes must call each of these together.
 #pragma once
-#include <ptx.cuh>
+#include "runtime/ptx.cuh"
 
 using u16 = unsigned short;
 using u32 = unsigned int;

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from keysieve.errors import Unsupported, UnsupportedValue
+
 STAGES = ("topk", "indexer", "attention")
 _MARK = "_keysieve_hook"
 
@@ -53,11 +55,14 @@ def parse_stages(setting: str) -> set[str]:
 def _check_gpu() -> None:
     """Elsewhere the engines use other cache layouts, and their own kernels are faster than our portable path."""
     if torch.cuda.is_initialized() and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
-        raise ValueError(f"the GPU is {torch.cuda.get_device_name()}; the plugins serve only Hopper")
+        raise UnsupportedValue(f"the GPU is {torch.cuda.get_device_name()}; the plugins serve only Hopper")
 
 
 def _guarded(hook: Hook, theirs: Function, log: logging.Logger) -> Function:
-    """Our operations refuse before they launch anything, so the engine's function can still take the call."""
+    """Our operations refuse before they launch anything, so the engine's function can still take the call.
+
+    Only `Unsupported` hands it back. Any other error is a fault, which must not hide behind a warning.
+    """
     ours, warned = functools.partial(hook.ours, theirs) if hook.wraps else hook.ours, False
 
     @functools.wraps(theirs)
@@ -66,7 +71,7 @@ def _guarded(hook: Hook, theirs: Function, log: logging.Logger) -> Function:
         try:
             _check_gpu()
             return ours(*arguments, **keywords)
-        except (TypeError, ValueError) as refusal:
+        except Unsupported as refusal:
             if not warned:
                 warned = True
                 log.warning("keysieve leaves some calls of %s to the engine: %s", hook.target, refusal)

@@ -40,15 +40,37 @@ def _select_chunk(chunk: Any, q: Tensor, weights: Tensor, cache: ks.IndexCache, 
 
 
 def _indexer(
-    theirs: Function, hidden_states: Any, k_cache_prefix: Any, kv_cache: Tensor, q_quant: Tensor, q_scale: Any, k: Any,
-    weights: Tensor, quant_block_size: int, scale_fmt: Any, topk_tokens: int, head_dim: int, max_model_len: int,
-    total_seq_lens: int, topk_indices_buffer: Tensor, skip_k_cache_insert: bool, use_pcp: bool,
-    pcp_shard_decode_requests: bool, dense_mha_metadata_layer_name: Any, use_fp4_cache: bool = False,
-    dcp_rank: int = 0, dcp_world_size: int = 1, cp_kv_cache_interleave_size: int = 1,
-    skip_topk_buffer_clear: bool = False, candidate_blocks: Any = None, candidate_block_size: int = 0,
-    candidate_write: bool = False, topk_backend: str = "auto", logits_dtype: torch.dtype = torch.float32,
+    theirs: Function,
+    hidden_states: Any,
+    k_cache_prefix: Any,
+    kv_cache: Tensor,
+    q_quant: Tensor,
+    q_scale: Any,
+    k: Any,
+    weights: Tensor,
+    quant_block_size: int,
+    scale_fmt: Any,
+    topk_tokens: int,
+    head_dim: int,
+    max_model_len: int,
+    total_seq_lens: int,
+    topk_indices_buffer: Tensor,
+    skip_k_cache_insert: bool,
+    use_pcp: bool,
+    pcp_shard_decode_requests: bool,
+    dense_mha_metadata_layer_name: Any,
+    use_fp4_cache: bool = False,
+    dcp_rank: int = 0,
+    dcp_world_size: int = 1,
+    cp_kv_cache_interleave_size: int = 1,
+    skip_topk_buffer_clear: bool = False,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 0,
+    candidate_write: bool = False,
+    topk_backend: str = "auto",
+    logits_dtype: torch.dtype = torch.float32,
     dcp_direct_topk_max_rows: int = 0,
-) -> Any:  # fmt: skip
+) -> Any:
     """The engine writes the cache and runs decode, with the prefill hidden. That is then selected from the pages."""
     given = locals()
     arguments = {name: given[name] for name in _INDEXER_PARAMETERS}
@@ -80,20 +102,38 @@ _INDEXER_PARAMETERS = list(inspect.signature(_indexer).parameters)[1:]
 
 
 def _unpadded_decode(
-    self: Any, q: Tensor, kv_c_and_k_pe_cache: Tensor, topk_indices: Tensor, kernel_metadata: Any,
+    self: Any,
+    q: Tensor,
+    kv_c_and_k_pe_cache: Tensor,
+    topk_indices: Tensor,
+    kernel_metadata: Any,
     topk_length: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """In place of the method that pads the heads to 64."""
     return flash_mla.flash_mla_with_kvcache(
-        q, kv_c_and_k_pe_cache.view(torch.uint8).unsqueeze(-2), None, None, 512, None,
-        softmax_scale=self.softmax_scale, is_fp8_kvcache=True, indices=topk_indices, topk_length=topk_length,
-    )  # fmt: skip
+        q,
+        kv_c_and_k_pe_cache.view(torch.uint8).unsqueeze(-2),
+        None,
+        None,
+        512,
+        None,
+        softmax_scale=self.softmax_scale,
+        is_fp8_kvcache=True,
+        indices=topk_indices,
+        topk_length=topk_length,
+    )
 
 
 def _prefill(
-    q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512,
-    attn_sink: Tensor | None = None, topk_length: Tensor | None = None, out: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """vLLM never reads the largest logits."""
     return flash_mla.flash_mla_sparse_fwd(
         q, kv, indices, sm_scale, d_v, attn_sink, topk_length, out, return_max_logits=False

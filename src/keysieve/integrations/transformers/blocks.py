@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from keysieve import checks
-from keysieve.attention.paged.api import block_attention, paged_attention
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
-from keysieve.indexer.blocks.api import select_blocks
 from keysieve.integrations.transformers.cache import Pages
 from keysieve.integrations.transformers.forward import Attend, Call, Forward, require
+from keysieve.ops.attention.api import block_attention, paged_attention
+from keysieve.ops.select_blocks.api import select_blocks
+from keysieve.runtime import checks
 
 _PAGE_SIZE = 128
 
@@ -26,11 +26,11 @@ class MiniMaxM3(Forward):
 
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
-        checks.integer("config.head_dim", config.head_dim, 1, checks.MAX_HEAD_DIM)
+        checks.integer("config.head_dim", config.head_dim, 1, limit=checks.MAX_HEAD_DIM)
         if set(config.layer_types) != {"full_attention"}:
             require(config, "index_n_heads", config.num_key_value_heads, ", one for each KV head")
-            checks.integer("config.index_head_dim", config.index_head_dim, 1, checks.MAX_HEAD_DIM)
-            checks.integer("config.index_topk_blocks", config.index_topk_blocks, 1, checks.MAX_K)
+            checks.integer("config.index_head_dim", config.index_head_dim, 1, limit=checks.MAX_HEAD_DIM)
+            checks.integer("config.index_topk_blocks", config.index_topk_blocks, 1, limit=checks.MAX_K)
             checks.integer("config.index_local_blocks", config.index_local_blocks, 0, config.index_topk_blocks)
 
     def _heads(self, call: Call, projection: Any, norm: Any, dim: int, part: slice = slice(None)) -> Tensor:
@@ -61,9 +61,13 @@ class MiniMaxM3(Forward):
             else:
                 index_q = self._heads(call, indexer.q_proj, indexer.q_norm, indexer.head_dim, part)
                 blocks = select_blocks(
-                    index_q.flatten(0, 1).to(call.dtype), index, batch, indexer.topk_blocks,
-                    block_size=indexer.block_size, local=indexer.local_blocks,
-                )  # fmt: skip
+                    index_q.flatten(0, 1).to(call.dtype),
+                    index,
+                    batch,
+                    indexer.topk_blocks,
+                    block_size=indexer.block_size,
+                    local=indexer.local_blocks,
+                )
                 out, _ = block_attention(q, cache, batch, blocks, scale=module.scaling, block_size=indexer.block_size)
                 chosen = blocks.unflatten(0, seen.shape)
             return module.o_proj(out.view(*seen.shape, -1).to(call.hidden.dtype)), chosen

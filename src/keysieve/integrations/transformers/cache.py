@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from keysieve import checks
 from keysieve.batch import Batch
+from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
 PAGE_SIZE = 64

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysieve.attention.sparse.api import sparse_attention
 from keysieve.caches.latent import VALUE_DIM, LatentCache
+from keysieve.errors import UnsupportedValue
+from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.integrations.transformers.cache import PAGE_SIZE
 from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+from keysieve.ops.attention.api import sparse_attention
 from keysieve.runtime.sizes import ceil_div
-
-_PACKED_WIDTH = 584
 
 
 def _take(values: Tensor, index: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class DeepseekV4(Forward):
     def check_weights(self) -> None:
         """accelerate brings an offloaded weight back when its module is called, which a compressor never is."""
         if self.module.compressor is not None and self.module.compressor.position_bias.is_meta:
-            raise ValueError(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
+            raise UnsupportedValue(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [sequences, tokens, heads, dim]."""
@@ -90,7 +90,7 @@ class DeepseekV4(Forward):
         slots, recent = first + keep + step.positions - step.before, recent.flatten(0, 1)
         if not call.fp8:
             return LatentCache(recent[:, None].to(call.dtype)), slots
-        cache = LatentCache.empty(ceil_div(len(recent), PAGE_SIZE), PAGE_SIZE, _PACKED_WIDTH, device=keys.device)
+        cache = LatentCache.empty(ceil_div(len(recent), PAGE_SIZE), PAGE_SIZE, format=FP8_V4.name, device=keys.device)
         cache.write(torch.arange(len(recent), device=keys.device), recent)
         return cache, slots
 
@@ -103,7 +103,7 @@ class DeepseekV4(Forward):
         back = torch.arange(module.sliding_window, device=device)
         if compressor is not None:
             count = step.end // compressor.compress_rate
-            pages = call.pages("entries", count, VALUE_DIM, _PACKED_WIDTH)
+            pages = call.pages("entries", count, VALUE_DIM, FP8_V4)
             cache, (entries, positions) = LatentCache(pages.buffer), self._entries(call, "compressor", compressor)
             cache.write(pages.slots(positions), entries.flatten(0, 1))
         if indexer is not None:

@@ -8,13 +8,16 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from keysieve import checks
-from keysieve.caches.index import PACKED_DIM, PACKED_WIDTH, IndexCache
-from keysieve.indexer.tokens.api import select_tokens
+from keysieve.caches.index import IndexCache
+from keysieve.errors import UnsupportedValue
+from keysieve.formats.fp8_index import FP8_INDEX
+from keysieve.formats.packed import PackedFormat
 from keysieve.integrations.transformers.cache import PagedLayer, Pages
 from keysieve.integrations.transformers.selections import Selections
 from keysieve.integrations.transformers.step import Step
+from keysieve.ops.select_tokens.api import select_tokens
 from keysieve.results import Selection
+from keysieve.runtime import checks
 
 # Takes a run of the new tokens. Returns the layer's output for them, and their selection if the layer has one.
 Attend = Callable[[slice], tuple[Tensor, Tensor | None]]
@@ -35,8 +38,8 @@ class Call(NamedTuple):
         """That of the queries, and of the caches unless they are FP8."""
         return torch.bfloat16 if self.fp8 else self.step.filled_by.dtype
 
-    def pages(self, name: str, keys: int, dim: int, packed_width: int) -> Pages:
-        token, dtype = ((1, packed_width), torch.uint8) if self.fp8 else ((dim,), self.dtype)
+    def pages(self, name: str, keys: int, dim: int, packed: PackedFormat) -> Pages:
+        token, dtype = ((1, packed.width), packed.dtype) if self.fp8 else ((dim,), self.dtype)
         return self.layer.pages(name, self.hidden, keys, token, dtype)
 
 
@@ -118,7 +121,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def require(config: Any, name: str, value: int, when: str = "") -> None:
     if getattr(config, name) != value:
-        raise ValueError(f"config.{name} is {getattr(config, name)}; keysieve takes {value}{when}")
+        raise UnsupportedValue(f"config.{name} is {getattr(config, name)}; keysieve takes {value}{when}")
 
 
 class TokenIndex:
@@ -126,16 +129,16 @@ class TokenIndex:
 
     def __init__(self, call: Call, keys: Tensor, positions: Tensor, capacity: int) -> None:
         """Stores `keys` [sequences, n, dim] at `positions`."""
-        self.pages, self.dtype = call.pages("index", capacity, keys.shape[2], PACKED_WIDTH), call.dtype
+        self.pages, self.dtype = call.pages("index", capacity, keys.shape[2], FP8_INDEX), call.dtype
         self.cache = IndexCache(self.pages.buffer)
         self.cache.write(self.pages.slots(positions), keys.flatten(0, 1))
 
     @staticmethod
     def check_config(config: Any, fp8: bool) -> None:
-        checks.integer("config.index_topk", config.index_topk, 1, checks.MAX_K)
-        checks.integer("config.index_head_dim", config.index_head_dim, 1, checks.MAX_HEAD_DIM)
+        checks.integer("config.index_topk", config.index_topk, 1, limit=checks.MAX_K)
+        checks.integer("config.index_head_dim", config.index_head_dim, 1, limit=checks.MAX_HEAD_DIM)
         if fp8:
-            require(config, "index_head_dim", PACKED_DIM, " with fp8=True")
+            require(config, "index_head_dim", FP8_INDEX.dim(), " with fp8=True")
 
     def select(self, q: Tensor, weights: Tensor, seen: Tensor, k: int) -> Tensor:
         """[sequences, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from keysieve.attention.sparse.api import sparse_attention
 from keysieve.caches.latent import VALUE_DIM, LatentCache
+from keysieve.formats.fp8_v32 import FP8_V32
 from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+from keysieve.ops.attention.api import sparse_attention
 
 _ROPE_DIM = 64
-_PACKED_WIDTH = 656
 _INTERLEAVED = "apply_rotary_pos_emb_interleave"
 
 
@@ -54,7 +54,7 @@ class DeepseekV32(Forward):
         module, indexer, step = self.module, self.module.indexer, call.step
         keys = module.kv_a_proj_with_mqa(call.hidden)
         keys = torch.cat([module.kv_a_layernorm(keys[..., :VALUE_DIM]), keys[..., VALUE_DIM:]], 2)
-        pages = call.pages("latents", step.end, keys.shape[2], _PACKED_WIDTH)
+        pages = call.pages("latents", step.end, keys.shape[2], FP8_V32)
         cache = LatentCache(pages.buffer)
         keys = self._rotated(call, _INTERLEAVED, keys[:, :, None], VALUE_DIM)
         cache.write(pages.slots(step.positions), keys.flatten(0, 2))

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
+from keysieve.errors import UnsupportedType
 from keysieve.integrations.transformers.blocks import MiniMaxM3
 from keysieve.integrations.transformers.cache import Format, PagedLayer
 from keysieve.integrations.transformers.compressed import DeepseekV4
@@ -45,7 +46,7 @@ def enable(model: Model, *, fp8: bool = False) -> Model:
     decoders = _decoders(model)
     if not decoders:
         takes = "transformers' own DeepSeek-V3.2, GLM-5, DeepSeek-V4 or MiniMax-M3"
-        raise TypeError(f"model is a {type(model).__name__}; it takes {takes}")
+        raise UnsupportedType(f"model is a {type(model).__name__}; it takes {takes}")
     patches = [_Patch(decoder, fp8) for decoder in decoders]
     disable(model)
     for patch in patches:
@@ -110,10 +111,10 @@ class _Patch:
         for forward in self.forwards:
             if not _is_stock(forward.module, [self.family.stock_name]):
                 got = f"layer {forward.index}'s attention is a {type(forward.module).__name__}"
-                raise TypeError(f"{got}; keysieve takes transformers' own {self.family.stock_name}")
+                raise UnsupportedType(f"{got}; keysieve takes transformers' own {self.family.stock_name}")
             for name, weight in forward.module.named_parameters():
                 if type(weight).__name__ == "DTensor":
-                    raise TypeError(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
+                    raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
         self.family.check_config(decoder.config, fp8)
         self._format()
 
@@ -124,7 +125,7 @@ class _Patch:
         dtypes = self.family.dtypes if on_gpu else (*self.family.dtypes, torch.float32)
         if not self.fp8 and weight.dtype not in dtypes:
             got, takes = f"{weight.dtype} on {weight.device}", " or ".join(map(str, dtypes))
-            raise TypeError(f"the model is {got}; there keysieve takes {takes}, or fp8=True")
+            raise UnsupportedType(f"the model is {got}; there keysieve takes {takes}, or fp8=True")
         return Format(type(self.decoder).__name__, weight.dtype, self.fp8)
 
     def apply(self) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from keysieve import checks
+from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.integrations.transformers.cache import Format, PagedLayer
+from keysieve.runtime import checks
 
 _ROWS_AT_ONCE = 2048
 
@@ -58,25 +59,27 @@ def check_call(decoder: Any, arguments: dict[str, Any], has_cache: bool) -> None
     if decoder.training:
         raise RuntimeError("the model is in training mode, and keysieve has no gradients; call model.eval()")
     if setting(decoder, arguments, "output_attentions"):
-        raise ValueError("output_attentions is set, but keysieve forms no attention weights; record() gives the keys")
+        raise UnsupportedValue(
+            "output_attentions is set, but keysieve forms no attention weights; record() gives the keys"
+        )
     if setting(decoder, arguments, "is_causal") is False:
-        raise ValueError("is_causal is False; keysieve takes causal attention")
+        raise UnsupportedValue("is_causal is False; keysieve takes causal attention")
     mask, ids = arguments.get("attention_mask"), arguments.get("position_ids")
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
         got = f"{mask.dim()}-D" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        raise ValueError(f"attention_mask is {got}; keysieve takes a 2-D padding mask, and no custom mask")
+        raise UnsupportedValue(f"attention_mask is {got}; keysieve takes a 2-D padding mask, and no custom mask")
     # These are the two ways in which transformers recognises packing.
     restarts = mask is None and not has_cache and ids is not None and bool((ids.diff() != 1).any())
     if restarts or arguments.get("cu_seq_lens_q") is not None:
         cause = "position_ids restart" if restarts else "cu_seq_lens_q is given"
-        raise ValueError(f"{cause}, which marks packed sequences; keysieve takes one sequence in each row")
+        raise UnsupportedValue(f"{cause}, which marks packed sequences; keysieve takes one sequence in each row")
 
 
 def kept_layers(cache: Any, filled_by: Format, count: int) -> list[PagedLayer] | None:
     """The layers of a cache that earlier calls filled, or None if it is empty."""
     if type(cache) is not DynamicCache or cache.offloading:
         got = "offloaded" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
-        raise TypeError(f"the cache is {got}; keysieve takes a plain DynamicCache")
+        raise UnsupportedType(f"the cache is {got}; keysieve takes a plain DynamicCache")
     layers = [layer for layer in cache.layers if isinstance(layer, PagedLayer)]
     lengths = {layer.get_seq_length() for layer in cache.layers}
     if layers and (len(lengths) > 1 or any(layer.is_updating for layer in layers)):
@@ -84,7 +87,9 @@ def kept_layers(cache: Any, filled_by: Format, count: int) -> list[PagedLayer] |
     if not any(lengths):
         return None
     if not layers:
-        raise ValueError("the cache was filled by the stock model; keysieve takes an empty one, or one that it filled")
+        raise UnsupportedValue(
+            "the cache was filled by the stock model; keysieve takes an empty one, or one that it filled"
+        )
     if (layers[0].filled_by, len(layers)) != (filled_by, count):
         got, takes = f"{len(layers)} layers of {layers[0].filled_by}", f"{count} of {filled_by}"
         raise ValueError(f"the cache holds {got}; this model takes {takes}")
@@ -99,7 +104,7 @@ def step_of(inputs: Tensor, mask: Tensor | None, history: Tensor | None, filled_
     if history is not None and len(history) != sequences:
         raise ValueError(f"the input has {sequences} sequences, but the cache has {len(history)}")
     start = 0 if history is None else history.shape[1]
-    checks.integer("the context's length", start + tokens, 1, checks.MAX_KEYS)
+    checks.integer("the context's length", start + tokens, 1, limit=checks.MAX_KEYS)
     shape = (sequences, start + tokens)
     if mask is None:
         mask = torch.ones(shape, dtype=torch.bool, device=inputs.device)
@@ -107,6 +112,8 @@ def step_of(inputs: Tensor, mask: Tensor | None, history: Tensor | None, filled_
         raise ValueError(f"attention_mask has shape {list(mask.shape)}; it takes {list(shape)}, the cached tokens too")
     mask = (mask != 0).to(inputs.device)
     if history is not None and not torch.equal(mask[:, :start], history.to(inputs.device)):
-        raise ValueError("attention_mask differs from the one that the cache was filled under; keysieve drops padding")
+        raise UnsupportedValue(
+            "attention_mask differs from the one that the cache was filled under; keysieve drops padding"
+        )
     before, new = mask[:, :start].sum(1, keepdim=True, dtype=torch.int32), mask[:, start:]
     return Step(mask, before, torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1), filled_by)

@@ -1,1 +1,0 @@
-"""Attention over keys found through a page table: whole blocks, a window, or all of them."""

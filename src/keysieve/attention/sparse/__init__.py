@@ -1,1 +1,0 @@
-"""Attention over a list of slots."""

@@ -1,0 +1,81 @@
+"""The `Batch` that callers build, and its checks."""
+
+from torch import Tensor
+
+from keysieve.runtime import checks
+
+
+class Batch:
+    """The requests of one step. It holds the caller's tensors, and kernels read them on the device.
+
+    Args:
+        page_table: [requests, pages], each request's pages in position order.
+        lengths: [requests], each request's tokens, the new ones included.
+        query_starts: [requests + 1], each request's rows. Without it the rows divide evenly among the requests.
+        max_queries: the most rows that a request has. A tuning hint that never affects a result.
+        compression: tokens per key. Row j of a request's n sees `max(length - n + j + 1, 0) // compression` keys.
+        visible: [rows], the number of keys that each row sees, in place of that formula.
+    """
+
+    def __init__(
+        self,
+        page_table: Tensor,
+        lengths: Tensor,
+        query_starts: Tensor | None = None,
+        *,
+        max_queries: int | None = None,
+        compression: int = 1,
+        visible: Tensor | None = None,
+    ) -> None:
+        self.page_table = page_table
+        self.lengths = lengths
+        self.query_starts = query_starts
+        self.max_queries = max_queries
+        self.compression = compression
+        self.visible = visible
+        _check_own(self)
+
+    @property
+    def requests(self) -> int:
+        return self.page_table.shape[0]
+
+    def capacity(self, page_size: int) -> int:
+        """The most keys that a request can hold."""
+        return self.page_table.shape[1] * page_size
+
+
+def _check_own(batch: Batch) -> None:
+    checks.tensor("page_table", batch.page_table, ("requests", "pages"), checks.INTEGERS)
+    requests, device = batch.requests, batch.page_table.device
+    checks.tensor("lengths", batch.lengths, (requests,), checks.INTEGERS, device)
+    checks.optional_tensor("query_starts", batch.query_starts, (requests + 1,), checks.INTEGERS, device)
+    checks.optional_tensor("visible", batch.visible, ("rows",), checks.INTEGERS, device)
+    checks.integer("compression", batch.compression, 1, limit=checks.MAX_KEYS)
+    checks.optional_integer("max_queries", batch.max_queries, 0)
+
+
+def check_batch(batch: Batch, q: Tensor) -> None:
+    """Checks that `batch` can describe the rows of `q`. `check_extent` does the rest."""
+    checks.instance("batch", batch, Batch)
+    _check_own(batch)  # its attributes may have been replaced
+    checks.tensor("batch.page_table", batch.page_table, ("requests", "pages"), checks.INTEGERS, q.device)
+    checks.optional_tensor("batch.visible", batch.visible, (q.shape[0],), checks.INTEGERS, q.device)
+
+
+def check_extent(rows: int, requests: int, ragged: bool, capacity: int) -> None:
+    if not ragged and (rows % requests if requests else rows):
+        raise ValueError(f"q has {rows} rows, which do not divide among {requests} requests; give batch.query_starts")
+    _check_capacity(capacity)
+
+
+def checked_capacity(batch: Batch, page_size: int) -> int:
+    """Just enough checking to allocate a result."""
+    checks.instance("batch", batch, Batch)
+    capacity = batch.capacity(page_size)
+    _check_capacity(capacity)
+    return capacity
+
+
+def _check_capacity(capacity: int) -> None:
+    if capacity > checks.MAX_KEYS:
+        checks.integer("the capacity (batch.page_table's width × page size)", capacity, 0, limit=checks.MAX_KEYS)

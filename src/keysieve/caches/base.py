@@ -1,0 +1,56 @@
+"""What the caches share: checks, and the cache that is one buffer."""
+
+from torch import Tensor
+
+from keysieve import formats
+from keysieve.errors import UnsupportedValue
+from keysieve.runtime import checks
+
+
+def check_pages(name: str, buffer: Tensor) -> None:
+    pages, page_size = buffer.shape[:2]
+    if not 0 < pages * page_size <= checks.MAX_SLOTS:
+        raise UnsupportedValue(f"{name} has {pages} pages of {page_size}; it takes 1 to 2**31 slots")
+
+
+def check_scale(name: str, scale: float, format: formats.Format) -> None:
+    checks.number(name, scale, above=0.0)
+    if scale != 1.0 and not format.takes_scale:
+        raise UnsupportedValue(f"{name} is {scale}, but only a float8_e4m3fn buffer takes a per-tensor scale")
+
+
+def check_read(buffer: Tensor, slots: Tensor) -> None:
+    checks.tensor("slots", slots, ("any",) * checks.is_tensor("slots", slots).dim(), checks.INTEGERS, buffer.device)
+
+
+def check_write(name: str, buffer: Tensor, slots: Tensor, values: Tensor, token: tuple[int, ...]) -> None:
+    checks.tensor("slots", slots, ("tokens",), checks.INTEGERS, buffer.device)
+    checks.tensor(name, values, (slots.shape[0], *token), checks.FLOATS, buffer.device)
+
+
+class KeyCache:
+    """A view of one paged buffer of keys, in the format whose name is `format`."""
+
+    buffer: Tensor
+    format: str
+    scale: float
+
+    def _view(self, holder: formats.Holder, buffer: Tensor, format: str | None, scale: float, axis: str) -> None:
+        kind = formats.identify(holder, "buffer", buffer, format)
+        buffer = kind.checked("buffer", buffer, (axis,))
+        check_pages("buffer", buffer)
+        check_scale("scale", scale, kind)
+        self.buffer, self.format, self.scale = buffer, kind.name, float(scale)
+
+    @property
+    def page_size(self) -> int:
+        return self.buffer.shape[1]
+
+    @property
+    def dim(self) -> int:
+        return formats.named(self.format).dim(self.buffer)
+
+    def read(self, slots: Tensor) -> Tensor:
+        """The keys at `slots`, as fp32 [*slots.shape, dim]. A slot outside the cache reads as zeros."""
+        check_read(self.buffer, slots)
+        return formats.named(self.format).read(self.buffer, slots, self.scale)

@@ -1,1 +1,0 @@
-"""Scoring cached keys, and selecting from the scores."""

@@ -1,0 +1,118 @@
+"""`sparse_attention`, `block_attention` and `paged_attention`."""
+
+from torch import Tensor
+
+from keysieve.batch.host import Batch
+from keysieve.caches.kv import KVCache
+from keysieve.caches.latent import LatentCache
+from keysieve.ops.attention.resolve import AXES, PAGED, SPARSE_KV, SPARSE_LATENT
+from keysieve.ops.merge.states import new_state
+from keysieve.results import AttentionState
+from keysieve.runtime import checks
+from keysieve.runtime.observe import explainable
+
+
+@explainable
+def sparse_attention(
+    q: Tensor,
+    cache: LatentCache | KVCache,
+    slots: Tensor,
+    *,
+    scale: float,
+    sinks: Tensor | None = None,
+    extra: tuple[LatentCache | KVCache, Tensor] | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: AttentionState | None = None,
+) -> AttentionState:
+    """Attends each row to the keys at its slots. A row with no keys gives zeros, and -inf or its sink as `lse`.
+
+    Args:
+        q: [rows, heads, dim], in the cache's dtype; bf16 for packed latents, and bf16 or fp16 for e4m3 keys.
+        cache: the keys and values.
+        slots: [rows, k], shared by all heads. -1 and any slot outside the cache are ignored; a repeat counts twice.
+        scale: multiplies `q . key`.
+        sinks: [heads], an unscaled logit that joins the softmax's denominator.
+        extra: a second cache of the same kind and dims, and its slots, in the same softmax.
+        num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
+        batch_invariant: give a row the same bits whatever the other rows are.
+        out: buffers to write; `out.out` may be fp32, bf16 or fp16. By default the output has the dtype of `q`.
+    """
+    checks.instance("cache", cache, LatentCache, KVCache)
+    kind, operation = (KVCache, SPARSE_KV) if isinstance(cache, KVCache) else (LatentCache, SPARSE_LATENT)
+    extra_cache = extra_slots = None
+    if extra is not None:
+        if not isinstance(extra, (tuple, list)) or len(extra) != 2:
+            raise TypeError(f"extra is a {type(extra).__name__}; it takes a pair (cache, slots)")
+        extra_cache, extra_slots = extra
+        checks.instance("extra's cache", extra_cache, kind)
+    out = _new_state(q, cache) if out is None else out
+    operation.run(q, cache, slots, extra_cache, extra_slots, scale, sinks, num_splits, batch_invariant, out)
+    return out
+
+
+@explainable
+def block_attention(
+    q: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    blocks: Tensor,
+    *,
+    scale: float,
+    block_size: int = 128,
+    sinks: Tensor | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: AttentionState | None = None,
+) -> AttentionState:
+    """Attends each row to the keys that it sees within its selected blocks.
+
+    Args:
+        blocks: [rows, kv_heads, k], in any order. -1 and any block that the row does not see are ignored;
+            a repeat counts twice.
+        block_size: the keys in a block. It need not match the page size.
+
+    The other arguments are those of `paged_attention`.
+    """
+    checks.instance("cache", cache, KVCache)
+    checks.is_tensor("blocks", blocks)
+    out = _new_state(q, cache) if out is None else out
+    PAGED.run(q, cache, batch, blocks, block_size, None, scale, sinks, num_splits, batch_invariant, out)
+    return out
+
+
+@explainable
+def paged_attention(
+    q: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    out: AttentionState | None = None,
+) -> AttentionState:
+    """Attends each row to the keys that it sees. A row with no keys gives zeros, and -inf or its sink as `lse`.
+
+    Args:
+        q: [rows, heads, dim], in the cache's dtype; bf16 or fp16 for e4m3 keys. Consecutive heads share a KV head.
+        cache: the keys and values.
+        batch: which of them each row sees.
+        scale: multiplies `q . key`.
+        window: attend to only this many of the latest keys, the row's own included.
+        sinks: [heads], an unscaled logit that joins the softmax's denominator.
+        num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
+        batch_invariant: give a row the same bits whatever the other rows are.
+        out: buffers to write; `out.out` may be fp32, bf16 or fp16. By default the output has the dtype of `q`.
+    """
+    checks.instance("cache", cache, KVCache)
+    out = _new_state(q, cache) if out is None else out
+    PAGED.run(q, cache, batch, None, 1, window, scale, sinks, num_splits, batch_invariant, out)
+    return out
+
+
+def _new_state(q: Tensor, cache: LatentCache | KVCache) -> AttentionState:
+    rows, heads, _ = checks.shape_of("q", q, AXES)
+    return new_state(q, rows, heads, cache.value_dim)

@@ -1,0 +1,148 @@
+"""The running softmax that every attention kernel shares. The kernels differ only in how they find their keys.
+
+A key is `main` dims and then `tail` dims. A latent's value is its main part, with the tail if `tail_is_value`; a KV
+cache has values of its own. Keys and values come as (pointer, four strides, scale): flat tuples, because Triton 3.6
+loses the constants of nested ones inside loops. The state is (largest logit, sum of weights, main sum, tail sum).
+"""
+
+import triton
+import triton.language as tl
+
+from keysieve.formats import e4m3
+from keysieve.formats.packed import scale_addresses
+from keysieve.ops.merge.softmax import LN_2, finish
+
+
+@triton.jit
+def _load_plain(
+    tensor: tl.tuple,
+    page: tl.tensor,
+    token: tl.tensor,
+    kv_head: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> tl.tensor:
+    """Dims [FIRST, FIRST + COUNT) of a [pages, page_size, kv_heads, dim] tensor, padded with zeros to BLOCK."""
+    base, page_stride, token_stride, head_stride, dim_stride, _ = tensor
+    dim = tl.arange(0, BLOCK)[None, :]
+    start = base + page * page_stride + token.to(tl.int64) * token_stride + kv_head * head_stride
+    values = tl.load(start[:, None] + (FIRST + dim).to(tl.int64) * dim_stride, live[:, None] & (dim < COUNT), 0)
+    if values.dtype == tl.uint8:
+        values = e4m3.decode(values, NATIVE_FP8)
+    return values
+
+
+@triton.jit
+def _load_packed(
+    tensor: tl.tuple,
+    page: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The dequantised e4m3 part of a packed latent, and its bf16 tail."""
+    start = tensor[0] + page * tensor[1]
+    record = start + token * LAYOUT.record
+    dim = tl.arange(0, SHAPE.main_block)[None, :]
+    codes = tl.load(record[:, None] + dim, live[:, None] & (dim < LAYOUT.quantized), 0)
+    group = tl.arange(0, SHAPE.main_block // LAYOUT.group)[None, :]
+    addresses = scale_addresses(start[:, None], token[:, None], group, PAGE_SIZE, LAYOUT)
+    scales = tl.load(addresses, live[:, None] & (group * LAYOUT.group < LAYOUT.quantized), 0)
+    if LAYOUT.exponent_scales:
+        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    values = e4m3.decode(codes, SHAPE.native_fp8).to(tl.float32)
+    values = values.reshape(SHAPE.keys, SHAPE.main_block // LAYOUT.group, LAYOUT.group) * scales[:, :, None]
+    tail = (record + LAYOUT.tail_at).to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, LAYOUT.tail)[None, :]
+    return values.reshape(codes.shape), tl.load(tail, live[:, None], 0.0)
+
+
+@triton.jit
+def begin(q: tl.tensor, dim_stride: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """The queries that start at `q` [head_block, 1], and the state of a softmax over no keys."""
+    dim = tl.arange(0, SHAPE.main_block).to(tl.int64)[None, :]
+    q_main = tl.load(q + dim * dim_stride, real[:, None] & (dim < SHAPE.main), 0.0)
+    q_tail, tail_sum = 0.0, 0.0
+    if SHAPE.tail > 0:
+        tail_dim = SHAPE.main + tl.arange(0, SHAPE.tail).to(tl.int64)[None, :]
+        q_tail = tl.load(q + tail_dim * dim_stride, real[:, None], 0.0)
+    if SHAPE.tail_is_value:
+        tail_sum = tl.full((SHAPE.head_block, SHAPE.tail), 0.0, tl.float32)
+    top, total = tl.full(real.shape, float("-inf"), tl.float32), tl.zeros(real.shape, tl.float32)
+    return (q_main, q_tail), (top, total, tl.full((SHAPE.head_block, SHAPE.value_block), 0.0, tl.float32), tail_sum)
+
+
+@triton.jit
+def attend_tile(
+    state: tl.tuple,
+    query: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    page: tl.tensor,
+    token: tl.tensor,
+    kv_head: tl.tensor,
+    live: tl.tensor,
+    allowed: tl.tensor,
+    scale: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Adds the `live` keys of a tile, which alone are read. `scale` makes the logits base 2.
+
+    `allowed` [head_block, keys] says which of them each query sees, or is None if every query sees them all.
+    """
+    top, total, main_sum, tail_sum = state
+    q_main, q_tail = query
+    if LAYOUT is not None:
+        main, tail = _load_packed(keys, page, token, live, PAGE_SIZE, LAYOUT, SHAPE)
+    else:
+        main = _load_plain(keys, page, token, kv_head, live, 0, SHAPE.main, SHAPE.main_block, SHAPE.native_fp8)
+        if SHAPE.tail > 0:
+            tail = _load_plain(keys, page, token, kv_head, live, SHAPE.main, SHAPE.tail, SHAPE.tail, False)
+    main = main.to(q_main.dtype)
+    logits = tl.dot(q_main, tl.trans(main))
+    if SHAPE.tail > 0:
+        logits = tl.dot(q_tail, tl.trans(tail), logits)
+    logits = tl.where(live[None, :] if allowed is None else allowed, logits * scale, float("-inf"))
+
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
+    weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(top - anchor)
+    top, total = new_top, total * decay + tl.sum(weights, 1)
+    rounded = weights.to(q_main.dtype)
+    if values is None:
+        main_sum = tl.dot(rounded, main, main_sum * decay[:, None])
+    else:
+        tile = _load_plain(values, page, token, kv_head, live, 0, SHAPE.value_dim, SHAPE.value_block, SHAPE.native_fp8)
+        main_sum = main_sum * decay[:, None] + tl.dot(rounded, tile.to(q_main.dtype)) * values[5]
+    if SHAPE.tail_is_value:
+        tail_sum = tl.dot(rounded, tail, tail_sum * decay[:, None])
+    return top, total, main_sum, tail_sum
+
+
+@triton.jit
+def normalise(
+    state: tl.tuple, sinks: tl.tensor, sink_stride: tl.tensor, head: tl.tensor, real: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that turns the state's sums into the output, and the natural lse."""
+    sink = tl.full(head.shape, float("-inf"), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + head * sink_stride, real, 0.0).to(tl.float32)
+    factor, log_total = finish(state[0] * LN_2, state[1], sink)
+    return factor, log_total
+
+
+@triton.jit
+def store_values(
+    out: tl.tensor, dim_stride: tl.tensor, state: tl.tuple, factor: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    dim = tl.arange(0, SHAPE.value_block).to(tl.int64)[None, :]
+    tl.store(out + dim * dim_stride, state[2] * factor[:, None], real[:, None] & (dim < SHAPE.value_dim))
+    if SHAPE.tail_is_value:
+        tail_dim = SHAPE.main + tl.arange(0, SHAPE.tail).to(tl.int64)[None, :]
+        tl.store(out + tail_dim * dim_stride, state[3] * factor[:, None], real[:, None])

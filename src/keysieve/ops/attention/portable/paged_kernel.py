@@ -1,0 +1,114 @@
+"""Grouped-query attention over keys found through a page table, for one split of one tile's keys."""
+
+import triton
+import triton.language as tl
+
+from keysieve.batch.device import find_pages, find_tile, share_of
+from keysieve.ops.attention.portable.core import attend_tile, begin, normalise, store_values
+from keysieve.ops.merge.softmax import LOG2_E
+from keysieve.runtime.pdl import pdl_wait_and_launch_dependents
+
+
+@triton.jit
+def _block_tile(
+    step: tl.tensor, blocks: tl.tensor, stride: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The positions [start, limit) of a step along a list of blocks. A block that the row does not see has none."""
+    parts = (BLOCK_SIZE + KEYS - 1) // KEYS
+    block = tl.load(blocks + tl.cast(step // parts, tl.int64) * stride)
+    seen = (block >= 0) & (block < tl.cdiv(end, BLOCK_SIZE))
+    first = tl.where(seen, block, 0).to(tl.int32) * BLOCK_SIZE
+    return first + step % parts * KEYS, tl.where(seen, tl.minimum(first + BLOCK_SIZE, end), 0)
+
+
+@triton.jit
+def paged_attention_kernel(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    pages: tl.tensor,
+    table: tl.tensor,
+    table_strides: tl.tuple,
+    batch: tl.tuple,
+    capacity: tl.tensor,
+    offset: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    block_strides: tl.tuple,
+    k: tl.tensor,
+    window: tl.tensor,
+    sinks: tl.tensor,
+    sink_stride: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    lse: tl.tensor,
+    lse_strides: tl.tuple,
+    SHAPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    ONE_PAGE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    COMPRESSION: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Attends rows [offset, offset + count) of `q`. `out` and `lse` hold only those, behind a leading split axis.
+
+    The grid is (tiles × KV heads, splits). A row is WIDTH lines, one for each head of a group and any padding, and
+    rows share a tile, and so each read of the keys, unless WIDTH is whole tiles. The keys are those of the k `blocks`
+    of the tile's one row, or else each row's last `window`.
+    """
+    pdl_wait_and_launch_dependents(PDL)
+    kv_head = (tl.program_id(0) % SHAPE.kv_heads).to(tl.int64)
+    request, row, member, real, seen = find_tile(
+        tl.program_id(0) // SHAPE.kv_heads, offset, count, rows, batch, capacity, WIDTH, SHAPE.head_block, COMPRESSION
+    )
+    end = tl.max(seen)
+    if blocks is None:
+        oldest = tl.maximum(seen - window, 0)
+        earliest = tl.min(tl.where(seen > 0, oldest, end))
+        first, last = share_of(tl.cdiv(end, SHAPE.keys) - earliest // SHAPE.keys)
+    else:
+        blocks += tl.max(row) * block_strides[0] + kv_head * block_strides[1]
+        earliest = 0
+        first, last = share_of(tl.where(end > 0, k * ((BLOCK_SIZE + SHAPE.keys - 1) // SHAPE.keys), 0))
+
+    head, real = kv_head * SHAPE.group + member, real & (member < SHAPE.group)
+    query, state = begin(q + (row * q_strides[0] + head * q_strides[1])[:, None], q_strides[2], real, SHAPE)
+    line = table + request.to(tl.int64) * table_strides[0]
+    scale *= LOG2_E * keys[5]
+    for step in range(first, last):
+        if blocks is None:
+            start, limit = (earliest // SHAPE.keys + step) * SHAPE.keys, end
+        else:
+            start, limit = _block_tile(step, blocks, block_strides[2], end, SHAPE.keys, BLOCK_SIZE)
+        position = start + tl.arange(0, SHAPE.keys)
+        page, token = find_pages(line, table_strides[1], start, limit, SHAPE.keys, PAGE_SIZE, ONE_PAGE)
+        page = tl.broadcast_to(page, position.shape)
+        live = (page >= 0) & (page < pages) & (position >= earliest) & (position < limit)
+        allowed = None
+        if WIDTH % SHAPE.head_block != 0:
+            allowed = live[None, :] & (position[None, :] >= oldest[:, None]) & (position[None, :] < seen[:, None])
+        state = attend_tile(
+            state,
+            query,
+            keys,
+            values,
+            page.to(tl.int64),
+            token,
+            kv_head,
+            live,
+            allowed,
+            scale,
+            PAGE_SIZE,
+            None,
+            SHAPE,
+        )
+
+    factor, log_total = normalise(state, sinks, sink_stride, head, real)
+    split, row = tl.program_id(1).to(tl.int64), row - offset
+    tl.store(lse + split * lse_strides[0] + row * lse_strides[1] + head * lse_strides[2], log_total, real)
+    out += (split * out_strides[0] + row * out_strides[1] + head * out_strides[2])[:, None]
+    store_values(out, out_strides[3], state, factor, real, SHAPE)

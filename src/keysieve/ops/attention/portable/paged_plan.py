@@ -1,0 +1,67 @@
+"""The launch configuration of block and paged attention, as a pure function of shapes and device facts."""
+
+from typing import NamedTuple
+
+from keysieve.ops.attention.reach import Reach
+from keysieve.ops.attention.splits import invariant_splits
+from keysieve.runtime.device import Gpu
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+
+MAX_SPLITS = 256
+MAX_LINES = 64
+_VALUES_PER_TILE = 8192
+_PROGRAMS_PER_SM = 2
+
+
+class PagedPlan(NamedTuple):
+    """A program takes `lines` queries over one of `splits` runs of their keys. A row has `width` lines a KV head."""
+
+    lines: int
+    width: int
+    keys: int
+    one_page: bool
+    splits: int
+    warps: int
+    stages: int
+
+    def describe(self) -> str:
+        shared = (
+            "; rows share each read of the keys, which the sm90 kernel cannot do" if self.width % self.lines else ""
+        )
+        return f"{self.lines}-query × {self.keys}-key tiles, {self.splits}-way split{shared}"
+
+
+def plan_paged(
+    gpu: Gpu,
+    rows: int,
+    rows_per_request: int,
+    heads: int,
+    kv_heads: int,
+    dims: tuple[int, int],
+    capacity: int,
+    page_size: int,
+    reach: Reach,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+) -> PagedPlan:
+    """`dims` holds those of a key and a value. Under `batch_invariant`, the rows and the capacity change no sum."""
+    group, dim = heads // kv_heads, power_of_two_above(max(dims))
+    each = min(rows_per_request, rows) if reach.shares_keys(rows_per_request, batch_invariant) else 1
+    most = reach.most_keys(capacity, batch_invariant)
+    lines = min(max(16, power_of_two_above(each * group)), MAX_LINES if gpu.tuned and dim <= 128 else 16)
+    width = group if each > 1 else ceil_div(group, lines) * lines
+    keys = min(max(32, _VALUES_PER_TILE // dim), 128) if gpu.tuned and lines == 16 else 32
+    if reach.block_size is None:
+        steps = ceil_div(most, keys)
+    else:
+        keys = min(keys, max(16, power_of_two_above(reach.block_size)))
+        steps = reach.k * ceil_div(reach.block_size, keys)
+
+    if num_splits is None:
+        programs = kv_heads * ceil_div(rows, each) * ceil_div(each * width, lines)
+        num_splits = invariant_splits(most) if batch_invariant else _PROGRAMS_PER_SM * gpu.multiprocessors // programs
+    splits = max(1, min(num_splits, steps, MAX_SPLITS))
+    one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
+    # With an id for each key, Triton spends half the stages on loading those.
+    stages = (3 if one_page else 5) if gpu.tuned else 2
+    return PagedPlan(lines, width, keys, one_page, splits, 4, stages)

@@ -1,0 +1,191 @@
+"""kernel.cu's parameters, and binding it to one signature's operands."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from keysieve.batch import parameter as batches
+from keysieve.ops.attention.reach import Reach
+from keysieve.ops.attention.sm90 import plan as plans
+from keysieve.ops.attention.sm90.plan import KEYS, PANEL_DIMS, Entries, HopperPlan, Tiling
+from keysieve.ops.attention.sources import Source, sources_of
+from keysieve.ops.attention.splits import Reduction
+from keysieve.runtime import params
+from keysieve.runtime.backends import Call
+from keysieve.runtime.checks import MAX_KEYS
+from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.launch import Launch, Step
+from keysieve.runtime.params import STRIDED, WORD
+from keysieve.runtime.sizes import ceil_div
+from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, given
+
+FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
+
+SOURCE = params.Struct(
+    "SOURCE",
+    keys=STRIDED,  # [pages, page_size, kv_heads]
+    second=STRIDED,  # the same, of a KV cache's values or a packed one's scales
+    list=params.integers("REACH == Reach::blocks ? 3 : 2"),  # slots [rows, k], or blocks [rows, kv_heads, k]
+    k=WORD,
+    pages=WORD,
+)
+PARAMS = params.Struct(
+    "ATTENTION",
+    q=STRIDED,
+    sinks=STRIDED,
+    out=STRIDED,  # [rows, heads, clusters], and then a dense axis of dims
+    lse=STRIDED,
+    sources=SOURCE.as_field("Source", 2),
+    batch=batches.STRUCT.as_field("Batch"),
+    offset=WORD,  # the row of `q`, of the lists and of the batch that is the outputs' first
+    kv_heads=WORD,  # where TOGETHER KV heads count as one
+    group=WORD,
+    head_blocks=WORD,
+    splits=WORD,
+    window=WORD,
+    scale=params.DOUBLE,  # makes the logits base 2
+)
+
+
+def _entries(source: Source) -> Entries:
+    panels = (source.dim // PANEL_DIMS, source.value_dim // PANEL_DIMS)
+    if source.values is None:
+        return Entries(*panels, latent=True, layout=source.format.layout)
+    return Entries(
+        *panels, dense_heads=(source.keys.strides[2], source.values.strides[2]) == (source.dim, source.value_dim)
+    )
+
+
+def declines(call: Call) -> str | None:
+    """It depends on nothing of the batch, so a row always gets the same kernel."""
+    sources = sources_of(call)
+    for source in sources:
+        buffers = [source.keys] if source.values is None else [source.keys, source.values]
+        if source.format.name not in FORMATS:
+            return f"it reads the formats {', '.join(FORMATS)}, and the cache has {source.format.name}"
+        if source.dim % PANEL_DIMS or source.value_dim % PANEL_DIMS:
+            return f"it takes dims in multiples of {PANEL_DIMS}, and the cache has {source.dim, source.value_dim}"
+        if not all(buffer.in_vectors(-1 if source.format.width is None else 1) for buffer in buffers):
+            return "it takes dense keys and values that each start on a multiple of 16 bytes"
+    return (
+        "it takes two caches only if their formats and layouts agree" if len(set(map(_entries, sources))) > 1 else None
+    )
+
+
+class Lookup(NamedTuple):
+    """How a variant finds its keys. The fields are the constants of the same names in config.cuh and batch.cuh."""
+
+    reach: str
+    page_size: int
+    extra_page_size: int = 0
+    block_size: int = 1
+    compression: int = 1
+    integer: str = "int"
+    even_rows: bool = True
+
+
+@functools.cache
+def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster: int) -> CudaKernel:
+    key_panels, value_panels, latent, layout, _ = tiling.entries
+    defines: dict[str, int | str] = {
+        **batches.STRUCT.defines,
+        **SOURCE.defines,
+        **PARAMS.defines,
+        **{name.upper(): value for name, value in lookup._asdict().items()},
+        "INPUT": "bf16" if dtype == torch.bfloat16 else "fp16",
+        "LINES": tiling.lines,
+        "STAGES": tiling.stages,
+        "BLOCKS_PER_SM": tiling.blocks_per_sm,
+        "CLUSTER": cluster,
+        "READ_ONCE": tiling.read_once,
+        "TOGETHER": tiling.together,
+        "MATH_REGISTERS": tiling.registers[0],
+        "GATHER_REGISTERS": tiling.registers[1],
+        "KEY_PANELS": key_panels,
+        "VALUE_PANELS": value_panels,
+        "LATENT": latent,
+        "QUANTIZED": layout.quantized if layout else 0,
+        "SCALE_GROUPS": layout.quantized // layout.group if layout else 0,
+        "TAIL_AT": layout.tail_at if layout else 0,
+        "EXPONENT_SCALES": bool(layout and layout.exponent_scales),
+        "SHARED_BYTES": tiling.shared_bytes,
+    }
+    program = Program.of("ops/attention/sm90/kernel.cu", "keysieve_attention", defines)
+    return CudaKernel(program, tiling.threads, tiling.shared_bytes, cluster, pdl=True)
+
+
+def _source_fields(source: Source) -> dict[str, Any]:
+    keys, second, layout = source.keys, source.values or source.keys, source.format.layout
+    if layout is not None:
+        scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
+        second = Operand(keys.dtype, scales, keys.shape[:2], (keys.strides[0], layout.scale_stride))
+        keys = Operand(keys.dtype, keys.address, keys.shape[:2], (keys.strides[0], layout.record))
+    return {"keys": keys, "second": second, "list": source.listed, "k": source.k, "pages": keys.shape[0]}
+
+
+class HopperAttention:
+    """A prepared sparse, block or paged attention."""
+
+    def __init__(self, call: Call) -> None:
+        sources = sorted(sources_of(call), key=lambda source: source.k)  # only the last list's padding is skipped
+        self._call, self._entries = call, _entries(sources[0])
+        self._heads, self._kv_heads = call.q.shape[1], sources[0].kv_heads
+        self._reduction = Reduction(call, call.copies.in_vectors(call.out.out))
+        self._fields = {
+            "q": call.copies.in_vectors(call.q),
+            "sources": [_source_fields(source) for source in sources],
+            "offset": OFFSET,
+            "splits": given("splits"),
+            "scale": call.scale / math.log(2),
+        }
+        lists, page_sizes = [source.listed for source in sources], [source.page_size for source in sources]
+        self._reach: Reach | None = None
+        self._listed_keys = sum(ceil_div(source.k, KEYS) * KEYS for source in sources)
+        self._lookup = Lookup("slots", page_sizes[0], sum(page_sizes[1:]), integer=params.integer_type(*lists))
+        if hasattr(call, "batch"):
+            batch, self._reach = batches.PagedBatch(call.batch, page_sizes[0]), Reach.of(call)
+            self._fields |= {"batch": batch.cuda_fields(), "window": self._reach.window}
+            self._lookup = self._lookup._replace(
+                reach="window" if call.blocks is None else "blocks",
+                block_size=self._reach.block_size or 1,
+                compression=batch.compression,
+                integer=params.integer_type(*lists, *batch.operands),
+                even_rows=batch.even,
+            )
+        self._launch = functools.cache(self._bind)
+
+    def _plan(self, rows: int, capacity: int) -> HopperPlan:
+        call, reach = self._call, self._reach
+        keys = self._listed_keys if reach is None else reach.most_keys(capacity, call.batch_invariant)
+        options = (call.num_splits, call.batch_invariant, self._lookup.reach != "blocks")
+        return plans.plan_hopper(call.gpu, self._entries, rows, self._heads, self._kv_heads, keys, *options)
+
+    def _bind(self, tiling: Tiling, cluster: int, in_parts: bool) -> Launch:
+        kv_heads = self._kv_heads // tiling.together
+        group = self._heads // kv_heads
+        head_blocks = ceil_div(group, tiling.lines)
+        sizes = {"kv_heads": kv_heads, "group": group, "head_blocks": head_blocks}
+        slots = PARAMS.slots(self._fields | sizes | self._reduction.targets(in_parts)._asdict())
+        kernel = attention_kernel(tiling, self._lookup, self._call.q.dtype, cluster)
+        notes = {} if in_parts else {"reduce": "CUDA, within a cluster" if cluster > 1 else "none needed"}
+        return Launch(
+            self._call, "attend", kernel, slots, [COUNT * (kv_heads * head_blocks) * given("splits")], notes=notes
+        )
+
+    def plan(self, sizes: Frame) -> list[Step]:
+        rows = sizes.rows
+        plan = self._plan(rows, 0 if self._reach is None else sizes.columns * self._lookup.page_size)
+        parts, splits = plan.parts, plan.splits
+        each_pass = [
+            {"offset": at, "count": count, "splits": splits} for at, count in self._reduction.passes(rows, parts)
+        ]
+        return self._reduction.steps(self._launch(plan.tiling, plan.cluster, parts > 1), plan, parts, each_pass)
+
+    def variants(self) -> Iterable[Launch]:
+        capacities = [KEYS * tiles for tiles in plans.TILE_EDGES] if self._lookup.reach == "window" else [MAX_KEYS]
+        found = {self._plan(rows, capacity) for rows in plans.row_edges(self._call.gpu) for capacity in capacities}
+        launches = {self._launch(plan.tiling, plan.cluster, plan.parts > 1) for plan in found}
+        return launches | self._reduction.variants(plan.parts for plan in found)

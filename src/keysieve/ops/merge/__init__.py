@@ -1,0 +1,1 @@
+"""Combining attention over disjoint sets of keys."""

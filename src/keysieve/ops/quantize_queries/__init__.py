@@ -1,0 +1,1 @@
+"""Quantising the token indexer's queries."""

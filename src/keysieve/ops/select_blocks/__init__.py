@@ -1,0 +1,1 @@
+"""Scoring blocks and selecting the best, in bounded scratch."""

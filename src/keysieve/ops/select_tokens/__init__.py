@@ -1,0 +1,1 @@
+"""Scoring tokens and selecting the best, in bounded scratch."""

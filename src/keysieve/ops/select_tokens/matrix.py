@@ -1,0 +1,55 @@
+"""Selecting from a matrix of scores, a few rows at a time."""
+
+from collections.abc import Iterable
+
+import torch
+
+from keysieve.ops.passes import passes, rows_that_fit, scratch_width
+from keysieve.ops.token_scores.inputs import Inputs, Scorer
+from keysieve.ops.topk.cuda.launch import Rows, Selector
+from keysieve.ops.topk.cuda.plan import every_plan, plan_topk
+from keysieve.runtime.backends import Call
+from keysieve.runtime.launch import Launch, Step
+from keysieve.runtime.memory import Scratch
+from keysieve.runtime.symbols import STEP, Frame, given
+
+
+def rows_per_pass(rows: int, capacity: int, query_bytes: int, scratch_bytes: int) -> int:
+    """Each row has scores, a quantised query, a request and a length."""
+    return rows_that_fit(rows, 4 * scratch_width(capacity) + query_bytes + 8, capacity, scratch_bytes)
+
+
+def skip_up_to(call: Call) -> int:
+    """A row of at most k keys selects them all, so its scores are needed only as a result."""
+    return int(call.k) if call.out.scores is None else 0
+
+
+class FromMatrix:
+    """A prepared `select_tokens`, for any scorer."""
+
+    def __init__(self, scorer: type[Scorer], in_vectors: bool, call: Call) -> None:
+        self._call, self._scratch = call, Scratch(call.device)
+        scores = self._scratch.take(torch.float32, STEP, given("width", 4))
+        requests, lengths = (self._scratch.take(torch.int32, STEP) for _ in range(2))
+        self.inputs = Inputs(call, self._scratch, in_vectors)
+        self._scorer = scorer(self.inputs, scores, found=(requests, lengths), skip_up_to=skip_up_to(call))
+        batch = self.inputs.batch
+        rows = Rows.of(call, scores, batch.table, page_size=batch.page_size, lengths=lengths, requests=requests)
+        self._selector = Selector(call, rows, self._scratch)
+
+    def plan(self, sizes: Frame) -> list[Step]:
+        call, inputs, selector = self._call, self.inputs, self._selector
+        rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
+        step, width = rows_per_pass(rows, capacity, inputs.row_bytes, call.scratch_bytes), scratch_width(capacity)
+        steps = self._scratch.steps(step=step, width=width)
+        for offset, count in passes(rows, step):
+            plan = plan_topk(call.gpu, count, capacity, call.k, call.hint is not None)
+            hints = selector.hint_values(sizes.hint_lines, rows, offset, count)
+            steps += inputs.steps(offset, count)
+            steps.append(self._scorer.step(sizes, offset, count, width=width))
+            steps += selector.steps(plan, offset, count, capacity, width=width, **hints)
+        return steps
+
+    def variants(self) -> Iterable[Launch]:
+        plans = every_plan(self._call.gpu, self._call.k, self._call.hint is not None)
+        return [*self.inputs.launches, *self._scorer.variants(), *self._selector.variants(plans)]

@@ -1,0 +1,1 @@
+"""Hopper's gated selection, whose scratch does not grow with the capacity."""

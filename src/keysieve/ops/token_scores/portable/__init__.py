@@ -1,0 +1,1 @@
+"""Token scoring in Triton."""

@@ -1,0 +1,43 @@
+"""The definition of `index_scores`, in fp64."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from keysieve.batch.reference import keys_at_once, slots_of
+from keysieve.caches.index import IndexCache
+from keysieve.formats.slots import in_cache
+from keysieve.runtime.sizes import ceil_div
+
+
+def products_of(
+    q: Tensor, cache: IndexCache, page_table: Tensor, rows: Sequence[tuple[int, int]], multiple: int = 1
+) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Each run of each row's keys: the row, its start, `q . key` [keys, heads], and which seen keys are in the cache.
+
+    Every run has one length, a multiple of `multiple`, so that a row's sums are taken in the same order in any batch.
+    """
+    capacity, step = page_table.shape[1] * cache.page_size, ceil_div(keys_at_once(q), multiple) * multiple
+    for request in {request for request, _ in rows}:
+        mine = [(row, seen) for row, (owner, seen) in enumerate(rows) if owner == request]
+        for start in range(0, max(seen for _, seen in mine), step):
+            positions = torch.arange(start, start + step, device=q.device).clamp(max=capacity - 1)
+            slots = slots_of(page_table[request], cache.page_size, positions)
+            keys, present = cache.read(slots).double(), in_cache(cache.buffer, slots)
+            for row, seen in mine:
+                if seen > start:
+                    yield row, start, keys @ q[row].double().T, present[: seen - start]
+
+
+def index_scores(
+    q: Tensor, weights: Tensor, cache: IndexCache, page_table: Tensor, rows: Sequence[tuple[int, int]]
+) -> Tensor:
+    """`sum over heads of weight * relu(q . key)` for the keys that each of `rows` (see `rows_of`) sees; else -inf."""
+    capacity = page_table.shape[1] * cache.page_size
+    scores = torch.full((len(q), capacity), -math.inf, dtype=torch.float32, device=q.device)
+    for row, start, products, live in products_of(q, cache, page_table, rows):
+        values = products.relu() @ weights[row].double()
+        scores[row, start : start + len(live)] = torch.where(live, values[: len(live)], -math.inf)
+    return scores

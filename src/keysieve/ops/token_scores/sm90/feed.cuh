@@ -1,0 +1,112 @@
+// The warps that keep the ring of key tiles full.
+#pragma once
+#include "ops/token_scores/sm90/work.cuh"
+
+constexpr int KEY_BYTES = KS_KEY_BYTES, SCALES_AT = KS_SCALES_AT;  // within a page
+static_assert(KEY_BYTES == 128, "a key is one row of a panel");
+
+#define KS_FOUR(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
+__device__ const uint4 no_keys[KEYS / 4] = {KS_FOUR(KS_FOUR({KS_FOUR(NO_KEY)}))};  // the scales of a missing page
+
+// -1 if the page is not in the cache, or is not `wanted`.
+KS_INLINE int page_at(const Params& p, const Group& group, bool wanted, u32 position) {
+  const Integer id = wanted ? p.batch.table(group.request, position / PAGE_SIZE) : -1;
+  return is_below(id, p.pages) ? id : -1;
+}
+
+// A lane looks up each of 32 tiles.
+template <class Items>
+KS_INLINE void request_tiles(const Params& p, Items work) {
+  Shared& s = shared();
+  u32 turn = work.first_turn;
+#pragma unroll 1
+  for (Item item; work.next(p, item);) {
+#pragma unroll 1
+    for (int first = item.begin; first < item.end; first += 32) {
+      const int mine = page_at(p, item.group, first + warp::lane() < item.end, (first + warp::lane()) * KEYS);
+#pragma unroll 1
+      for (int tile = first; tile < min(first + 32, item.end); ++tile, ++turn) {
+        const int page = warp::from_lane(mine, tile - first), token = u32(tile) * KEYS % PAGE_SIZE;
+        const u32 stage = s.ring.stage(turn);
+        const void* scales = page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
+        s.ring.wait_until_empty(turn);
+        if (warp::lane() == 0) {
+          ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0] + sizeof s.scales[0]);
+          ptx::tma_load_box<READ_ONCE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
+          ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0],
+                                        s.ring.full + stage);
+        }
+      }
+    }
+  }
+}
+
+// The position that stands for a stratum of a row. It is a fixed hash, so that periodic rows do not fool it.
+KS_INLINE u32 sampled_position(u32 stratum) {
+  return stratum * SAMPLE_STRIDE + __umulhi(hash_of(stratum), SAMPLE_STRIDE);
+}
+
+// A tile whose keys may lie anywhere. A lane finds keys `lane` and `lane + 32`, and eight lanes copy each.
+struct ScatteredTile {
+  const char* keys[2];  // null if not in the cache
+  const void* scales[2];
+
+  KS_INLINE ScatteredTile(const Params& p, const Group& group, int tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 key = tile * KEYS + 32 * half + warp::lane();
+      const u32 position = MODE == Mode::sample ? sampled_position(key) : key, token = position % PAGE_SIZE;
+      const int page = page_at(p, group, key < u32(group.keys), position);
+      keys[half] = page < 0 ? nullptr : p.cache.line(page) + token * KEY_BYTES;
+      scales[half] = page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
+    }
+  }
+
+  KS_INLINE void copy_to(u32 stage) const {
+    const int chunk = warp::lane() % 8;
+#pragma unroll
+    for (int first = 0; first < KEYS; first += 4) {
+      const int row = first + warp::lane() / 8;
+      const char* key = pointer_from_lane(keys[first / 32], row % 32);
+      ptx::cp_async_16(shared().keys[stage].address() + Panel<KEYS>::offset(row, chunk), key + 16 * chunk, key);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      ptx::cp_async_4(ptx::shared_address(shared().scales[stage] + 32 * half + warp::lane()), scales[half]);
+  }
+};
+
+template <class Items>
+KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
+  Shared& s = shared();
+  u32 turn = work.first_turn;
+#pragma unroll 1
+  for (Item item; work.next(p, item); turn += item.end - item.begin) {
+#pragma unroll 1
+    for (int tile = item.begin + (loader - turn) % LOADERS; tile < item.end; tile += LOADERS) {
+      const u32 mine = turn + tile - item.begin, stage = s.ring.stage(mine);
+      const ScatteredTile source(p, item.group, tile);
+      s.ring.wait_until_empty(mine);
+      source.copy_to(stage);
+      ptx::cp_async_mbarrier_arrive(s.landed + stage);
+      s.ring.arrive_as_warp(s.landed + stage);
+    }
+  }
+  ptx::cp_async_wait_all();
+}
+
+// The fence that the tensor cores need would stall a loader on its copies, or a team on its stores.
+template <class Items>
+KS_INLINE void publish_tiles(const Params& p, Items work) {
+  Shared& s = shared();
+  u32 turn = work.first_turn;
+#pragma unroll 1
+  for (Item item; work.next(p, item);) {
+#pragma unroll 1
+    for (int tile = item.begin; tile < item.end; ++tile, ++turn) {
+      ptx::mbarrier_wait(s.landed + s.ring.stage(turn), s.ring.parity(turn));
+      ptx::fence_proxy_async();
+      s.ring.mark_full(turn);
+    }
+  }
+}

@@ -1,0 +1,164 @@
+"""kernel.cu's parameters, and binding it to one signature's operands."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from keysieve.batch import parameter as batches
+from keysieve.formats.fp8_index import FP8_INDEX
+from keysieve.ops.token_scores.inputs import Inputs
+from keysieve.ops.token_scores.sm90.plan import HEADS, KEYS, SAMPLE_STRIDE, THREADS, Tiling, plan_hopper, tiling_for
+from keysieve.runtime import params
+from keysieve.runtime.backends import Call
+from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.launch import Launch, Step
+from keysieve.runtime.params import STRIDED, WORD
+from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, Value, given
+
+_STAGE_NAMES = {"all": "score", "gated": "score", "sample": "sample"}
+
+# A launch takes rows [offset, offset + count) of the batch. All tensors but the batch's hold only those.
+PARAMS = params.Struct(
+    "SCORE",
+    map=params.TENSOR_MAP,  # of the cache's keys
+    q=STRIDED,
+    weights=STRIDED,
+    out=STRIDED,
+    cache=params.matrix("const char"),  # a line is a page
+    batch=batches.STRUCT.as_field("Batch"),
+    row_requests=params.pointer("int"),  # written if given
+    row_lengths=params.pointer("int"),
+    best_samples=params.matrix("const float"),  # a row's gate is the worst of these `gate_rank`
+    best_strata=params.matrix("const int"),  # where they lie, ascending
+    candidates=params.matrix("Candidate"),  # a row has `room`. The first counts the others, even any that did not fit
+    gate_rank=WORD,
+    room=WORD,
+    longest_whole=WORD,  # a row of no more keys than this has its scores in place of candidates
+    pages=WORD,
+    offset=WORD,
+    count=WORD,
+    first_request=WORD,  # the requests that may own those rows
+    last_request=WORD,
+    skip_up_to=WORD,  # rows that see no more keys than this are not scored
+    fill=WORD,
+    release_early=WORD,  # whether the next kernel's blocks may start with this one's
+)
+
+
+def declines(call: Call) -> str | None:
+    """It depends on nothing of the batch, so a row always gets the same kernel."""
+    buffer, heads = call.cache.buffer, call.q.shape[1]
+    if call.cache.format != FP8_INDEX.name:
+        return f"it reads the format {FP8_INDEX.name}, and the cache has {call.cache.format}"
+    if heads not in HEADS:
+        return f"it takes {' or '.join(map(str, HEADS))} heads, and q has {heads}"
+    if not buffer.strides[0] or not buffer.in_vectors(1):
+        return "it takes distinct pages that each start on a multiple of 16 bytes"
+    return None
+
+
+class Variant(NamedTuple):
+    """The fields are the constants of the same names in setup.cuh and batch.cuh."""
+
+    mode: str
+    page_size: int
+    compression: int = 1
+    integer: str = "int"
+    even_rows: bool = False
+
+    @classmethod
+    def of(cls, mode: str, batch: batches.PagedBatch, even_rows: bool = False) -> "Variant":
+        return cls(mode, batch.page_size, batch.compression, params.integer_type(*batch.operands), even_rows)
+
+
+def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
+    return {
+        **batches.STRUCT.defines,
+        **PARAMS.defines,
+        **{name.upper(): value for name, value in variant._asdict().items()},
+        "READ_ONCE": variant.even_rows or not (tiling.shared_tiles or variant.mode == "redo"),
+        "HEADS": tiling.heads,
+        "ROWS": tiling.rows,
+        "SHARED_TILES": tiling.shared_tiles,
+        "STAGES": tiling.stages,
+        "TRAY": tiling.tray,
+        "KEY_BYTES": FP8_INDEX.layout.record,
+        "SCALES_AT": FP8_INDEX.layout.scale_plane * variant.page_size,
+        "SAMPLE_STRIDE": SAMPLE_STRIDE,
+        "SCORER_BYTES": tiling.shared_bytes,
+    }
+
+
+@functools.cache
+def score_kernel(tiling: Tiling, variant: Variant) -> CudaKernel:
+    defines = score_defines(tiling, variant) | {"BLOCKS_PER_SM": 2 if tiling.rows * tiling.heads <= 64 else 1}
+    program = Program.of("ops/token_scores/sm90/kernel.cu", "keysieve_score", defines)
+    return CudaKernel(program, THREADS, tiling.claimed_bytes(variant.mode), pdl=True)
+
+
+def score_fields(inputs: Inputs, out: Operand | None) -> dict[str, Any]:
+    """What every launch has of `PARAMS`. The tensors are dense along their last axes."""
+    buffer = inputs.cache.buffer
+    pages, page_size = buffer.shape[:2]
+    fields = {
+        "q": inputs.q,
+        "weights": inputs.weights,
+        "out": out,
+        "cache": buffer,
+        "batch": inputs.batch.cuda_fields(),
+        "pages": pages,
+        "offset": OFFSET,
+        "count": COUNT,
+    }
+    if page_size % KEYS == 0:
+        described = (inputs.call.device.index, buffer.address, pages, buffer.strides[0], page_size, KEYS)
+        fields["map"] = Value(f"driver.tensor_map({', '.join(map(str, described))})")
+    return fields
+
+
+class HopperScorer:
+    """A `Scorer` for e4m3 queries and fp32 weights. The modes "sample" and "gated" take more `fields` of `PARAMS`."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        out: Operand | None,
+        *,
+        fill: bool = False,
+        found: tuple[Operand, Operand] | None = None,
+        skip_up_to: int | Value = 0,
+        mode: str = "all",
+        **fields: Any,
+    ) -> None:
+        self._inputs, self._mode, self._sampling = inputs, mode, mode == "sample"
+        fields |= score_fields(inputs, out) | {"fill": fill, "skip_up_to": skip_up_to}
+        fields |= {name: given(name) for name in ("first_request", "last_request", "release_early")}
+        if found is not None:
+            fields["row_requests"], fields["row_lengths"] = found
+        self._slots = PARAMS.slots(fields)
+        self._launch = functools.cache(self._bind)
+
+    def _bind(self, tiling: Tiling, even_rows: bool) -> Launch:
+        kernel = score_kernel(tiling, Variant.of(self._mode, self._inputs.batch, even_rows))
+        return Launch(self._inputs.call, _STAGE_NAMES[self._mode], kernel, self._slots, [given("blocks")])
+
+    def step(self, sizes: Frame, offset: int, count: int, **values: int) -> Step:
+        inputs, batch = self._inputs, self._inputs.batch
+        each, keys = min(batch.rows_per_request(sizes), sizes.rows), batch.capacity(sizes)
+        plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling)
+        launch = self._launch(plan.tiling, batch.even and each <= plan.tiling.group)
+        run = launch.bind(
+            blocks=plan.blocks,
+            offset=offset,
+            count=count,
+            first_request=0 if batch.ragged else offset // each,
+            last_request=sizes.requests - 1 if batch.ragged else (offset + count - 1) // each,
+            release_early=count == 1 or self._sampling,  # otherwise the selection's blocks crowd onto a few SMs
+            **values,
+        )
+        return run, launch, plan
+
+    def variants(self) -> Iterable[Launch]:
+        heads, even = self._inputs.heads, self._inputs.batch.even
+        tilings = {each: tiling_for(each, heads, self._sampling) for each in range(1, KEYS)}
+        return {self._launch(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}

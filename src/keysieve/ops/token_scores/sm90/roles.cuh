@@ -1,0 +1,32 @@
+// What each of a block's warps does.
+#pragma once
+#include "ops/token_scores/sm90/feed.cuh"
+#include "ops/token_scores/sm90/score.cuh"
+
+constexpr bool MOVES_REGISTERS = COLUMNS > 128;
+constexpr int MATH_REGISTERS = 232, LOADER_REGISTERS = 40;  // for each thread; together, all that the block has
+
+// A barrier must follow.
+KS_INLINE void open_ring() {
+  shared().ring.open(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
+  if (threadIdx.x < STAGES) ptx::mbarrier_init(shared().landed + threadIdx.x);
+}
+
+// `work` is a `Work`, or anything else with its `first_turn` and `next`.
+template <class Items>
+KS_INLINE void score_items(const Params& p, const Items& work) {
+  const int role = uniform(warp::index()) - MATH_THREADS / 32;
+  if (role < 0) {
+    if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_inc<MATH_REGISTERS>();
+    Team(p).run(work);
+  } else {
+    if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_dec<LOADER_REGISTERS>();
+    if constexpr (WHOLE_TILES) {
+      if (role == 0) request_tiles(p, work);
+    } else {
+      if (role < LOADERS) gather_tiles(p, work, role);
+      if (role == LOADERS) publish_tiles(p, work);
+    }
+    if (MODE != Mode::redo && role > LOADERS && p.row_lengths) report_rows(p);
+  }
+}

@@ -1,0 +1,142 @@
+// A team's scoring: logits [64 keys, rows × heads] on the tensor cores, then the ReLU and the weighted sum.
+//
+// A row's heads are cut into four chains, which are each summed in order and then added as (a + b) + (c + d), whatever
+// ROWS is. That fixes a score's bits. The queries are so placed that each lane of a quad holds ROWS whole chains,
+// so from four rows up no lane needs another's sums.
+#pragma once
+#include "ops/token_scores/sm90/keep.cuh"
+
+constexpr int LANE_COLUMNS = COLUMNS / 4, CHAIN = HEADS / 4;
+constexpr int PARTS = COLUMNS > 128 ? 2 : 1;  // MMAs a tile; one part is summed while the next is multiplied
+constexpr int PART_COLUMNS = LANE_COLUMNS / PARTS;
+
+struct Team {
+  const Params& p;
+  const Fragment at;
+  const int index;
+  float weights[LANE_COLUMNS];  // halved, since `x + |x|` is twice the ReLU, at twice the rate of a maximum
+  float sums[LANE_ROWS][2] = {}, scales[2] = {};  // of the last tile
+  int limits[LANE_ROWS];
+  KeeperOf<MODE>::Type keeper;
+
+  KS_INLINE Team(const Params& p_) : p(p_), index(uniform(threadIdx.x / WARPGROUP)) {}
+
+  KS_INLINE void barrier() const { ptx::named_barrier(1 + index, WARPGROUP); }
+
+  // Loads this team's rows of a group. Returns false if it has none.
+  KS_INLINE bool open(const Group& group) {
+    const int skipped = SHARED_TILES ? index * ROWS : 0, rows = group.rows - skipped;
+    const int first = group.first_row + skipped - p.offset;
+    if (rows <= 0) return false;
+    barrier();  // no warp still multiplies by the last group's queries
+    const int chunk = threadIdx.x % 8;
+#pragma unroll 4
+    for (int column = threadIdx.x % WARPGROUP / 8; column < COLUMNS; column += WARPGROUP / 8) {
+      const int flat = column % 8 / 2 * LANE_COLUMNS + column / 8 * 2 + column % 2;
+      ptx::cp_async_16(shared().queries[index].address() + Panel<COLUMNS>::offset(column, chunk),
+                       p.q.at(first + flat / HEADS, flat % HEADS) + 16 * chunk, flat / HEADS < rows);
+    }
+#pragma unroll
+    for (int n = 0; n < LANE_ROWS; ++n) {
+      constexpr int MINE = LANE_COLUMNS / LANE_ROWS;
+      const int flat = at.quad_lane * LANE_COLUMNS + n * MINE, row = first + min(flat / HEADS, rows - 1);
+      const float4* from = reinterpret_cast<const float4*>(p.weights.at(row)) + flat % HEADS / 4;
+#pragma unroll
+      for (int i = 0; i < MINE / 4; ++i) {
+        const float4 v = from[i];
+        float* to = weights + n * MINE + 4 * i;
+        to[0] = 0.5f * v.x, to[1] = 0.5f * v.y, to[2] = 0.5f * v.z, to[3] = 0.5f * v.w;
+      }
+      // With `query_starts` out of order, several groups may claim a row. Only its own request's may have it.
+      const bool owned = flat / HEADS < rows && (DECODE || p.batch.request_of(p.offset + row) == group.request);
+      limits[n] = owned && at.quad_lane % LANES_PER_ROW == 0 ? keys_to_score(p, p.offset + row, group.request) : 0;
+      keeper.open(p, n, row, limits[n]);
+    }
+    keeper.set_period(p, group.keys);
+    ptx::cp_async_wait_all();
+    ptx::fence_proxy_async();
+    barrier();
+    return true;
+  }
+
+  template <int PART>
+  KS_INLINE void add_part(float (&logits)[2 * PART_COLUMNS], float (&chains)[2][ROWS]) const {
+    ptx::pin(logits);
+#pragma unroll
+    for (int i = 0; i < 2 * PART_COLUMNS; ++i) {
+      const int column = PART * PART_COLUMNS + i / 4 * 2 + i % 2;
+      const float x = logits[i];
+      float& chain = chains[i / 2 % 2][column / CHAIN];
+      chain = fmaf(x + fabsf(x), weights[column], column % CHAIN ? chain : 0.0f);
+    }
+  }
+
+  static KS_INLINE float sum_chains(const float* chains) {
+    float sum = chains[0];
+    sum = __fadd_rn(sum, ROWS >= 2 ? chains[1] : across_lanes(sum, 1));
+    return __fadd_rn(sum, ROWS >= 4 ? __fadd_rn(chains[2], chains[3]) : across_lanes(sum, LANES_PER_ROW / 2));
+  }
+
+  KS_INLINE void keep(int position) {
+#pragma unroll
+    for (int n = 0; n < LANE_ROWS; ++n) {
+      const auto score = [&](int half) {
+        return __float_as_uint(scales[half]) == NO_KEY ? minus_infinity() : __fmul_rn(sums[n][half], scales[half]);
+      };
+      keeper.keep(p, n, position, limits[n], score(0), score(1));
+    }
+    keeper.empty_if_due(p, position);
+  }
+
+  // Leaves a tile's `sums` and `scales`. While the tensor cores start on it, the last tile's are kept at `position`.
+  KS_INLINE void score_tile(u32 turn, int position) {
+    Shared& s = shared();
+    const u32 stage = s.ring.stage(turn);
+    const Operand keys(s.keys[stage]), queries(s.queries[index]);
+    float logits[PARTS][2 * PART_COLUMNS], chains[2][ROWS];
+    s.ring.wait_until_full(turn);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+#pragma unroll
+      for (int along = 0; along < 128; along += 32)
+        ptx::wgmma<ptx::Input::e4m3>(logits[part], keys + along, queries + (part * COLUMNS / PARTS * 128 + along),
+                                     along);
+      ptx::wgmma_commit();
+    }
+    keep(position);
+    scales[0] = s.scales[stage][at.row], scales[1] = s.scales[stage][at.row + 8];
+    if constexpr (PARTS == 2) {
+      ptx::wgmma_wait<1>();
+      add_part<0>(logits[0], chains);
+    }
+    ptx::wgmma_wait<0>();
+    s.ring.mark_empty(turn);
+    add_part<PARTS - 1>(logits[PARTS - 1], chains);
+#pragma unroll
+    for (int n = 0; n < 2 * LANE_ROWS; ++n) sums[n / 2][n % 2] = sum_chains(chains[n % 2] + n / 2 * 4);
+  }
+
+  template <class Items>
+  KS_INLINE void run(Items work) {
+    constexpr int STEP = SHARED_TILES ? 1 : TEAMS, NOWHERE = 1 << 29;
+    u32 turn = work.first_turn;
+#pragma unroll 1
+    for (Item item; work.next(p, item); turn += item.end - item.begin) {
+      const int first = item.begin + (index - turn) % STEP, to_turn = turn - item.begin;
+      if (first >= item.end) continue;
+      if (open(item.group)) {
+        int position = NOWHERE;
+#pragma unroll 1
+        for (int tile = first; tile < item.end; position = tile * KEYS + at.row, tile += STEP)
+          score_tile(tile + to_turn, position);
+        keep(position);
+        keeper.empty(p);
+      } else {
+#pragma unroll 1
+        for (int tile = first; tile < item.end; tile += STEP)
+          shared().ring.wait_until_full(tile + to_turn), shared().ring.mark_empty(tile + to_turn);
+      }
+    }
+  }
+};

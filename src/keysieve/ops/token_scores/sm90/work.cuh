@@ -1,0 +1,116 @@
+// Dealing the work out evenly, from the live lengths. The tiles of all groups lie end to end, and each block takes an
+// equal run of them. Every block works the division out for itself, so there is no plan and nothing to reset.
+#pragma once
+#include "ops/token_scores/sm90/setup.cuh"
+
+constexpr int START_COST = 3;  // what loading a group's queries takes, in tiles
+
+// The keys, or samples, that a row is scored against.
+KS_INLINE int keys_to_score(const Params& p, int row, int request) {
+  const int seen = p.batch.keys_seen(row, request);
+  if (seen <= p.skip_up_to) return 0;
+  return MODE == Mode::sample ? seen / SAMPLE_STRIDE : seen;
+}
+
+// Groups have numbered places. A request's first has the place that it would have if all groups were full, plus one
+// for each request before it. So a place can be found by bisection, and some are empty. In a decode step, where the
+// time to find it counts, each request has just one.
+KS_INLINE int places(const Params& p) {
+  return (DECODE ? 0 : u32(p.count) / GROUP) + p.last_request - p.first_request + 1;
+}
+
+struct Group {
+  int request = 0, first_row = 0, rows = 0, keys = 0;
+
+  Group() = default;
+
+  KS_INLINE Group(const Params& p, int place) {
+    if (place >= places(p) || (!DECODE && p.last_request < p.first_request)) return;
+    const auto start = [&](int r) {
+      return u32(Batch::clamp(max(p.batch.start_of(r), Integer(0)) - p.offset, p.count));
+    };
+    const auto first_place = [&](int r) { return int(start(r) / GROUP) + r - p.first_request; };
+    if constexpr (DECODE) {
+      request = p.first_request + place;
+      first_row = max(request * p.batch.rows_each, int(p.offset));
+      rows = min((request + 1) * p.batch.rows_each, p.offset + p.count) - first_row;
+    } else {
+      request = Batch::last_where(p.first_request, p.last_request, [&](int r) { return first_place(r) <= place; });
+      if (first_place(request) > place) return;
+      const int first = start(request) + (place - first_place(request)) * GROUP;
+      first_row = p.offset + first, rows = min(GROUP, int(start(request + 1)) - first);
+    }
+    if (DECODE || rows > 0) keys = keys_to_score(p, first_row + rows - 1, request);
+    if (!p.batch.has_visible()) return;  // the last row sees the most
+#pragma unroll 1
+    for (int row = 0; row < rows - 1; ++row) keys = max(keys, keys_to_score(p, first_row + row, request));
+  }
+
+  KS_INLINE u32 cost() const { return keys ? START_COST + (u32(keys) + KEYS - 1) / KEYS : 0; }
+};
+
+// Tiles [begin, end) of a group.
+struct Item {
+  Group group;
+  int begin, end;
+};
+
+// A block's run as fractions of the whole, in units of 2^-32. They need no tensor, so they are ready before the
+// launch's turn comes.
+struct Fractions {
+  u32 begin, end;
+
+  KS_INLINE Fractions() : begin(blockIdx.x * (~0u / gridDim.x)), end(begin + ~0u / gridDim.x) {}
+};
+
+// What is left of this block's run. Costs count from the start of the launch's first group.
+struct Work {
+  static constexpr u32 first_turn = 0;  // of the ring
+  int place = 0;
+  u32 cost_before = 0, begin, end;
+
+  // All of the block's threads must construct it together. Up to 32 places are left to `next`, which needs no barrier;
+  // until then `begin` and `end` are fractions.
+  KS_INLINE Work(const Params& p, Fractions fractions) : begin(fractions.begin), end(fractions.end) {
+    Shared& s = shared();
+    if (places(p) <= 32) return;
+    const int each = (u32(places(p)) + THREADS - 1) / THREADS;
+    u32 mine = 0;
+#pragma unroll 1
+    for (int n = 0; n < each; ++n) mine += Group(p, threadIdx.x * each + n).cost();
+    const u32 running = warp::running_sum(mine);
+    if (warp::lane() == 31) s.per_warp[warp::index()] = running;
+    __syncthreads();
+    const u32 theirs = warp::lane() < THREADS / 32 ? s.per_warp[warp::lane()] : 0;
+    const u32 before = warp::sum(warp::lane() < warp::index() ? theirs : 0) + running - mine;
+    divide(warp::sum(theirs));
+    if (begin - before < mine) s.first_place = threadIdx.x * each, s.cost_before = before;
+    __syncthreads();
+    place = s.first_place, cost_before = s.cost_before;
+  }
+
+  KS_INLINE void divide(u32 total) {
+    begin = __umulhi(total, begin), end = blockIdx.x + 1 == gridDim.x ? total : __umulhi(total, end);
+  }
+
+  // All of a warp's lanes must call it together. They look at 32 places at once.
+  KS_INLINE bool next(const Params& p, Item& item) {
+#pragma unroll 1
+    while (begin < end && place < places(p)) {
+      const Group mine(p, place + warp::lane());
+      const u32 mine_ends = cost_before + warp::running_sum(mine.cost());
+      if (place == 0 && places(p) <= 32) divide(warp::sum(mine.cost()));
+      const u32 reached = warp::vote(mine_ends > begin);
+      const int lane = reached ? __ffs(reached) - 1 : 31;
+      Group& group = item.group;
+      group.request = warp::from_lane(mine.request, lane), group.first_row = warp::from_lane(mine.first_row, lane);
+      group.rows = warp::from_lane(mine.rows, lane), group.keys = warp::from_lane(mine.keys, lane);
+      place += lane + 1, cost_before = warp::from_lane(mine_ends, lane);
+      if (!reached) continue;
+      const u32 first_tile = cost_before - group.cost() + START_COST, until = min(cost_before, end);
+      item.begin = max(int(begin - first_tile), 0), item.end = until - first_tile, begin = until;
+      if (item.begin < item.end) return true;
+    }
+    return false;
+  }
+};

@@ -1,0 +1,229 @@
+"""kernel.cu's parameters, and binding it to one signature's operands."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from keysieve.ops.topk.cuda import plan as plans
+from keysieve.ops.topk.cuda.plan import TopkPlan
+from keysieve.runtime import params
+from keysieve.runtime.backends import Call
+from keysieve.runtime.checks import MAX_K, MAX_KEYS, MAX_SLOTS
+from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.launch import Launch, Step, Target
+from keysieve.runtime.memory import Scratch
+from keysieve.runtime.params import WORD
+from keysieve.runtime.sizes import ceil_div
+from keysieve.runtime.symbols import COUNT, OFFSET, Int, Operand, given
+
+POSITION_BITS = MAX_KEYS.bit_length() - 1
+_MAX_BLOCKS_PER_SM = 16
+_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_PER_ROW = params.Field("PerRow", 3, lambda one: params.words(one.address, *one.byte_strides, one.dtype == torch.int64))
+
+PARAMS = params.Struct(
+    "TOPK",
+    scores=params.matrix("const Bits"),
+    table=params.matrix("const PageId"),
+    hint=params.matrix("const int"),
+    positions=params.matrix("int"),
+    slots=params.matrix("int"),
+    selected_scores=params.matrix("Bits"),
+    lengths=_PER_ROW,
+    starts=_PER_ROW,
+    requests=_PER_ROW,
+    hint_shifts=_PER_ROW,
+    to_redo=params.pointer("int"),  # written after the gated scorer
+    list_room=WORD,
+    longest_whole=WORD,
+    outlier_length=params.pointer("int"),  # the outliers' launch writes the length beyond which it takes a row
+    outlier_floor=WORD,
+    outlier_divisor=WORD,
+    rows=WORD,
+    width=WORD,
+    k=WORD,
+    capacity=WORD,  # the most keys that a row may have
+    table_lines=WORD,  # 0 without a table
+    page_size=WORD,
+    last_page=WORD,
+    page_multiplier=WORD,  # see `page_divider`
+    page_shift=WORD,
+    hint_lines=WORD,
+    hint_shift=WORD,
+    rows_per_hint=WORD,  # 0 if `requests` names the hint's line
+)
+
+
+class TopkVariant(NamedTuple):
+    """What a call's tensors fix at compile time. `outputs` says which of positions, slots and scores it writes."""
+
+    dtype: torch.dtype = torch.float32
+    outputs: tuple[bool, ...] = (True, True, False)
+    wide_table: bool = False
+    plain_rows: bool = True
+
+
+def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset: int = 0) -> dict[str, int | str]:
+    """`share` says which rows the launch takes."""
+    return {
+        **PARAMS.defines,
+        **dict(zip(("POSITIONS", "SLOTS", "SCORES"), variant.outputs, strict=True)),
+        "FORMAT": _FORMATS[variant.dtype],
+        "THREADS": plan.threads,
+        "CLUSTER": plan.cluster,
+        "SHARE": share,
+        "LIST": plan.survivors,
+        "SAMPLE": plan.sample_vectors,
+        "GUESS": plan.guess,
+        "PLAIN_ROWS": variant.plain_rows,
+        "HINTED": plan.hinted,
+        "HINT_FROM_LENGTH_PER_K": plans.HINT_FROM_LENGTH_PER_K,
+        "ROOM_PER_SAMPLE": plans.ROOM_PER_SAMPLE,
+        "OUTLIER_MAX_CLUSTER": plans.OUTLIER_MAX_CLUSTER,
+        "POSITION_BITS": POSITION_BITS,
+        "EVICT_FIRST": plan.evict_first,
+        "PDL": plan.pdl,
+        "RELEASE_EARLY": plan.release_early,
+        "PAGE_ID": "i64" if variant.wide_table else "int",
+        "SELECTOR_BYTES": plan.fixed_shared_bytes,
+        "SELECTOR_AT": shared_offset,
+    }
+
+
+@functools.cache
+def topk_kernel(plan: TopkPlan, variant: TopkVariant, share: str = "all") -> CudaKernel:
+    occupancy = {"BLOCKS_PER_SM": min(_MAX_BLOCKS_PER_SM, plan.threads_per_sm // plan.threads)}
+    program = Program.of("ops/topk/cuda/kernel.cu", "keysieve_topk", topk_defines(plan, variant, share) | occupancy)
+    return CudaKernel(program, plan.threads, plan.shared_bytes(MAX_K), plan.cluster, plan.pdl)
+
+
+def page_divider(page_size: int) -> tuple[int, int]:
+    """(m, s) such that `position // page_size == position * m >> POSITION_BITS + s` for every position."""
+    page_size = min(page_size, MAX_KEYS)
+    shift = (page_size - 1).bit_length()
+    return ceil_div(1 << (POSITION_BITS + shift), page_size), shift
+
+
+class Rows(NamedTuple):
+    """What a launch selects from and writes, for its `COUNT` rows. Matrices are dense along their last axes.
+
+    With `to_redo`, rows longer than the scores' width come as the lists of listed.cuh, with `list_room` entries.
+    """
+
+    scores: Operand
+    k: int
+    out: tuple[Operand | None, ...]
+    lengths: Operand | None = None
+    starts: Operand | None = None
+    table: Operand | None = None
+    page_size: int = 1
+    requests: Operand | None = None
+    hint: Operand | None = None
+    hint_shifts: Operand | None = None
+    hint_shift: int = 0
+    to_redo: Operand | None = None
+    list_room: int = 0
+
+    @classmethod
+    def of(cls, call: Call, scores: Operand, table: Operand | None, **others: Any) -> "Rows":
+        """For a call with the parameters of outputs.py, from its row `OFFSET`."""
+        dense, shifts = call.copies.dense, call.hint_shifts
+        outputs = (call.out.positions, call.out.slots, call.out.scores)
+        return cls(
+            scores,
+            call.k,
+            tuple(None if output is None else dense(output).skip(OFFSET) for output in outputs),
+            table=dense(table),
+            hint=None if call.hint is None else dense(call.hint, torch.int32).skip(given("first_hint")),
+            hint_shifts=None if shifts is None else shifts.skip(OFFSET),
+            hint_shift=call.hint_shift,
+            **others,
+        )
+
+    @property
+    def variant(self) -> TopkVariant:
+        narrow = all(one is None or one.dtype == torch.int32 for one in (self.lengths, self.requests))
+        wide_table = self.table is not None and self.table.dtype == torch.int64
+        outputs = tuple(output is not None for output in self.out)
+        return TopkVariant(self.scores.dtype, outputs, wide_table, narrow and self.starts is None)
+
+    def fields(self, hinted: bool) -> dict[str, Any]:
+        """For `PARAMS`."""
+        multiplier, shift = page_divider(self.page_size)
+        fields = {
+            **dict(zip(("positions", "slots", "selected_scores"), self.out, strict=True)),
+            "scores": self.scores,
+            "table": self.table,
+            "lengths": self.lengths,
+            "starts": self.starts,
+            "requests": self.requests,
+            "rows": COUNT,
+            "width": self.scores.shape[1],
+            "k": self.k,
+            "capacity": given("capacity"),
+            "table_lines": 0 if self.table is None else self.table.shape[0],
+            "page_size": self.page_size,
+            "last_page": MAX_SLOTS // self.page_size - 1,
+            "page_multiplier": multiplier,
+            "page_shift": shift,
+        }
+        if self.to_redo is not None:
+            fields.update(to_redo=self.to_redo, list_room=self.list_room, longest_whole=fields["width"], width=MAX_KEYS)
+        if hinted:
+            fields.update(hint=self.hint, hint_shifts=self.hint_shifts, hint_shift=self.hint_shift % (1 << 32))
+            fields.update(hint_lines=given("hint_lines"), rows_per_hint=given("rows_per_hint"))
+        return fields
+
+
+class Selector:
+    """The kernel, bound to `rows`. With `scratch`, it can take plans that have outliers."""
+
+    def __init__(self, target: Target, rows: Rows, scratch: Scratch | None = None, stage: str = "select") -> None:
+        self._target, self._stage, self.rows = target, stage, rows
+        self._outlier_length = None if scratch is None else scratch.take(torch.int32, 1)
+        self._launches = functools.cache(self._bind)
+
+    def _bind(self, plan: TopkPlan) -> tuple[Launch, ...]:
+        rows, outliers, fields = self.rows, plan.outliers, self.rows.fields(plan.hinted)
+        parts: list[tuple[TopkPlan, str, Int]] = [
+            (plan._replace(outliers=None), "all" if rows.to_redo is None else "gated", COUNT * plan.cluster)
+        ]
+        if outliers is not None:
+            assert self._outlier_length is not None
+            fields.update(outlier_length=self._outlier_length)
+            fields.update(outlier_floor=outliers.floor, outlier_divisor=outliers.divisor)
+            parts.insert(0, (outliers.plan, "outliers", outliers.clusters * outliers.plan.cluster))
+        slots = PARAMS.slots(fields)
+        return tuple(
+            Launch(
+                self._target,
+                self._stage,
+                topk_kernel(one, rows.variant, share),
+                slots,
+                [blocks],
+                one.shared_bytes(rows.k),
+            )
+            for one, share, blocks in parts
+        )
+
+    def steps(self, plan: TopkPlan, offset: int, count: int, capacity: int, **values: int) -> list[Step]:
+        """`values` are those that the operands need."""
+        return [
+            (launch.bind(offset=offset, count=count, capacity=capacity, **values), launch, plan)
+            for launch in self._launches(plan)
+        ]
+
+    def hint_values(self, lines: int, rows: int, offset: int, count: int) -> dict[str, int]:
+        """For `steps`, where the call has `rows` rows and its hint has `lines`."""
+        if self.rows.hint is None:
+            return {}
+        if lines == rows:
+            return {"first_hint": offset, "hint_lines": count, "rows_per_hint": 1}
+        by_request = self.rows.requests is not None
+        return {"first_hint": 0, "hint_lines": lines, "rows_per_hint": 0 if by_request else ceil_div(rows, lines or 1)}
+
+    def variants(self, plans: Iterable[TopkPlan]) -> Iterator[Launch]:
+        for plan in plans:
+            yield from self._launches(plan)

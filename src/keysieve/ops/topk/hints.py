@@ -1,0 +1,46 @@
+"""Carrying one decode step's selection to the next."""
+
+import torch
+from torch import Tensor
+
+from keysieve.runtime import checks
+
+
+class HintBuffer:
+    """One layer's last selection. Pass it as `hint`, and the call reads it and then writes its positions into it.
+
+    That needs no extra launch, so each replay of a CUDA graph feeds the next. A hint never changes a result,
+    so a request that is new in its batch slot needs no reset. A call may use fewer requests than the buffer holds.
+
+    Args:
+        requests: the largest batch.
+        k: the selection's width.
+        draft_width: the rows of each request. They all take the hint from its last row.
+        shift: move draft row j's hint j + 1 positions on, which suits scores that depend on relative position.
+            Turn it off for compressed keys.
+    """
+
+    def __init__(
+        self,
+        requests: int,
+        k: int,
+        *,
+        draft_width: int = 1,
+        shift: bool = True,
+        device: torch.device | str | None = None,
+    ) -> None:
+        checks.sizes(requests=requests, draft_width=draft_width)
+        checks.integer("k", k, 1, limit=checks.MAX_K)
+        rows = requests * draft_width
+        self.draft_width = draft_width
+        self.positions = torch.full((rows, k), -1, dtype=torch.int32, device=device)
+        self._shifts = (torch.arange(rows, dtype=torch.int32, device=device) % draft_width + 1) * bool(shift)
+
+
+def unpack_hints(hints: HintBuffer, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For a call with `rows` rows: its hint, its shifts and where its positions go."""
+    width, held = hints.draft_width, hints.positions.shape[0]
+    if rows > held or rows % width:
+        raise ValueError(f"hint is a HintBuffer for up to {held} rows in groups of {width}; the call has {rows}")
+    positions = hints.positions[:rows]
+    return positions[width - 1 :: width], hints._shifts[:rows], positions

@@ -1,0 +1,111 @@
+"""Host-side argument checks. Each error names the argument, what it got and what it takes."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from keysieve.errors import UnsupportedType, UnsupportedValue
+
+MAX_K = 4096
+MAX_KEYS = 1 << 22
+MAX_SLOTS = 1 << 31
+MAX_HEAD_DIM = 256
+MAX_BLOCK_SIZE = 1 << 16
+
+FP8 = torch.float8_e4m3fn
+INTEGERS = (torch.int32, torch.int64)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *HALVES)
+
+
+def _either(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def is_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes a tensor")
+    return value
+
+
+def dtype(name: str, got: torch.dtype, dtypes: Sequence[torch.dtype]) -> None:
+    """Another precision is valid but not served. Integers for floats, or floats for integers, are wrong."""
+    if got not in dtypes:
+        same_kind = any(got.is_floating_point == wanted.is_floating_point for wanted in dtypes)
+        error = UnsupportedType if same_kind else TypeError
+        raise error(f"{name} has dtype {_either([got])}; it takes {_either(dtypes)}")
+
+
+def tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a number is a required size and a word names an axis of any size."""
+    value = is_tensor(name, value)
+    fits = value.dim() == len(shape)
+    for got, wanted in zip(value.shape, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or got == wanted)
+    if not fits:
+        raise ValueError(f"{name} has shape {list(value.shape)}; it takes [{', '.join(map(str, shape))}]")
+    dtype(name, value.dtype, dtypes)
+    if device is None:
+        if not (value.is_cuda or value.is_cpu):
+            raise UnsupportedValue(f"{name} is on {value.device}; it takes a CPU or CUDA tensor")
+    elif value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other arguments")
+
+
+def optional_tensor(
+    name: str, value: object, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    if value is not None:
+        tensor(name, value, shape, dtypes, device)
+
+
+def shape_of(name: str, value: object, axes: Sequence[str]) -> torch.Size:
+    """Just enough of `tensor` to allocate a result. The operation checks the rest."""
+    value = is_tensor(name, value)
+    if value.dim() != len(axes):
+        raise ValueError(f"{name} has shape {list(value.shape)}; it takes [{', '.join(axes)}]")
+    return value.shape
+
+
+def integer(name: str, value: object, least: int, most: int | None = None, *, limit: int | None = None) -> None:
+    """A value above `most` is wrong. One above `limit` is valid, but not served."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes an int")
+    top = most if limit is None else limit
+    if value < least or (top is not None and not value <= top):
+        takes = f"at least {least}" if top is None else f"{least} to {top}"
+        error = ValueError if limit is None or value < least else UnsupportedValue
+        raise error(f"{name} is {value}; it takes {takes}")
+
+
+def optional_integer(name: str, value: object, least: int) -> None:
+    if value is not None:
+        integer(name, value, least)
+
+
+def sizes(**values: int) -> None:
+    for name, value in values.items():
+        integer(name, value, 1)
+
+
+def number(name: str, value: object, above: float = -math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes a float")
+    if not above < value < math.inf:
+        bound = "" if above == -math.inf else f" above {above:g}"
+        raise ValueError(f"{name} is {value}; it takes a finite number{bound}")
+
+
+def instance(name: str, value: object, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        takes = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes a keysieve {takes}")

@@ -1,0 +1,164 @@
+"""Running an operation: resolve its signature once, plan its sizes once, and then only fill in pointers and launch."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from keysieve.runtime import device as devices
+from keysieve.runtime import overlap
+from keysieve.runtime.backends import Backend, Call, HostSteps, Prepared, choose
+from keysieve.runtime.launch import Step
+from keysieve.runtime.memory import Copies
+from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages, Signature
+from keysieve.runtime.symbols import Frame, Operand
+
+# For each operation. A full cache starts again, as an entry is cheap to rebuild: its kernels stay loaded.
+MAX_SIGNATURES, MAX_PLANS = 1024, 4096
+
+_LIBRARY = torch.library.Library("keysieve", "DEF")
+OPERATIONS: dict[str, "Operation"] = {}
+# `os.environ.get` takes half a microsecond to miss.
+_setting: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
+_PORTABLE = devices.PORTABLE_VARIABLE.encode()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Resolved:
+    """All that is known of the calls with one key. `index` is the CUDA device's, or None."""
+
+    call: Call
+    backend: str
+    declined: dict[str, str]
+    prepared: Prepared
+    index: int | None
+    written: list[str]
+    pairs: overlap.Pairs
+    may_overlap: Callable[[Frame], bool]
+
+
+# By thread: `explain` and `warm_up` see each call before it launches, and say whether it should.
+observers: dict[int, Callable[[Resolved, Sequence[Step]], bool]] = {}
+
+
+class Operation:
+    """A function that fills its outputs, registered as a torch operator of the same name.
+
+    Args:
+        parameters: in the order of `run`'s arguments. The first is a tensor, and some axis is named `rows`.
+        check: takes the arguments, and raises if they are wrong. It runs once for each key, so it must leave named
+            sizes to `check_sizes`, except for axes that repeat a name.
+        backends: fastest first.
+        check_sizes: takes the `Call` and the frame.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: dict[str, Leaf | Group],
+        check: Callable[..., None],
+        backends: Sequence[Backend],
+        check_sizes: Callable[[Call, Frame], None] = lambda call, sizes: None,
+    ) -> None:
+        self.name, self.signature = name, Signature(parameters)
+        self._check, self._backends, self._check_sizes = check, backends, check_sizes
+        self._read = self.signature.read
+        self.resolved: dict[Any, Resolved] = {}
+        self.plans: dict[Any, Sequence[Step]] = {}
+        OPERATIONS[name] = self
+
+        _LIBRARY.define(name + self.signature.schema())
+        _LIBRARY.impl(name, self._dispatched, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"keysieve::{name}", lambda *_: None, lib=_LIBRARY)
+        self.operator = getattr(torch.ops.keysieve, name).default
+
+    def run(self, *arguments: Any, dispatched: bool = False) -> None:
+        """Eager calls on plain tensors skip the dispatcher. Traced calls, fake tensors and other subclasses take it."""
+        if (is_dynamo_compiling() or type(arguments[0]) is not Tensor) and not dispatched:
+            self._check(*arguments)
+            self.operator(*self.signature.flatten(arguments))
+            return
+        try:
+            frame, key = self._read(*arguments)
+            key = key, _setting(_PORTABLE)
+            resolved = self.resolved.get(key)
+        except Exception:
+            self._check(*arguments)  # names the cause
+            raise
+        if resolved is None:
+            resolved = _remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
+        key = resolved, frame.sizes
+        steps = self.plans.get(key)
+        if steps is None:
+            steps = _remember(self.plans, MAX_PLANS, key, self._plan(resolved, frame))
+        if resolved.may_overlap(frame):
+            tensors = dict(zip(self.signature.leaves, self.signature.flatten(arguments), strict=True))
+            overlap.check(tensors, resolved.written, resolved.pairs)
+        if observers and not observers.get(threading.get_ident(), _launch_it)(resolved, steps):
+            return
+
+        frame.arguments, index = arguments, resolved.index
+        frame.stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
+        if index is None or index == torch._C._cuda_getDevice():
+            for step, _, _ in steps:
+                step(frame)
+        else:
+            with torch.cuda.device(index):
+                for step, _, _ in steps:
+                    step(frame)
+
+    def _dispatched(self, *leaves: Any) -> None:
+        self.run(*self.signature.unflatten(leaves), dispatched=True)
+
+    def _tensor_at(self, frame: Frame, path: str) -> Tensor:
+        tensor: Tensor = self.signature.flatten(frame.arguments)[list(self.signature.leaves).index(path)]
+        return tensor
+
+    def _resolve(self, arguments: Sequence[Any]) -> Resolved:
+        self._check(*arguments)
+        leaves, symbols, device = self.signature.leaves, self.signature.symbols(arguments), arguments[0].device
+        operands = {
+            path: symbol
+            for (path, leaf), symbol in zip(leaves.items(), symbols, strict=True)
+            if isinstance(symbol, Operand) and not (isinstance(leaf, Array) and leaf.may_alias)
+        }
+        written = [path for path in operands if not isinstance(leaf := leaves[path], Option) and leaf.written]
+        pairs = [(output, other) for output in written for other in operands if other not in written]
+        # The buffers of one cache may be views of each other.
+        results = [path for path in written if not isinstance(leaves[path], Pages)]
+        pairs += [(output, other) for index, output in enumerate(results) for other in results[:index]]
+
+        copies = Copies(self._tensor_at, written)
+        call = Call(**self.signature.nested(symbols), gpu=devices.gpu_of(device), device=device, copies=copies)
+        backend, declined = choose(self.name, self._backends, call)
+        prepared = HostSteps() if all(0 in operands[path].shape for path in written) else backend.prepare(call)
+        screen = overlap.screen(operands, written, pairs)
+        return Resolved(call, backend.name, declined, prepared, device.index, written, pairs, screen)
+
+    def _plan(self, resolved: Resolved, sizes: Frame) -> Sequence[Step]:
+        self._check_sizes(resolved.call, sizes)
+        return resolved.call.copies.around(resolved.prepared.plan(sizes)) if sizes.rows else ()
+
+
+def _launch_it(resolved: Resolved, steps: Sequence[Step]) -> bool:
+    return True
+
+
+def _remember(cache: dict[Any, Any], most: int, key: Any, value: Any) -> Any:
+    if len(cache) >= most:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def forget() -> None:
+    """Drops every resolved signature and plan, for tests and benchmarks that change what those depend on."""
+    for operation in OPERATIONS.values():
+        operation.resolved.clear()
+        operation.plans.clear()

@@ -1,0 +1,77 @@
+"""Refusing outputs whose entries share memory with an input, with another output, or with each other.
+
+Addresses differ on every call, so this is checked on every call: by comparing ranges, and closely only if those meet.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from keysieve.runtime.symbols import Frame, Operand, generate
+
+Pairs = Sequence[tuple[str, str]]
+
+
+def screen(operands: Mapping[str, Operand], written: Sequence[str], pairs: Pairs) -> Callable[[Frame], bool]:
+    """A quick test of a frame, which is false only if `check` would pass."""
+    lines, number = ["def suspect(f):"], {name: index for index, name in enumerate(operands)}
+    for name, operand in operands.items():
+        reach = sum(((size - 1) * step for size, step in zip(operand.shape, operand.strides, strict=True)), 0)
+        low, extent = f"low{number[name]}", (reach + 1) * operand.dtype.itemsize
+        lines.append(f" {low} = {operand.address}; high{number[name]} = {low} + {extent}")
+    tests = [f"(low{number[a]} < high{number[b]} and low{number[b]} < high{number[a]})" for a, b in pairs]
+    for name in written:
+        axes = [(step, size) for step, size in zip(operands[name].strides, operands[name].shape, strict=True)]
+        axes = [axis for axis in axes if axis[1] != 1]
+        if all(isinstance(step, int) for step, _ in axes):
+            axes.sort(key=lambda axis: -axis[0])
+        tests += [f"{outer} < {inner * size}" for (outer, _), (inner, size) in itertools.pairwise([*axes, (1, 1)])]
+    return generate("suspect", [*lines, f" return {' or '.join(tests) or False}"])
+
+
+def check(tensors: Mapping[str, Tensor], written: Sequence[str], pairs: Pairs) -> None:
+    """Each of `written` must have memory of its own for each entry, and the two of each pair must lie apart."""
+    for name in written:
+        _check_entries(name, tensors[name])
+    for output, other in pairs:
+        check_apart(output, tensors[output], other, tensors[other])
+
+
+def _axes(value: Tensor) -> list[tuple[int, int]]:
+    """(stride, size), innermost first."""
+    return sorted((stride, size) for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1)
+
+
+def _check_entries(name: str, value: Tensor) -> None:
+    axes, reach, nested = _axes(value), 0, True
+    for stride, size in axes:
+        nested, reach = nested and stride > reach, reach + stride * (size - 1)
+    if nested or not value.numel():
+        return
+    if axes[0][0] == 0:
+        raise ValueError(f"{name} is a broadcast view; it takes a buffer with its own memory for each entry")
+    offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for stride, size in axes:
+        offsets = (offsets[:, None] + stride * torch.arange(size, device="cpu")).flatten()
+    if len(offsets.unique()) < len(offsets):
+        raise ValueError(f"{name} has strides {value.stride()}, under which its entries overlap; they must not")
+
+
+def _footprint(value: Tensor) -> tuple[int, int, int]:
+    """In bytes: the whole extent, the outermost stride, and the extent of one step of that stride."""
+    axes, unit = _axes(value), value.element_size()
+    reaches = [stride * (size - 1) for stride, size in axes]
+    return (1 + sum(reaches)) * unit, (axes[-1][0] if axes else 0) * unit, (1 + sum(reaches[:-1])) * unit
+
+
+def check_apart(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+    """Column slices of one buffer count as apart."""
+    if not output.numel() or not other.numel():
+        return
+    (own_extent, own_step, own_line), (extent, step, line) = _footprint(output), _footprint(other)
+    gap = other.data_ptr() - output.data_ptr()
+    side_by_side = own_step == step > 0 and own_line <= gap % step <= step - line
+    if -extent < gap < own_extent and not side_by_side:
+        raise ValueError(f"{name} shares memory with {other_name}; it takes a buffer of its own")

@@ -1,0 +1,21 @@
+"""The models whose layers can be generated."""
+
+import torch
+
+from keysieve.testing.block_layer import BlockModel
+from keysieve.testing.kernels import kernel_names
+from keysieve.testing.token_layer import TokenModel
+
+PRESETS: dict[str, TokenModel | BlockModel] = {
+    "deepseek-v3.2": TokenModel(index_heads=64, k=2048, heads=16, width=656, scale=192**-0.5),
+    "glm-5": TokenModel(index_heads=32, k=2048, heads=8, width=656, scale=256**-0.5),
+    "deepseek-v4": TokenModel(index_heads=64, k=512, heads=8, width=584, scale=512**-0.5, compression=4, window=128),
+    "minimax-m3": BlockModel(k=16, heads=8),
+}
+
+
+def decode_kernels(model: str, tokens: int, device: torch.device) -> dict[str, str]:
+    """The kernels of one request's decode step."""
+    with device:
+        step = PRESETS[model].layer(1, tokens, hollow=True).step(1)
+    return kernel_names(step.select, step.attend)

@@ -1,0 +1,207 @@
+"""`enable` and `disable` themselves, and what they refuse."""
+
+import copy
+import functools
+import io
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+
+from keysieve.integrations.transformers import disable, enable, patch, record
+from tests.integrations.transformers.models import FAMILIES, assert_same_logits, build, cache_of, ours, prompts, stock
+
+V32, V4, M3 = "deepseek_v32", "deepseek_v4", "minimax_m3_vl_text"
+IDS = prompts(6)["input_ids"]
+
+
+def attributes(model):
+    return [(sorted(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]
+
+
+def is_enabled(model):
+    return type(cache_of(model(IDS)).layers[0]).__name__ == "PagedLayer"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_weights_stay_and_disable_restores_the_model(family):
+    model = build(family)
+    logits, before = model(IDS).logits, (attributes(model), model.config.to_dict(), model.state_dict())
+    assert enable(enable(model, fp8=True)) is model
+    assert_same_logits(model(IDS).logits, logits)
+    assert {name: weight.data_ptr() for name, weight in model.state_dict().items()} == {
+        name: weight.data_ptr() for name, weight in before[2].items()
+    }
+    assert disable(disable(model)) is model
+    assert (attributes(model), model.config.to_dict()) == before[:2]
+    assert torch.equal(model(IDS).logits, logits)
+
+
+def test_copies_are_independent_and_a_saved_model_is_stock(tmp_path):
+    model, file = ours(V32), io.BytesIO()
+    torch.save(model, file)
+    copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    model.save_pretrained(tmp_path)
+    disable(model).model.layers[0].self_attn.o_proj.weight.data.zero_()
+    for one in copies:
+        assert is_enabled(one)
+        assert_same_logits(one(IDS).logits, stock(V32)(IDS).logits)
+        assert not is_enabled(disable(one))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not is_enabled(loaded)
+    assert_same_logits(enable(loaded)(IDS).logits, stock(V32)(IDS).logits)
+
+
+@pytest.mark.parametrize("wrap_first", [True, False])
+def test_a_forward_that_accelerate_wraps_keeps_its_wrapper(wrap_first):
+    model, calls = build(V32), []
+    attention = model.model.layers[0].self_attn
+
+    def wrap():
+        attention._old_forward = attention.forward
+        attention.forward = lambda **arguments: calls.append(1) or attention._old_forward(**arguments)
+
+    for change in [wrap, functools.partial(enable, model)][:: 1 if wrap_first else -1]:
+        change()
+    assert is_enabled(model)
+    assert not is_enabled(disable(model))
+    assert len(calls) == 2
+
+
+def with_foreign_attention():
+    model = build(V32)
+    attention = model.model.layers[1].self_attn
+    attention.__class__ = type("Mine", (type(attention),), {})
+    return model
+
+
+def with_a_sharded_weight():
+    model = build(V32)
+    projection = model.model.layers[0].self_attn.o_proj
+    projection.weight = torch.nn.Parameter(projection.weight.data.as_subclass(type("DTensor", (torch.Tensor,), {})))
+    return model
+
+
+MODELS = {
+    "layer 0's o_proj.weight is sharded": with_a_sharded_weight,
+    "model is a Linear; it takes transformers' own DeepSeek-V3.2": lambda: torch.nn.Linear(1, 1),
+    "layer 1's attention is a Mine": with_foreign_attention,
+    "config.kv_lora_rank is 64; keysieve takes 512": lambda: build(V32, kv_lora_rank=64),
+    "config.index_topk is 5000; it takes 1 to 4096": lambda: build(V32, index_topk=5000),
+    "config.head_dim is 64; keysieve takes 512": lambda: build(V4, head_dim=64),
+    "config.index_n_heads is 4; keysieve takes 2, one for each KV head": lambda: build(M3, index_n_heads=4),
+    "config.index_local_blocks is 4; it takes 0 to 3": lambda: build(M3, index_local_blocks=4),
+    "the model is torch.float16 on cpu; there keysieve takes torch.bfloat16": lambda: build(V32).half(),
+}
+
+
+@pytest.mark.parametrize("message", MODELS)
+def test_an_unsupported_model_is_refused_unchanged(message):
+    model = MODELS[message]()
+    before = attributes(model)
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        enable(model)
+    assert attributes(model) == before
+
+
+def test_a_refused_second_enable_leaves_the_first():
+    model = enable(build(V32, index_head_dim=96))
+    with pytest.raises(ValueError, match=r"config\.index_head_dim is 96; keysieve takes 128 with fp8=True"):
+        enable(model, fp8=True)
+    assert is_enabled(model)
+
+
+def test_fp32_is_refused_where_kernels_run(kernels):
+    with pytest.raises(TypeError, match=r"the model is torch\.float32 on \S+ there keysieve takes torch\.bfloat16"):
+        enable(build(V32).to(torch.get_default_device()))
+
+
+@pytest.mark.parametrize("version", ["4.57.1", "5.16.1", "5.28.0.dev0", "6.0.0"])
+def test_another_release_is_refused(monkeypatch, version):
+    model = build(V32)
+    monkeypatch.setattr(patch.transformers, "__version__", version)
+    with pytest.raises(RuntimeError, match=rf"transformers is {version}; .* takes transformers 5\.17 to 5\.27"):
+        enable(model)
+
+
+def test_without_transformers_the_import_says_what_it_needs(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("keysieve.integrations")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr("keysieve.integrations", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"takes transformers 5\.17"):
+        import keysieve.integrations.transformers  # noqa: F401
+
+
+CALLS = {
+    "the model is in training mode": lambda model, cache: model.train()(IDS, past_key_values=cache),
+    "output_attentions is set": lambda model, cache: model(IDS, past_key_values=cache, output_attentions=True),
+    "is_causal is False": lambda model, cache: model(IDS, past_key_values=cache, is_causal=False),
+    "attention_mask is 4-D": lambda model, cache: model(IDS, torch.zeros(1, 1, 6, 12), past_key_values=cache),
+    "attention_mask is a dict": lambda model, cache: model(IDS, {"full_attention": None}, past_key_values=cache),
+    "shape [1, 6]; it takes [1, 12]": lambda model, cache: model(IDS, torch.ones(1, 6), past_key_values=cache),
+    "attention_mask differs": lambda model, cache: model(IDS, torch.arange(12)[None], past_key_values=cache),
+    "has 2 sequences, but the cache has 1": lambda model, cache: model(IDS.repeat(2, 1), past_key_values=cache),
+    "1 sequences of 0 tokens": lambda model, cache: model(IDS[:, :0], past_key_values=cache),
+    "position_ids restart": lambda model, _: model(IDS, position_ids=torch.arange(6)[None] % 3, use_cache=False),
+    "cu_seq_lens_q is given": lambda model, _: model(IDS, cu_seq_lens_q=torch.tensor([0, 3, 6])),
+    "the cache is a StaticCache": lambda model, _: model(
+        IDS, past_key_values=transformers.StaticCache(model.config, 9)
+    ),
+    "filled by the stock model": lambda model, _: model(IDS, past_key_values=cache_of(stock(V32)(IDS))),
+    "fp8=False); this model takes 2 of": lambda _, cache: ours(V32, fp8=True)(IDS, past_key_values=cache),
+    "the stock model cannot read it": lambda _, cache: stock(V32)(IDS, past_key_values=cache),
+    "exactly one of input_ids or inputs_embeds": lambda model, _: model(),
+    "only inside a call of the whole model": lambda model, _: model.model.layers[0].self_attn(torch.zeros(1, 1, 64)),
+}
+
+
+@pytest.mark.parametrize("message", CALLS)
+def test_a_call_that_we_cannot_serve_is_refused_and_the_cache_survives(message):
+    model = ours(V32)
+    cache = cache_of(model(IDS))
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=re.escape(message)):
+        CALLS[message](model, cache)
+    assert_same_logits(model.eval()(IDS, past_key_values=cache).logits, stock(V32)(IDS.repeat(1, 2)).logits[:, 6:])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_backward_pass_is_refused(family):
+    loss = ours(family)(IDS, labels=IDS).loss
+    with pytest.raises(RuntimeError, match="has no gradients"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("failing", ["0.self_attn.o_b_proj", "1.mlp", "2.self_attn.o_b_proj"])
+def test_a_cache_that_a_failed_call_left_is_refused(failing):
+    model = ours(V4)
+    cache = cache_of(model(IDS))
+    with (
+        model.model.layers.get_submodule(failing).register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        model(IDS, past_key_values=cache)
+    with pytest.raises(ValueError, match="half written"):
+        model(IDS, past_key_values=cache)
+
+
+def test_an_offloaded_compressor_is_refused():
+    model = ours(V4)
+    model.model.layers[2].to("meta")
+    with pytest.raises(ValueError, match="layer 2's compressor is offloaded"):
+        model(IDS)
+
+
+def test_v4s_cache_cannot_be_cropped():
+    with pytest.raises(ValueError, match="cannot crop"):
+        cache_of(ours(V4)(IDS)).crop(-1)
+
+
+def test_record_takes_an_enabled_model_once():
+    with pytest.raises(ValueError, match="after enable"):
+        record(stock(V32)).__enter__()
+    model = ours(V32)
+    with record(model), pytest.raises(ValueError, match="being recorded already"):
+        record(model).__enter__()

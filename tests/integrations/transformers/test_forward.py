@@ -1,0 +1,196 @@
+"""Our logits and selections against those of transformers' own forward pass."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import models as real_widths
+from keysieve.integrations.transformers import enable, record, step
+from tests.conftest import GPU
+from tests.helpers import relative_error
+from tests.integrations.transformers.models import (
+    FAMILIES,
+    LEFT_PADDING,
+    assert_same_logits,
+    build,
+    cache_of,
+    config_of,
+    each_alone,
+    ours,
+    prompts,
+    randomised,
+    stock,
+)
+
+families = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+@families
+@pytest.mark.parametrize(("length", "use_cache"), [(1, True), (3, False), (70, True)])
+def test_a_single_prompt(family, length, use_cache):
+    ids = prompts(length)["input_ids"]
+    assert_same_logits(ours(family)(ids, use_cache=use_cache).logits, stock(family)(ids).logits)
+
+
+@families
+def test_the_selection_matters_to_these_models(family):
+    ids, dense = prompts(70)["input_ids"], build(family, index_topk=99, index_topk_blocks=99)
+    assert (dense(ids).logits - stock(family)(ids).logits).abs().max() > 0.1
+
+
+@families
+def test_a_padded_batch_in_several_runs_of_rows(family, monkeypatch):
+    monkeypatch.setattr(step, "_ROWS_AT_ONCE", 40)
+    inputs = prompts(41, 2, 30, side="left" if family in LEFT_PADDING else "right")
+    got, real = ours(family)(**inputs).logits, inputs["attention_mask"].bool()
+    assert_same_logits(got[real], stock(family)(**inputs).logits[real])
+    assert got.isfinite().all()
+
+
+@families
+def test_with_padding_anywhere_a_sequence_gets_what_it_would_alone(family):
+    inputs = prompts(44, 39, 44)
+    mask = inputs["attention_mask"]
+    mask[0, 9:16], mask[0, -3:], mask[2] = 0, 0, 0
+    got = ours(family)(**inputs, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    for row, ids in enumerate(each_alone(inputs)[:2]):
+        assert_same_logits(got[row, mask[row].bool()], stock(family)(ids).logits[0])
+
+
+@families
+def test_chunks_of_any_size_on_a_kept_cache(family):
+    model, inputs, cache, chunks, start = ours(family), prompts(90, 77), None, [], 0
+    for end in (1, 3, 14, 15, 16, 35, 64, 65, 90):  # the second sequence starts at 13, and a page ends at 64
+        output = model(inputs["input_ids"][:, start:end], inputs["attention_mask"][:, :end], None, cache)
+        cache, start = cache_of(output), end
+        chunks.append(output.logits)
+    for got, ids in zip(torch.cat(chunks, 1), each_alone(inputs), strict=True):
+        assert_same_logits(got[-ids.shape[1] :], stock(family)(ids).logits[0])
+
+
+@families
+def test_embeddings_hidden_states_and_a_bare_decoder(family):
+    embeddings, decoder = torch.randn(2, 20, 64), enable(copy.deepcopy(stock(family).model))
+    got, wanted = (one(inputs_embeds=embeddings, output_hidden_states=True) for one in (decoder, stock(family).model))
+    torch.testing.assert_close(got.hidden_states, wanted.hidden_states, rtol=0, atol=1e-4)
+
+
+def test_the_text_decoder_of_minimax_m3s_vision_model():
+    vision = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "minimax_m3_vl", text_config=config_of("minimax_m3_vl_text"), vision_config=vision, projector_hidden_size=16
+    )
+    model, inputs = randomised(transformers.AutoModelForImageTextToText.from_config(config)), prompts(30)
+    wanted = model(**inputs).logits
+    with record(enable(model)) as chosen:
+        assert_same_logits(model(**inputs).logits, wanted)
+    assert list(chosen) == [1, 2]
+
+
+def test_an_up_projection_that_is_not_a_plain_linear():
+    """As in a quantised checkpoint, or under LoRA."""
+
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, inputs = build("deepseek_v32"), prompts(20)
+    model.model.layers[0].self_attn.kv_b_proj.__class__ = Doubled
+    wanted = model(**inputs).logits
+    assert_same_logits(enable(model)(**inputs).logits, wanted)
+
+
+@families
+def test_the_recorded_selections_are_the_stock_indexers(family):
+    inputs, model, wanted = prompts(50), build(family), {}
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            layer = int(name.split(".")[2])
+            module.register_forward_hook(lambda _, __, out, layer=layer: wanted.update({layer: out}))
+    model(**inputs)
+    with record(enable(model)) as chosen:
+        model(**inputs)
+    if family == "glm_moe_dsa":
+        wanted |= {1: wanted[0], 2: wanted[0]}
+    assert sorted(chosen) == sorted(wanted)
+    for layer, theirs in wanted.items():
+        theirs = theirs[0] if isinstance(theirs, tuple) else theirs
+        if theirs.dim() == 4:
+            theirs = theirs.transpose(1, 2)
+        else:  # early rows may hold future positions
+            theirs = torch.where(theirs <= torch.arange(50)[:, None], theirs, -1)
+        padding_last = theirs.gather(-1, (theirs % 1000).argsort())
+        assert torch.equal(chosen[layer], padding_last.int())
+
+
+class Squares(TorchDispatchMode):
+    """Notes the tensors that have two axes about as long as the prompt."""
+
+    found = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        self.found += sum(50 <= size <= 56 for size in getattr(result, "shape", ())[-2:]) == 2
+        return result
+
+
+@families
+def test_nothing_is_as_large_as_tokens_by_keys(family, monkeypatch):
+    monkeypatch.setattr(step, "_ROWS_AT_ONCE", 16)
+    inputs, counts = prompts(50), []
+    for model in (stock(family), ours(family)):
+        with Squares() as squares:
+            model(**inputs)
+        counts.append(squares.found)
+    assert counts[0] > 0 == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "bytes_per_token"),
+    [
+        ("deepseek_v32", False, 2 * 2 * (576 + 128)),
+        ("glm_moe_dsa", True, 4 * 656 + 2 * 132),
+        ("deepseek_v4", True, (584 + 132) / 4 + 584 / 10),
+        ("minimax_m3_vl_text", True, 3 * 2 * 2 * 64 + 2 * 64),
+    ],
+)
+def test_the_cache_holds_latents_or_the_engines_fp8(family, fp8, bytes_per_token):
+    cache = cache_of(ours(family, fp8=fp8).bfloat16()(**prompts(2)))
+    rates = config_of(family).compress_rates if family == "deepseek_v4" else {}
+    found = sum(
+        tensor[0, 0, 0].nbytes / rates.get(kind, 1)
+        for kind, layer in zip(config_of(family).layer_types, cache.layers, strict=True)
+        for tensor in layer.tensors.values()
+        if tensor.dim() > 3
+    )
+    assert found == pytest.approx(bytes_per_token)
+
+
+@families
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("device", ["reference", "emulated", *GPU], indirect=True)
+def test_in_bf16_on_the_kernels(device, family, fp8):
+    """Every key is selected, since one swapped key would swamp the rounding that this measures."""
+    inputs = prompts(10, 7, side="right")
+    model = build(family, index_topk=16, index_block_size=64).to(torch.get_default_device())
+    real = inputs["attention_mask"].bool()
+    wanted, model = model(**inputs).logits[real], real_widths.in_bf16(model)
+    stock_error = relative_error(model(**inputs).logits[real], wanted)
+    error = relative_error(enable(model, fp8=fp8)(**inputs).logits[real], wanted)
+    assert error < (2**-4 if fp8 else 1.5 * stock_error)  # e4m3 rounds a value by up to 2**-4
+
+
+@families
+@pytest.mark.parametrize("gpu", GPU[:1], indirect=True)
+def test_at_the_real_widths_bf16_is_as_accurate_as_the_stock_models(gpu, family):
+    gc.collect()
+    torch.cuda.empty_cache()  # or the last family's memory counts as taken
+    if torch.cuda.mem_get_info()[0] < 60 << 30:
+        pytest.skip("the stock model needs 60 GiB of free GPU memory")
+    found = real_widths.errors(real_widths.build(family), 6144)
+    assert found["keysieve_error"] <= 1.5 * found["stock_error"]

@@ -1,0 +1,191 @@
+"""The launch plans, as pure functions."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keysieve.formats.fp8_v4 import FP8_V4
+from keysieve.formats.fp8_v32 import FP8_V32
+from keysieve.ops.attention import splits
+from keysieve.ops.attention.portable.paged_plan import plan_paged
+from keysieve.ops.attention.portable.sparse_plan import plan_attention
+from keysieve.ops.attention.reach import Reach
+from keysieve.ops.attention.sm90.plan import Entries, plan_hopper
+from keysieve.ops.block_scores.portable import plan as block_plan
+from keysieve.ops.passes import scratch_width
+from keysieve.ops.select_blocks.resolve import rows_per_pass as block_rows_per_pass
+from keysieve.ops.select_tokens.matrix import rows_per_pass
+from keysieve.ops.select_tokens.sm90.plan import gate_rank, plan_gated
+from keysieve.ops.token_scores.portable.plan import plan_scores
+from keysieve.ops.topk.cuda.launch import page_divider
+from keysieve.ops.topk.cuda.plan import longest_list, plan_listed, plan_topk
+from keysieve.runtime.device import Gpu
+
+H100 = Gpu((9, 0), 132)
+GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), Gpu((12, 0), 170)])
+ROWS = st.one_of(st.integers(1, 300), st.integers(1, 100_000))
+WIDTHS = st.one_of(st.integers(0, 20_000), st.integers(0, 1 << 22))
+
+
+@settings(max_examples=1000)
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 4096), st.booleans())
+def test_a_topk_plan_covers_its_shape_and_fits_its_gpu(gpu, rows, width, k, hinted):
+    plan = plan_topk(gpu, rows, width, k, hinted)
+    assert width <= plan.tile or 1.5 * k <= plan.survivors <= 32 * plan.threads
+    assert plan.cluster == 1 or (rows * plan.cluster <= gpu.multiprocessors and not plan.hinted)
+    assert plan.outliers is None or plan.outliers.floor > max(k, plan.outliers.plan.tile)
+    assert plan.outliers is None or rows * width // plan.outliers.divisor < 2**31
+    assert hinted or not plan.hinted
+    assert plan.shared_bytes(k) <= (227 if gpu.tuned else 99) << 10
+    assert gpu.tuned or (plan.cluster == 1 and not plan.pdl and not plan.outliers)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "k", "strategy"),
+    [
+        (8192, 2048, 512, "resident, 128 threads a row"),
+        (4096, 131072, 2048, "streamed, 512 threads a row"),
+        (1, 131072, 2048, "streamed, clusters of 16"),
+        (128, 1 << 20, 2048, "streamed, 512 threads a row, outliers in clusters of 16"),
+    ],
+)
+def test_each_regime_gets_its_strategy(rows, width, k, strategy):
+    assert plan_topk(H100, rows, width, k).describe() == strategy
+
+
+@given(st.one_of(st.integers(1, 300), st.integers(1, 2**31 - 1)), st.integers(0, 2**22 - 1))
+def test_the_page_divider_is_exact(page_size, position):
+    multiplier, shift = page_divider(page_size)
+    assert multiplier < 2**31
+    for at in (position, max(position // page_size * page_size - 1, 0), 2**22 - 1):
+        assert (at << 10) * multiplier >> (32 + shift) == at // page_size
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 200))
+def test_the_order_of_the_head_sum_depends_on_the_heads_alone(gpu, rows, capacity, heads):
+    plan, alone = plan_scores(gpu, rows, rows, capacity, heads, 128), plan_scores(gpu, 1, 1, 64, heads, 128)
+    assert plan.head_block == alone.head_block
+    assert 1 <= plan.splits <= 65535
+
+
+def test_a_short_turn_over_a_long_prefix_fills_the_gpu():
+    plan = plan_scores(H100, 305, 305, 80832, 64, 128)
+    assert 305 // plan.rows * plan.splits >= 4 * H100.multiprocessors
+
+
+@given(ROWS, WIDTHS, st.integers(17 << 20, 1 << 30))
+def test_scratch_stays_within_its_limit(rows, capacity, limit):
+    step = rows_per_pass(rows, capacity, 8448, limit)
+    assert step >= 1
+    assert step * (4 * scratch_width(capacity) + 8448 + 8) <= limit
+
+
+@given(
+    GPUS,
+    ROWS,
+    st.integers(1, 128),
+    st.lists(st.integers(0, 5000), min_size=1, max_size=2),
+    st.none() | st.integers(1, 99),
+)
+def test_attention_splits_cover_the_keys(gpu, rows, heads, widths, wanted):
+    plan = plan_attention(gpu, rows, heads, 1, 512, True, tuple(widths), wanted)
+    tiles = sum(-(-width // plan.keys) for width in widths)
+    assert (plan.splits - 1) * plan.steps < max(tiles, 1) <= plan.splits * plan.steps
+    assert plan.splits <= (wanted or max(1, 2 * gpu.multiprocessors // rows))
+
+
+@given(ROWS, st.integers(1, 128), st.integers(2, 256))
+def test_partial_results_stay_within_their_limit(rows, heads, parts):
+    assert 0 < splits.rows_per_pass(rows, heads, 512, parts) * parts * heads * 513 * 4 <= splits.PARTIALS_BYTES
+
+
+@given(GPUS, st.integers(2, 100_000), st.integers(1, 128), st.integers(1, 5000))
+def test_a_batch_invariant_plan_ignores_the_rows(gpu, rows, heads, k):
+    def plan(rows, invariant):
+        return plan_attention(gpu, rows, heads, 1, 512, True, (k,), None, invariant)
+
+    assert plan(rows, True) == plan(1, True)
+    assert k <= 64 or plan(1, False).splits > plan(100_000, False).splits  # so the flag is what makes them agree
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 9), st.integers(1, 999), st.none() | st.integers(1, 10**6))
+def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads, block_size, wanted):
+    plan = block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, wanted)
+    alone = block_plan.plan_blocks(gpu, 1, 1, heads, 128, 64, block_size)
+    assert plan.keys == alone.keys
+    assert plan.lines % (16 * plan.warps) == 0
+    assert 1 <= plan.splits <= max(1, min(-(-capacity // block_size), wanted or 65535, 65535))
+
+
+@pytest.mark.parametrize(("rows", "capacity"), [(1, 131072), (305, 80896), (1000, 901120), (16384, 216448)])
+def test_the_block_scorer_fills_the_gpu(rows, capacity):
+    plan = block_plan.plan_blocks(H100, rows, rows, 1, 128, capacity, 128)
+    assert -(-rows // plan.lines) * plan.splits * plan.warps >= 1.9 * 4 * H100.multiprocessors
+
+
+@given(ROWS, WIDTHS, st.integers(1, 8))
+def test_block_scratch_stays_within_its_limit(rows, capacity, heads):
+    step = block_rows_per_pass(rows, heads, capacity, 128, 2 << 20)
+    assert 0 < step * heads * 4 * (scratch_width(-(-capacity // 128)) + 1) <= 2 << 20
+
+
+REACHES = st.builds(Reach, window=st.integers(1, 1 << 22)) | st.builds(Reach, st.integers(1, 999), st.integers(0, 99))
+
+
+@given(GPUS, ROWS, WIDTHS, st.integers(1, 80), REACHES, st.none() | st.integers(1, 10**6))
+def test_paged_plans_hold_each_group_and_can_ignore_the_batch(gpu, rows, capacity, group, reach, wanted):
+    def plan(rows, capacity, invariant):
+        return plan_paged(gpu, rows, rows, 2 * group, 2, (128, 128), capacity, 16, reach, wanted, invariant)
+
+    free, fixed = plan(rows, capacity, False), plan(rows, capacity, True)
+    assert free.width >= group
+    assert reach.block_size is None or free.width % free.lines == 0
+    assert fixed.width % fixed.lines == 0
+    assert fixed == plan(1, 16, True)
+
+
+ENTRIES = st.one_of(
+    st.builds(Entries, st.integers(1, 4), st.integers(1, 4), st.just(False), st.none(), st.booleans()),
+    st.sampled_from([Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.layout), Entries(9, 8, True)]),
+)
+
+
+@settings(max_examples=1000)
+@given(
+    st.sampled_from([H100, Gpu((9, 0), 78)]),
+    ENTRIES,
+    ROWS,
+    st.integers(1, 130),
+    WIDTHS,
+    st.none() | st.integers(1, 999),
+)
+def test_hoppers_attention_plans_fit_and_can_ignore_the_batch(gpu, entries, rows, group, keys, wanted):
+    kv_heads = 1 if entries.latent else 2
+
+    def plan(rows, invariant):
+        return plan_hopper(gpu, entries, rows, kv_heads * group, kv_heads, keys, wanted, invariant)
+
+    free, many, one = plan(rows, False), plan(rows, True), plan(1, True)
+    assert free.tiling.blocks_per_sm * (free.tiling.shared_bytes + 1024) <= 228 << 10
+    assert free.cluster in (1, free.splits)
+    assert free.cluster <= gpu.widest_cluster
+    assert 1 <= free.splits <= (wanted or 256)
+    assert (many.tiling.lines, many.splits, many.cluster) == (one.tiling.lines, one.splits, one.cluster)
+
+
+@given(ROWS, st.integers(1 << 17, 1 << 22), st.integers(1, 4096), st.integers(17 << 20, 1 << 30))
+def test_gated_scratch_stays_within_its_limit(rows, capacity, k, limit):
+    plan = plan_gated(H100, rows, capacity, k, 8448, limit)
+    if plan is None:
+        assert rows_per_pass(rows, capacity, 8448, limit) == rows or limit < 8 * capacity
+        return
+    floats = max(plan.rows * plan.line, plan.redone * scratch_width(capacity))
+    assert 4 * floats + plan.rows * (8448 + 8 * gate_rank(k) + 12) <= limit - 2048
+    assert plan.line % 4 == 0
+    assert plan.line >= max(2 * longest_list(k), 4 + capacity // 64, 8192)  # so a redone row is streamed
+    assert k < 64 * gate_rank(k) < longest_list(k) <= plan_listed(H100, plan.rows, plan.line, k).survivors
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (8192, 4)])
+def test_passes_do_not_grow_with_the_capacity(rows, passes):
+    assert -(-rows // plan_gated(H100, rows, 1 << 20, 2048, 0, 256 << 20).rows) == passes

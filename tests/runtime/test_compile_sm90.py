@@ -1,0 +1,85 @@
+"""Hopper's scoring and attention kernels compile, keep their registers, and keep their MMAs asynchronous."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from keysieve.formats.fp8_v4 import FP8_V4
+from keysieve.formats.fp8_v32 import FP8_V32
+from keysieve.ops.attention.sm90.launch import Lookup, attention_kernel
+from keysieve.ops.attention.sm90.plan import Entries, plan_hopper
+from keysieve.ops.select_tokens.sm90.plan import AMONG_SAMPLES
+from keysieve.ops.select_tokens.sm90.redo import redo_kernel
+from keysieve.ops.token_scores.sm90 import plan as scoring
+from keysieve.ops.token_scores.sm90.launch import Variant, score_kernel
+from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
+from keysieve.ops.topk.cuda.plan import plan_listed
+from keysieve.runtime import compiler
+from keysieve.runtime.device import Gpu
+
+H100 = Gpu((9, 0), 132)
+MODES = ("all", "sample", "gated")
+V32, V4, BF16 = Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.layout), Entries(9, 8, True)
+
+
+def assert_sound(kernel, folder):
+    cubin, log = compiler.build(kernel.program, "sm_90a")
+    assert kernel.max_shared_bytes <= 227 << 10
+    assert " 0 bytes spill stores" in log
+    assert not re.search("warning|Performance Loss", log)
+    (folder / "kernel.cubin").write_bytes(cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"]
+    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "EXIT" in sass
+    assert not re.search(r"desc\[UR\d*[13579]\]", sass)  # the miscompilation that `per_lane` avoids
+
+
+@pytest.mark.parametrize("heads", scoring.HEADS)
+@pytest.mark.parametrize(
+    ("rows", "mode", "page_size"),
+    [
+        (1, "all", 64),
+        (2, "all", 64),
+        (4, "all", 128),
+        (8, "all", 1),
+        (1, "gated", 64),
+        *((99, mode, 64) for mode in MODES),
+    ],
+)
+def test_scoring(tmp_path, heads, rows, mode, page_size):
+    tiling = scoring.plan_hopper(H100, rows, rows, 1 << 20, heads).tiling
+    assert_sound(score_kernel(tiling, Variant(mode, page_size, even_rows=rows <= 8)), tmp_path)
+
+
+@pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
+def test_selecting_among_candidates(tmp_path, rows, width, k):
+    assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)
+
+
+def test_finding_gates(tmp_path):
+    assert_sound(topk_kernel(AMONG_SAMPLES, TopkVariant(outputs=(True, False, True))), tmp_path)
+
+
+@pytest.mark.parametrize(("heads", "page_size", "integer"), [(64, 64, "int"), (32, 1, "i64")])
+def test_redoing_rows(tmp_path, heads, page_size, integer):
+    scoring, selecting = Variant("redo", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
+    assert_sound(redo_kernel(heads, scoring, selecting), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("entries", "lookup", "rows", "heads", "kv_heads"),
+    [
+        *((V32, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((1, 16), (8, 16), (128, 16), (32, 64))),
+        *((V4, Lookup("slots", 64, 2), rows, heads, 1) for rows, heads in ((32, 8), (128, 16), (128, 64))),
+        *((BF16, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((32, 16), (4096, 32), (4096, 128))),
+        *((Entries(2, 2), Lookup("blocks", 128, 0, 128), rows, 16, 1) for rows in (1, 32, 4096)),
+        (Entries(1, 1, dense_heads=True), Lookup("window", 1), 32, 64, 8),
+        (Entries(4, 4), Lookup("window", 16, integer="i64", even_rows=False), 8, 64, 2),
+    ],
+)
+def test_attention(tmp_path, entries, lookup, rows, heads, kv_heads):
+    plan = plan_hopper(H100, entries, rows, heads, kv_heads, 2048)
+    assert_sound(attention_kernel(plan.tiling, lookup, torch.bfloat16, plan.cluster), tmp_path)
