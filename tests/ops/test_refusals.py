@@ -117,7 +117,16 @@ REFUSALS = {
     ),
     "out.lse has dtype bfloat16": lambda: attend(out=ks.AttentionState(zeros(2, 3, 512), zeros(2, 3).bfloat16())),
     "reduce is 'mean'; it takes 'max' or 'lse'": lambda: select_blocks(reduce="mean"),
-    "scale is -1.0; it takes a finite number above 0": lambda: select_blocks(scale=-1.0),
+    "scale is -1.0; it takes a finite number above 1.17549e-38": lambda: select_blocks(scale=-1.0),
+    "scale is 1e-50": lambda: select_blocks(scale=1e-50),
+    "scale is 1e+39": lambda: attend(scale=1e39),
+    "k_scale is 1e-50": lambda: ks.KVCache.empty(1, 4, 1, 8, dtype=FP8, k_scale=1e-50),
+    "v_scale is 1e+300": lambda: ks.KVCache.empty(1, 4, 1, 8, dtype=FP8, v_scale=1e300),
+    "scale is 1e-39": lambda: ks.IndexCache.empty(1, dtype=FP8, scale=1e-39),
+    "scale × cache.scale is": lambda: select_blocks(cache=ks.IndexCache.empty(2, dtype=FP8, scale=1e30), scale=1e30),
+    "scale × the cache's key scale is": lambda: attend_pages(
+        cache=ks.KVCache.empty(1, 4, 2, 8, dtype=FP8, k_scale=1e30), scale=1e30
+    ),
     "block_size is 0; it takes 1 to 65536": lambda: select_blocks(block_size=0),
     "first + local is 5; the forced blocks count within k": lambda: select_blocks(first=4),
     "local is -1; it takes at least 0": lambda: select_blocks(local=-1),

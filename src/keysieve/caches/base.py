@@ -14,7 +14,7 @@ def check_pages(name: str, buffer: Tensor) -> None:
 
 
 def check_scale(name: str, scale: float, format: formats.Format) -> None:
-    checks.number(name, scale, above=0.0)
+    checks.positive_fp32(name, scale)
     if scale != 1.0 and not format.takes_scale:
         raise UnsupportedValue(f"{name} is {scale}, but only a float8_e4m3fn buffer takes a per-tensor scale")
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from keysieve import formats
 from keysieve.caches.base import KeyCache, check_write
+from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
@@ -18,6 +19,7 @@ def key_cache(kind: type[KeyCache], axis: str = "pages", *, optional: bool = Fal
 
 def _check(slots: Tensor, keys: Tensor, cache: Any, power_of_two: bool) -> None:
     check_write("keys", cache.buffer, slots, keys, (cache.dim,))
+    checks.flag("power_of_two_scales", power_of_two)
 
 
 def _prepare(call: Call) -> FixedLaunches:

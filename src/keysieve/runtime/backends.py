@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import torch
 
 from keysieve.errors import UnsupportedValue
-from keysieve.runtime.device import PORTABLE_VARIABLE, Gpu
+from keysieve.runtime.device import Gpu
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Copies
 from keysieve.runtime.symbols import Frame
@@ -49,9 +49,7 @@ class Backend:
             return None if self.runs_on == "cpu" else "the tensors are on the CPU"
         if self.runs_on == "cpu":
             return "the tensors are on a GPU"
-        if self.runs_on == "hopper" and not gpu.tuned:
-            return f"{PORTABLE_VARIABLE} is set" if gpu.capability == (9, 0) else f"the GPU is {gpu.arch}, not Hopper"
-        return None
+        return gpu.why_untuned if self.runs_on == "hopper" else None
 
 
 def choose(operation: str, backends: Sequence[Backend], call: Call) -> tuple[Backend, dict[str, str]]:

@@ -19,6 +19,7 @@ FP8 = torch.float8_e4m3fn
 INTEGERS = (torch.int32, torch.int64)
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
+FP32 = torch.finfo(torch.float32)
 
 
 def _either(dtypes: Sequence[torch.dtype]) -> str:
@@ -97,12 +98,23 @@ def sizes(**values: int) -> None:
         integer(name, value, 1)
 
 
-def number(name: str, value: object, above: float = -math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
+def number(name: str, value: object, above: float = -math.inf, most: float = FP32.max) -> None:
+    """Kernels take numbers as fp32, so that is where they must be finite."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; it takes a float")
-    if not above < value < math.inf:
+    if not above < value or not abs(value) <= most:
         bound = "" if above == -math.inf else f" above {above:g}"
-        raise ValueError(f"{name} is {value}; it takes a finite number{bound}")
+        raise ValueError(f"{name} is {value}; it takes a finite number{bound}, of a size up to {most:g}")
+
+
+def positive_fp32(name: str, value: object) -> None:
+    """A factor that kernels also divide by: it and its reciprocal are normal fp32 numbers."""
+    number(name, value, above=FP32.tiny, most=1 / FP32.tiny)
+
+
+def flag(name: str, value: object) -> None:
+    if isinstance(value, Tensor) or value not in (False, True, None):
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes True or False")
 
 
 def instance(name: str, value: object, *kinds: type) -> None:

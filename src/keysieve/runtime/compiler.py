@@ -102,7 +102,15 @@ def _call(function: str, *arguments: Any) -> list[Any]:
 
 @functools.cache
 def nvrtc_version() -> str:
-    return "{}.{}".format(*_call("nvrtcVersion"))
+    """With its build number, which only the header of its output gives. Patch releases fix miscompilations."""
+    (handle,) = _call("nvrtcCreateProgram", b"", b"empty.cu", 0, [], [])
+    try:
+        _call("nvrtcCompileProgram", handle, 0, [])
+        ptx = bytes(_call("nvrtcGetPTXSize", handle)[0])
+        _call("nvrtcGetPTX", handle, ptx)
+    finally:
+        _call("nvrtcDestroyProgram", handle)
+    return str(re.findall(rb"release [\d.]+, V([\d.]+)", ptx)[0].decode())
 
 
 @functools.cache

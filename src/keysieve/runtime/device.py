@@ -7,22 +7,38 @@ from typing import NamedTuple
 import torch
 
 from keysieve.errors import UnsupportedValue
+from keysieve.runtime import compiler, driver
 
 PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
 MAX_SPLITS = 65535  # a grid's second axis
+OLDEST_CUDA = 12  # of the driver: TMA descriptors came with it
 
 
 class Gpu(NamedTuple):
-    """What a plan may know of a GPU."""
+    """What a plan may know of a GPU.
+
+    On Hopper, a cluster lies within one GPC, so only the driver knows how many run at once with an SM for each block.
+    The defaults are an H100 SXM's.
+    """
 
     capability: tuple[int, int]
     multiprocessors: int
     portable: bool = False
+    clusters_of_8: int = 15
+    clusters_of_16: int = 7
 
     @property
     def tuned(self) -> bool:
         """Whether Hopper's own kernels and configurations are used."""
-        return self.capability == (9, 0) and not self.portable
+        return self.why_untuned is None
+
+    @property
+    def why_untuned(self) -> str | None:
+        if self.capability != (9, 0):
+            return f"the GPU is {self.arch}, not Hopper"
+        if not self.clusters_of_8:
+            return "no cluster of 8 blocks fits on this part of the GPU"
+        return f"{PORTABLE_VARIABLE} is set" if self.portable else None
 
     @property
     def native_fp8(self) -> bool:
@@ -31,12 +47,26 @@ class Gpu(NamedTuple):
 
     @property
     def widest_cluster(self) -> int:
-        """On Hopper. Only a full chip surely has 16 SMs in a GPC."""
-        return 16 if self.multiprocessors >= 128 else 8
+        """On Hopper. Clusters of 16 are for a full chip, where they leave few SMs idle."""
+        return 16 if self.multiprocessors >= 128 and self.clusters_of_16 else 8
+
+    def clusters_at_once(self, size: int) -> int:
+        """Of 8 or 16 blocks. Plans leave the SMs of one cluster over, so that most cards of a kind get the same."""
+        return min(max(1, self.multiprocessors // size - 1), self.clusters_of_16 if size == 16 else self.clusters_of_8)
 
     @property
     def arch(self) -> str:
         return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+
+
+def check_driver(version: tuple[int, int], nvrtc: str) -> None:
+    """A driver loads the machine code of any compiler of its own major version, or of an older one."""
+    needed = max(OLDEST_CUDA, int(nvrtc.partition(".")[0]))
+    if version[0] < needed:
+        raise UnsupportedValue(
+            f"the NVIDIA driver is for CUDA {version[0]}.{version[1]}; "
+            f"with NVRTC {nvrtc}, keysieve takes one for CUDA {needed}.0 or later"
+        )
 
 
 @functools.cache
@@ -45,7 +75,12 @@ def _gpu(device: torch.device, portable: bool) -> Gpu:
     capability = (properties.major, properties.minor)
     if torch.version.hip or capability < (8, 0):
         raise UnsupportedValue(f"the tensors are on {properties.name}; keysieve takes NVIDIA GPUs of sm_80 or later")
-    return Gpu(capability, properties.multi_processor_count, portable)
+    check_driver(driver.version(), compiler.nvrtc_version())
+    gpu = Gpu(capability, properties.multi_processor_count, portable)
+    if capability != (9, 0):
+        return gpu
+    of_8, of_16 = (driver.clusters_that_fit(size, gpu.arch, device) for size in (8, 16))
+    return gpu._replace(clusters_of_8=of_8, clusters_of_16=of_16)
 
 
 def gpu_of(device: torch.device) -> Gpu | None:

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from keysieve.runtime.compiler import Kernel, binary_of
+from keysieve.runtime.compiler import CudaKernel, Kernel, Program, binary_of
 
-CONFIG_FORMAT = (
-    "=7I4xQQI12x"  # CUlaunchConfig, padded to 64 bytes: grid, block, shared bytes, stream, attributes, count
-)
+# CUlaunchConfig, padded to 64 bytes: grid, block, shared bytes, stream, attributes, and their count.
+CONFIG_FORMAT = "=7I4xQQI12x"
 MAX_PARAMETER_BYTES = 4096
 TENSOR_MAP_BYTES = 128
 _ATTRIBUTE_FORMAT = "=I4x3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes
+_LIBRARY = "libcuda.so.1"
 _PORTABLE_CLUSTER = 8
+_PROBE = Program("keysieve_probe", 'extern "C" __global__ void keysieve_probe() {}')
+_PROBE_SHARED_BYTES = 200 << 10  # over half of an SM's, so that each block has one to itself
 
 
 @functools.cache
@@ -32,6 +34,12 @@ def _call(function: str, *arguments: Any) -> Any:
     if status:
         raise RuntimeError(f"{function} failed with {status.name}")
     return results[0] if results else None
+
+
+def version() -> tuple[int, int]:
+    """Of the newest CUDA that the driver serves."""
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    return major, rest // 10
 
 
 def _ensure_context(index: int) -> None:
@@ -91,8 +99,21 @@ def load(kernel: Kernel, arch: str, device: torch.device) -> Loaded:
         if kernel.cluster > _PORTABLE_CLUSTER:
             _call("cuFuncSetAttribute", function, setting.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
     attributes, count = _attributes(kernel.cluster, kernel.pdl)
-    submit, handle = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx, ctypes.c_void_p.from_param(int(function))
+    submit, handle = ctypes.CDLL(_LIBRARY).cuLaunchKernelEx, ctypes.c_void_p.from_param(int(function))
     return Loaded(submit, handle, binary.threads, binary.shared_bytes, ctypes.addressof(attributes), count)
+
+
+def clusters_that_fit(size: int, arch: str, device: torch.device) -> int:
+    """How many clusters of `size` blocks run at once, with an SM for each block."""
+    probe = load(CudaKernel(_PROBE, 32, _PROBE_SHARED_BYTES, size), arch, device)
+    shape = (size, 1, 1, probe.threads, 1, 1, probe.shared_bytes)
+    config = struct.pack(CONFIG_FORMAT, *shape, 0, probe.attributes, probe.attribute_count)
+    count, results = ctypes.c_int(), _driver().CUresult
+    with torch.cuda.device(device):
+        status = ctypes.CDLL(_LIBRARY).cuOccupancyMaxActiveClusters(ctypes.byref(count), probe.function, config)
+    if status not in (results.CUDA_SUCCESS, results.CUDA_ERROR_INVALID_CLUSTER_SIZE):
+        raise RuntimeError(f"cuOccupancyMaxActiveClusters failed with {results(status).name}")
+    return count.value
 
 
 def submit_again(loaded: Loaded, device: torch.device, status: int) -> None:

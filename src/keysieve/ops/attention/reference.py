@@ -1,5 +1,6 @@
 """The definitions of sparse, block and paged attention, in fp64 and a row at a time."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -29,7 +30,9 @@ def attend(q: Tensor, sources: Sequence[Source], scale: float, sinks: Tensor | N
     parts = [_keys_and_values(cache, slots) for cache, slots in sources]
     keys, values = (torch.cat(part).double() for part in zip(*parts, strict=True))
     grouped = q.double().unflatten(0, (keys.shape[1], -1))
-    weights, lse = weigh(scale * torch.einsum("ghd,ngd->ghn", grouped, keys).flatten(0, 1), sinks)
+    logits = scale * torch.einsum("ghd,ngd->ghn", grouped, keys).flatten(0, 1)
+    # A logit beyond fp32 spoils its head, as in the kernels. An lse of +inf would read as an empty part.
+    weights, lse = weigh(logits.masked_fill(logits.float() == math.inf, math.nan), sinks)
     return AttentionState(
         torch.einsum("ghn,ngd->ghd", weights.unflatten(0, grouped.shape[:2]), values).flatten(0, 1), lse
     )

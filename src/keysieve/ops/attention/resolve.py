@@ -53,11 +53,26 @@ def _check_queries(q: Tensor, cache: Cache, whose: str) -> None:
         raise ValueError(f"q has {q.shape[1]} heads; it takes a multiple of the cache's {kv_heads} KV heads")
 
 
+def _check_scale(scale: float, cache: Cache) -> None:
+    """Kernels take one fp32 factor, which also makes the logits base 2."""
+    most = checks.FP32.max / 2
+    checks.number("scale", scale, most=most)
+    key_scale = cache.k_scale if isinstance(cache, KVCache) else cache.scale
+    checks.number("scale × the cache's key scale", scale * key_scale, most=most)
+
+
 def _check_options(
-    q: Tensor, cache: Cache, scale: float, sinks: Tensor | None, num_splits: int | None, out: AttentionState
+    q: Tensor,
+    cache: Cache,
+    scale: float,
+    sinks: Tensor | None,
+    num_splits: int | None,
+    batch_invariant: bool,
+    out: AttentionState,
 ) -> None:
-    checks.number("scale", scale)
+    _check_scale(scale, cache)
     checks.optional_integer("num_splits", num_splits, 1)
+    checks.flag("batch_invariant", batch_invariant)
     check_state(out, sinks, (*q.shape[:2], cache.value_dim), q.device)
 
 
@@ -81,8 +96,9 @@ def _check_sparse(
                 f"extra's cache has (KV heads, key dim, value dim) {got}; it takes the cache's {_dims(cache)}"
             )
         _check_queries(q, extra_cache, "extra's ")
+        _check_scale(scale, extra_cache)
         checks.tensor("extra's slots", extra_slots, (q.shape[0], "k"), checks.INTEGERS, q.device)
-    _check_options(q, cache, scale, sinks, num_splits, out)
+    _check_options(q, cache, scale, sinks, num_splits, batch_invariant, out)
 
 
 def _sparse_by_reference(
@@ -144,7 +160,7 @@ def _check_paged(
         checks.integer("blocks' k", blocks.shape[2], 0, limit=checks.MAX_K)
     checks.integer("block_size", block_size, 1, limit=checks.MAX_BLOCK_SIZE)
     checks.optional_integer("window", window, 1)
-    _check_options(q, cache, scale, sinks, num_splits, out)
+    _check_options(q, cache, scale, sinks, num_splits, batch_invariant, out)
 
 
 class _AloneOrTogether:

@@ -36,7 +36,8 @@ def check(
     check_block_size(block_size)
     if not isinstance(reduce, str) or reduce not in ("max", "lse"):
         raise ValueError(f"reduce is {reduce!r}; it takes 'max' or 'lse'")
-    checks.number("scale", scale, above=0.0)
+    checks.positive_fp32("scale", scale)
+    checks.positive_fp32("scale × cache.scale", scale * cache.scale)
     checks.optional_integer("num_splits", num_splits, 1)
 
 

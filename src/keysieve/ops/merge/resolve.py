@@ -1,5 +1,7 @@
 """`merge_states`' parameters, checks and back ends."""
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def _check(outs: Tensor, lses: Tensor, sinks: Tensor | None, base: float, out: A
     checks.tensor("outs", outs, AXES, checks.FLOATS)
     checks.tensor("lses", lses, outs.shape[:3], (torch.float32,), outs.device)
     checks.integer("outs' dim", outs.shape[3], 1)
-    checks.number("base", base, above=1.0)
+    checks.number("base", base, above=1.0, most=sys.float_info.max)  # kernels take its logarithm
     check_state(out, sinks, outs.shape[1:], outs.device)
 
 

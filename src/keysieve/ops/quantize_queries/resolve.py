@@ -15,6 +15,7 @@ AXES = ("rows", "heads", "dim")
 def _check(q: Tensor, weights: Tensor, power_of_two: bool, codes: Tensor, folded: Tensor) -> None:
     checks.tensor("q", q, AXES, checks.FLOATS)
     checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
+    checks.flag("power_of_two_scales", power_of_two)
     checks.integer("q's dim", q.shape[2], 1, limit=checks.MAX_HEAD_DIM)
     checks.tensor("codes", codes, q.shape, (checks.FP8,), q.device)
     checks.tensor("folded", folded, q.shape[:2], checks.FLOATS[:1], q.device)

@@ -30,6 +30,7 @@ _REFERENCE_SCORES_AT_ONCE = 1 << 22
 
 def _check(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, fill: bool, out: Tensor) -> None:
     inputs.check(q, weights, cache, batch)
+    checks.flag("fill", fill)
     checks.tensor("out", out, (q.shape[0], batch.capacity(cache.page_size)), (torch.float32,), q.device)
 
 

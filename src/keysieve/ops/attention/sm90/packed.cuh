@@ -161,7 +161,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       const float logit = fmaf(logits[i], unscale[i / 4 * 2 + i % 2], products[CODE_PANELS % 2][i]) * scale;
       logits[i] = live >> (i / 2 % 2 ? partner(g) : g) & 1 ? logit : minus_infinity();
     }
-    softmax.weigh(logits, scales[0].lift(), scales[1].lift());
+    softmax.weigh(logits, {scales[0].lift(), scales[1].lift()});
 #pragma unroll
     for (int n = 0; n < MINE; ++n) {
       const u32 offset = Panel<LINES>::offset(softmax.head(n), 2 * at.warp + g / 4) + g % 4 * 4;

@@ -55,7 +55,6 @@ def plan_gated(gpu: Gpu, rows: int, capacity: int, k: int, query_bytes: int, scr
         return None
     step = rows_that_fit(rows, 4 * least + own, capacity, scratch_bytes)
     floats = (scratch_bytes - ALLOCATOR_SLACK - step * own) // 4
-    clusters = max(1, gpu.multiprocessors // REDOING.cluster - 2)  # each lies within a GPC, which leaves some SMs over
-    redone = min(floats // width, step, clusters)
+    redone = min(floats // width, step, gpu.clusters_at_once(REDOING.cluster))
     line = max(least, min(MAX_LINE, width, (floats - _SPARE_FLOATS) // step // 4 * 4))
     return GatedPlan(step, line, redone) if redone else None

@@ -83,7 +83,7 @@ def _sample_vectors(width: int, k: int, threads: int, cluster: int) -> int:
 
 def _widest_cluster(gpu: Gpu) -> tuple[int, int]:
     """Its size, and how many run at once with an SM for each block."""
-    return gpu.widest_cluster, max(1, gpu.multiprocessors // gpu.widest_cluster - 1)
+    return gpu.widest_cluster, gpu.clusters_at_once(gpu.widest_cluster)
 
 
 def _many(gpu: Gpu, rows: int) -> bool:
