@@ -33,14 +33,14 @@ test-engines: .venv/engines/installed
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
 	$(BIN)/mypy
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CUDA_SOURCES)
+	@$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

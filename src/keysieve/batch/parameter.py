@@ -6,7 +6,7 @@ from keysieve.batch.host import Batch, check_extent
 from keysieve.runtime import params
 from keysieve.runtime.signature import Array, Group, Option
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import Frame, Value
+from keysieve.runtime.symbols import Sizes, Value
 from keysieve.runtime.triton_kernels import strides, with_stride
 
 BATCH = Group(
@@ -43,11 +43,11 @@ class PagedBatch:
         self.even = not self.ragged and batch.visible is None
         self.operands = (batch.page_table, batch.lengths, batch.query_starts, batch.visible)
 
-    def capacity(self, sizes: Frame) -> int:
+    def capacity(self, sizes: Sizes) -> int:
         capacity: int = sizes.columns * self.page_size
         return capacity
 
-    def rows_per_request(self, sizes: Frame) -> int:
+    def rows_per_request(self, sizes: Sizes) -> int:
         """The rows that a plan should expect of one request."""
         if self.ragged and sizes.batch_max_queries is not None:
             return int(sizes.batch_max_queries)
@@ -62,7 +62,7 @@ class PagedBatch:
             "starts": batch.query_starts,
             "visible": batch.visible,
             "requests": requests,
-            "rows_each": 0 if self.ragged else Value("f.rows") // requests,
+            "rows_each": 0 if self.ragged else Value("s.rows") // requests,
             "capacity": columns * self.page_size,
         }
 
@@ -75,10 +75,10 @@ class PagedBatch:
             "table_strides": strides(self.table),
             "batch": (requests, *vectors),
             "capacity": columns * self.page_size,
-            "rows": Value("f.rows"),
+            "rows": Value("s.rows"),
             "COMPRESSION": self.compression,
         }
 
 
-def check_sizes(batch: Any, page_size: int, sizes: Frame) -> None:
+def check_sizes(batch: Any, page_size: int, sizes: Sizes) -> None:
     check_extent(sizes.rows, sizes.requests, batch.query_starts is not None, sizes.columns * page_size)

@@ -11,7 +11,7 @@ from keysieve.errors import UnsupportedValue
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Copies
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Frame, Sizes, unstaged
 
 
 class Call(SimpleNamespace):
@@ -28,8 +28,8 @@ class Call(SimpleNamespace):
 class Prepared(Protocol):
     """A back end's answer to a signature."""
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
-        """The steps of a call with at least one row. It may read only the frame's sizes, as its result is cached."""
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
+        """The steps of a call with at least one row."""
 
     def variants(self) -> Iterable[Launch]:
         """Launches that have, among them, every kernel that `plan` can ask for."""
@@ -68,9 +68,9 @@ class HostSteps:
     """A `Prepared` that launches no kernel of ours."""
 
     def __init__(self, *steps: Callable[[Frame], None]) -> None:
-        self._steps = [(step, None, None) for step in steps]
+        self._steps = [(unstaged(step), None, None) for step in steps]
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         return self._steps
 
     def variants(self) -> Iterable[Launch]:
@@ -83,7 +83,7 @@ class FixedLaunches:
     def __init__(self, *launches: Launch) -> None:
         self._launches = launches
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         return [(launch.bind(), launch, None) for launch in self._launches]
 
     def variants(self) -> Iterable[Launch]:

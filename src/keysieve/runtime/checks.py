@@ -102,7 +102,7 @@ def number(name: str, value: object, above: float = -math.inf, most: float = FP3
     """Kernels take numbers as fp32, so that is where they must be finite."""
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; it takes a float")
-    if not above < value or not abs(value) <= most:
+    if not above < float(value) or not abs(float(value)) <= most:
         bound = "" if above == -math.inf else f" above {above:g}"
         raise ValueError(f"{name} is {value}; it takes a finite number{bound}, of a size up to {most:g}")
 

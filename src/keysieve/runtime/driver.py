@@ -13,6 +13,7 @@ from keysieve.runtime.compiler import CudaKernel, Kernel, Program, binary_of
 
 # CUlaunchConfig, padded to 64 bytes: grid, block, shared bytes, stream, attributes, and their count.
 CONFIG_FORMAT = "=7I4xQQI12x"
+CONFIG_WITHOUT_STREAM, STREAM_WORD = "=7I4x8xQI12x", 4
 MAX_PARAMETER_BYTES = 4096
 TENSOR_MAP_BYTES = 128
 _ATTRIBUTE_FORMAT = "=I4x3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes
@@ -59,7 +60,8 @@ class _Staging(threading.local):
         start = struct.calcsize(CONFIG_FORMAT)
         memory = ctypes.create_string_buffer(start + MAX_PARAMETER_BYTES)
         slots = range(ctypes.addressof(memory) + start, ctypes.addressof(memory) + len(memory), 8)
-        self.buffers = memoryview(memory), ctypes.byref(memory), ctypes.byref((ctypes.c_void_p * len(slots))(*slots))
+        view, pointers = memoryview(memory).cast("B"), (ctypes.c_void_p * len(slots))(*slots)
+        self.buffers = view, view.cast("q"), ctypes.byref(memory), ctypes.byref(pointers)
 
 
 staging = _Staging()
@@ -121,7 +123,7 @@ def submit_again(loaded: Loaded, device: torch.device, status: int) -> None:
     results = _driver().CUresult
     if status in (results.CUDA_ERROR_INVALID_CONTEXT, results.CUDA_ERROR_INVALID_HANDLE):
         _ensure_context(device.index)
-        _, config, slots = staging.buffers
+        *_, config, slots = staging.buffers
         status = loaded.submit(config, loaded.function, slots, None)
     if status:
         raise RuntimeError(f"cuLaunchKernelEx failed with {results(status).name}")

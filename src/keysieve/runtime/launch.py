@@ -10,7 +10,7 @@ import torch
 from keysieve.runtime import driver
 from keysieve.runtime.compiler import Kernel
 from keysieve.runtime.device import Gpu
-from keysieve.runtime.symbols import Frame, Int, generate_step
+from keysieve.runtime.symbols import Address, Int, Staged, generate_step
 
 Slot = tuple[str, Any]  # a `struct` format of whole 8-byte words, and a constant or a `Value`
 ZERO: Slot = ("q", 0)
@@ -29,12 +29,12 @@ class Target(Protocol):
     def device(self) -> torch.device: ...
 
 
-# What runs on the frame; and for `explain`, the launch and the plan that it comes from. Plain tuples are the cheapest.
-Step = tuple[Callable[[Frame], None], "Launch | None", Described | None]
+# What runs; and for `explain`, the launch and the plan that it comes from. Plain tuples are the cheapest.
+Step = tuple[Staged, "Launch | None", Described | None]
 
 
 class Launch:
-    """Nothing is compiled until its first step runs, or it is `loaded`.
+    """Nothing is compiled until one of its steps is staged, or it is `loaded`.
 
     Args:
         stage: what the kernel does, in a word, for `explain`.
@@ -62,18 +62,33 @@ class Launch:
         return driver.load(self.kernel, self.target.gpu.arch, self.target.device)
 
     @functools.cached_property
-    def bind(self) -> Callable[..., Callable[[Frame], None]]:
-        """Takes the `given` values by name, and returns the function that launches."""
-        layout = "".join("8x" if slot == ZERO else slot[0] for slot in self._slots)
+    def bind(self) -> Callable[..., Staged]:
+        """Takes the `given` values by name. A layout packs all but the addresses, which each call writes over that."""
         shared = "shared" if self._shared_bytes is None else self._shared_bytes
-        config = (*self._grid, "threads", 1, 1, shared, "f.stream", "attributes", "attribute_count")
-        values = (*config, *(slot[1] for slot in self._slots if slot != ZERO))
-        body = [
+        values = [*self._grid, "threads", 1, 1, shared, "attributes", "attribute_count"]
+        once, addresses = [], [f"words[{driver.STREAM_WORD}] = f.stream"]
+        layout = driver.CONFIG_WITHOUT_STREAM
+        for form, value in self._slots:
+            start, size = struct.calcsize(layout), struct.calcsize(f"={form}")
+            if isinstance(value, Address):
+                place = f"words[{start // 8}]" if size == 8 else f"memory[{start}:{start + size}]"
+                once.append(f"offset{start} = {value.offset}")
+                addresses.append(f"{place} = {value.base}{'' if value.offset == 0 else f' + offset{start}'}")
+            if isinstance(value, Address) or (form, value) == ZERO:
+                layout += f"{size}x"
+            else:
+                layout += form
+                values.append(value)
+        once += [
             "submit, function, threads, shared, attributes, attribute_count = launch.loaded",
-            "memory, config, slots = staging.buffers",
-            f"pack(memory, 0, {', '.join(map(str, values))})",
+            f"packed = pack({', '.join(map(str, values))})",
+        ]
+        each = [
+            "memory, words, config, slots = staging.buffers",
+            f"memory[:{struct.calcsize(layout)}] = packed",
+            *addresses,
             "if status := submit(config, function, slots, None):",
             " driver.submit_again(launch.loaded, launch.target.device, status)",
         ]
-        pack = struct.Struct(driver.CONFIG_FORMAT + layout).pack_into
-        return generate_step(body, launch=self, driver=driver, staging=driver.staging, pack=pack, inf=float("inf"))
+        names = {"launch": self, "driver": driver, "staging": driver.staging, "inf": float("inf")}
+        return generate_step(once, each, pack=struct.Struct(layout).pack, **names)

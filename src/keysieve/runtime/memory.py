@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keysieve.runtime.launch import Step
-from keysieve.runtime.symbols import Frame, Int, Operand, Value, generate_step
+from keysieve.runtime.symbols import Address, Frame, Int, Operand, Staged, generate_step, unstaged
 
 ALIGNMENT = 256  # of each region, and at least that of torch's allocations
 MaybeOperand = TypeVar("MaybeOperand", Operand, Operand | None)
@@ -19,10 +19,10 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._sizes: list[Int] = []
-        self._bind: Callable[..., Callable[[Frame], None]] | None = None
+        self._bind: Callable[..., Staged] | None = None
 
     def take(self, dtype: torch.dtype, *shape: Int) -> Operand:
-        region = Operand.contiguous(dtype, Value(f"f.scratch{len(self._sizes)}", ALIGNMENT), shape)
+        region = Operand.contiguous(dtype, Address(f"f.scratch{len(self._sizes)}", ALIGNMENT), shape)
         self._sizes.append(shape[0] * region.byte_strides[0])
         self._bind = None
         return region
@@ -32,13 +32,13 @@ class Scratch:
         if not self._sizes:
             return []
         if self._bind is None:
-            body = ["end0 = 0"]
+            once = ["end0 = 0"]
             for n, size in enumerate(self._sizes):
-                body.append(f"end{n + 1} = (end{n} + {size} + {ALIGNMENT - 1}) & {-ALIGNMENT}")
-            body.append(f"f.scratch = empty(end{len(self._sizes)}, dtype=uint8, device=device)")
-            body.append("start = f.scratch.data_ptr()")
-            body += [f"f.scratch{n} = start + end{n}" for n in range(len(self._sizes))]
-            self._bind = generate_step(body, empty=torch.empty, uint8=torch.uint8, device=self._device)
+                once.append(f"end{n + 1} = (end{n} + {size} + {ALIGNMENT - 1}) & {-ALIGNMENT}")
+            each = [f"f.scratch = empty(end{len(self._sizes)}, dtype=uint8, device=device)"]
+            each.append("start = f.scratch.data_ptr()")
+            each += [f"f.scratch{n} = start + end{n}" for n in range(len(self._sizes))]
+            self._bind = generate_step(once, each, empty=torch.empty, uint8=torch.uint8, device=self._device)
         return [(self._bind(**values), None, None)]
 
 
@@ -63,10 +63,12 @@ class Copies:
 
     def _copy(self, operand: Operand, dtype: torch.dtype) -> Operand:
         self.dtypes[operand.path] = dtype
-        return Operand.contiguous(dtype, Value(f"f.copies[{operand.path!r}].data_ptr()", ALIGNMENT), operand.shape)
+        return Operand.contiguous(dtype, Address(f"f.copies[{operand.path!r}].data_ptr()", ALIGNMENT), operand.shape)
 
     def around(self, steps: Sequence[Step]) -> Sequence[Step]:
-        return [(self._copy_in, None, None), *steps, (self._copy_out, None, None)] if self.dtypes and steps else steps
+        if not (self.dtypes and steps):
+            return steps
+        return [(unstaged(self._copy_in), None, None), *steps, (unstaged(self._copy_out), None, None)]
 
     def _copy_in(self, frame: Frame) -> None:
         """Outputs too, so that entries which no kernel writes keep their values."""

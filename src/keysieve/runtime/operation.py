@@ -1,4 +1,4 @@
-"""Running an operation: resolve its signature once, plan its sizes once, and then only fill in pointers and launch."""
+"""Running an operation: resolve a signature once, plan each layout once, and then fill in pointers and launch."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from keysieve.runtime.backends import Backend, Call, HostSteps, Prepared, choose
 from keysieve.runtime.launch import Step
 from keysieve.runtime.memory import Copies
 from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages, Signature
-from keysieve.runtime.symbols import Frame, Operand
+from keysieve.runtime.symbols import Frame, Operand, Sizes, Staged
 
 # For each operation. A full cache starts again, as an entry is cheap to rebuild: its kernels stay loaded.
 MAX_SIGNATURES, MAX_PLANS = 1024, 4096
@@ -39,7 +39,16 @@ class Resolved:
     index: int | None
     written: list[str]
     pairs: overlap.Pairs
-    may_overlap: Callable[[Frame], bool]
+    screen: Staged
+
+
+class Planned:
+    """All that is known of the calls with one layout. `runs` waits for a launch, as making it compiles the kernels."""
+
+    def __init__(self, resolved: Resolved, sizes: Sizes, steps: Sequence[Step]) -> None:
+        self.resolved, self.sizes, self.steps = resolved, sizes, steps
+        self.may_overlap = resolved.screen(sizes)
+        self.runs: list[Callable[[Frame], None]] | None = None
 
 
 # By thread: `explain` and `warm_up` see each call before it launches, and say whether it should.
@@ -54,7 +63,7 @@ class Operation:
         check: takes the arguments, and raises if they are wrong. It runs once for each key, so it must leave named
             sizes to `check_sizes`, except for axes that repeat a name.
         backends: fastest first.
-        check_sizes: takes the `Call` and the frame.
+        check_sizes: takes the `Call` and its `Sizes`.
     """
 
     def __init__(
@@ -63,13 +72,13 @@ class Operation:
         parameters: dict[str, Leaf | Group],
         check: Callable[..., None],
         backends: Sequence[Backend],
-        check_sizes: Callable[[Call, Frame], None] = lambda call, sizes: None,
+        check_sizes: Callable[[Call, Sizes], None] = lambda call, sizes: None,
     ) -> None:
         self.name, self.signature = name, Signature(parameters)
         self._check, self._backends, self._check_sizes = check, backends, check_sizes
-        self._read = self.signature.read
+        self._glance = self.signature.glance
         self.resolved: dict[Any, Resolved] = {}
-        self.plans: dict[Any, Sequence[Step]] = {}
+        self.plans: dict[Any, Planned] = {}
         OPERATIONS[name] = self
 
         _LIBRARY.define(name + self.signature.schema())
@@ -85,33 +94,32 @@ class Operation:
             self.operator(*self.signature.flatten(arguments))
             return
         try:
-            frame, key = self._read(*arguments)
-            key = key, _setting(_PORTABLE)
-            resolved = self.resolved.get(key)
+            frame, layout = self._glance(*arguments)
+            layout = layout, _setting(_PORTABLE)
+            planned = self.plans.get(layout)
         except Exception:
             self._check(*arguments)  # names the cause
             raise
-        if resolved is None:
-            resolved = _remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
-        key = resolved, frame.sizes
-        steps = self.plans.get(key)
-        if steps is None:
-            steps = _remember(self.plans, MAX_PLANS, key, self._plan(resolved, frame))
-        if resolved.may_overlap(frame):
+        if planned is None:
+            planned = _remember(self.plans, MAX_PLANS, layout, self._plan(arguments))
+        resolved, runs = planned.resolved, planned.runs
+        if planned.may_overlap(frame):
             tensors = dict(zip(self.signature.leaves, self.signature.flatten(arguments), strict=True))
             overlap.check(tensors, resolved.written, resolved.pairs)
-        if observers and not observers.get(threading.get_ident(), _launch_it)(resolved, steps):
+        if observers and not observers.get(threading.get_ident(), _launch_it)(resolved, planned.steps):
             return
+        if runs is None:
+            runs = planned.runs = [stage(planned.sizes) for stage, _, _ in planned.steps]
 
         frame.arguments, index = arguments, resolved.index
         frame.stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
         if index is None or index == torch._C._cuda_getDevice():
-            for step, _, _ in steps:
-                step(frame)
+            for run in runs:
+                run(frame)
         else:
             with torch.cuda.device(index):
-                for step, _, _ in steps:
-                    step(frame)
+                for run in runs:
+                    run(frame)
 
     def _dispatched(self, *leaves: Any) -> None:
         self.run(*self.signature.unflatten(leaves), dispatched=True)
@@ -141,9 +149,18 @@ class Operation:
         screen = overlap.screen(operands, written, pairs)
         return Resolved(call, backend.name, declined, prepared, device.index, written, pairs, screen)
 
-    def _plan(self, resolved: Resolved, sizes: Frame) -> Sequence[Step]:
+    def _plan(self, arguments: Sequence[Any]) -> Planned:
+        try:
+            sizes, key = self.signature.read(*arguments)
+        except Exception:
+            self._check(*arguments)
+            raise
+        key = key, _setting(_PORTABLE)
+        resolved = self.resolved.get(key) or _remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
         self._check_sizes(resolved.call, sizes)
-        return resolved.call.copies.around(resolved.prepared.plan(sizes)) if sizes.rows else ()
+        return Planned(
+            resolved, sizes, resolved.call.copies.around(resolved.prepared.plan(sizes)) if sizes.rows else ()
+        )
 
 
 def _launch_it(resolved: Resolved, steps: Sequence[Step]) -> bool:

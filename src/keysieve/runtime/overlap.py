@@ -4,31 +4,34 @@ Addresses differ on every call, so this is checked on every call: by comparing r
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from keysieve.runtime.symbols import Frame, Operand, generate
+from keysieve.runtime.symbols import Operand, Staged, generate_step
 
 Pairs = Sequence[tuple[str, str]]
 
 
-def screen(operands: Mapping[str, Operand], written: Sequence[str], pairs: Pairs) -> Callable[[Frame], bool]:
+def screen(operands: Mapping[str, Operand], written: Sequence[str], pairs: Pairs) -> Staged:
     """A quick test of a frame, which is false only if `check` would pass."""
-    lines, number = ["def suspect(f):"], {name: index for index, name in enumerate(operands)}
+    once, each, number = ["tangled = False"], [], {name: index for index, name in enumerate(operands)}
     for name, operand in operands.items():
         reach = sum(((size - 1) * step for size, step in zip(operand.shape, operand.strides, strict=True)), 0)
-        low, extent = f"low{number[name]}", (reach + 1) * operand.dtype.itemsize
-        lines.append(f" {low} = {operand.address}; high{number[name]} = {low} + {extent}")
-    tests = [f"(low{number[a]} < high{number[b]} and low{number[b]} < high{number[a]})" for a, b in pairs]
+        once.append(f"extent{number[name]} = {(reach + 1) * operand.dtype.itemsize}")
+        each.append(f"at{number[name]} = {operand.address.base}")
+    tests = ["tangled"]
+    for a, b in ((number[output], number[other]) for output, other in pairs):
+        tests.append(f"(at{a} - at{b} < extent{b} and at{b} - at{a} < extent{a})")
     for name in written:
         axes = [(step, size) for step, size in zip(operands[name].strides, operands[name].shape, strict=True)]
         axes = [axis for axis in axes if axis[1] != 1]
         if all(isinstance(step, int) for step, _ in axes):
             axes.sort(key=lambda axis: -axis[0])
-        tests += [f"{outer} < {inner * size}" for (outer, _), (inner, size) in itertools.pairwise([*axes, (1, 1)])]
-    return generate("suspect", [*lines, f" return {' or '.join(tests) or False}"])
+        for (outer, _), (inner, size) in itertools.pairwise([*axes, (1, 1)]):
+            once.append(f"tangled |= {outer} < {inner * size}")
+    return generate_step(once, [*each, f"return {' or '.join(tests)}"])()
 
 
 def check(tensors: Mapping[str, Tensor], written: Sequence[str], pairs: Pairs) -> None:

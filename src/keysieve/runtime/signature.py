@@ -1,7 +1,8 @@
 """An operation's parameters, declared once. The declaration gives the key of its cache, and its torch schema.
 
 A key holds all that a kernel may be specialised on. It leaves out addresses, the sizes that have names, and the strides
-that follow from those, so a new row count or table width finds the same prepared launch.
+that follow from those, so a new row count or table width finds the same prepared launch. A layout is cheaper to read,
+and holds everything but the addresses.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from keysieve.runtime.symbols import VECTOR_BYTES, Frame, Operand, Value, generate
+from keysieve.runtime.symbols import VECTOR_BYTES, Address, Frame, Operand, Sizes, Value, generate
 
 FIXED = "_"
 
@@ -74,22 +75,29 @@ def _identifier(path: str) -> str:
 
 
 class Signature:
-    """`read(*arguments)` returns a call's frame and key. It may raise anything if an argument has the wrong form."""
+    """Two generated functions take a call's arguments, and may raise anything if one has the wrong form.
+
+    `glance` returns the call's frame and layout, and `read` its sizes and key.
+    """
 
     def __init__(self, parameters: dict[str, Leaf | Group]) -> None:
         self.parameters = parameters
         self.leaves: dict[str, Leaf] = {}
         self._sizes: list[str] = []
-        lines = [f"def read({', '.join(parameters)}):", " f = Frame()"]
+        lines = [f"def read({', '.join(parameters)}):", " s = Sizes()"]
         for name, parameter in parameters.items():
             lines += _indented(self._read(name, parameter))
-        lines += [f" f.sizes = ({''.join(f'f.{size}, ' for size in self._sizes)})"]
-        lines += [f" return f, ({''.join(f'{name}_key, ' for name in parameters)})"]
-        # A class of its own lets Python share one layout among all of this operation's frames.
-        self.read: Callable[..., tuple[Frame, Any]] = generate("read", lines, Frame=type("Frame", (Frame,), {}))
+        lines += [f" return s, ({''.join(f'{name}_key, ' for name in parameters)})"]
+        # A class of its own lets Python share one dictionary layout among all of this operation's records.
+        self.read: Callable[..., tuple[Sizes, Any]] = generate("read", lines, Sizes=type("Sizes", (Sizes,), {}))
+        glances = [_glance(name, parameter) for name, parameter in parameters.items()]
+        lines = [f"def glance({', '.join(parameters)}):", " f = Frame()"]
+        lines += _indented([line for some, _ in glances for line in some])
+        lines += [f" return f, ({', '.join(term for _, terms in glances for term in terms)})"]
+        self.glance: Callable[..., tuple[Frame, Any]] = generate("glance", lines, Frame=type("Frame", (Frame,), {}))
 
     def _read(self, path: str, parameter: Leaf | Group) -> list[str]:
-        """Lines that note a parameter in the frame, and leave its part of the key in `<name>_key`."""
+        """Lines that note a parameter's sizes, and leave its part of the key in `<name>_key`."""
         name, known = _identifier(path), len(self._sizes)
         if isinstance(parameter, Group):
             lines = [line for one, leaf in parameter.members.items() for line in self._read(f"{path}.{one}", leaf)]
@@ -98,7 +106,7 @@ class Signature:
             self.leaves[path] = parameter
             if parameter.varies:
                 self._sizes.append(name)
-                return [f"f.{name} = {path}", f"{name}_key = None"]
+                return [f"s.{name} = {path}", f"{name}_key = None"]
             return [f"{name}_key = {path}, type({path})"]  # 4.0 and 4 are equal, but only one is valid
         else:
             self.leaves[path] = parameter
@@ -106,26 +114,26 @@ class Signature:
         lines.append(f"{name}_key = {', '.join(key)}")
         if isinstance(parameter, Pages) or not parameter.optional:
             return lines
-        absent = [f"{name}_key = None", *(f"f.{size} = 0" for size in self._sizes[known:])]
+        absent = [f"{name}_key = None", *(f"s.{size} = 0" for size in self._sizes[known:])]
         return [f"if {path} is None:", *_indented(absent), "else:", *_indented(lines)]
 
     def _read_tensor(self, path: str, parameter: Array | Pages) -> tuple[list[str], list[str]]:
         name, key = _identifier(path), ["t.dtype", "t.device"]
-        lines = [f"t = {path}", f"f.{name}_at = at = t.data_ptr()"]
+        lines = [f"t = {path}"]
         if isinstance(parameter, Pages):
             first, tie = self._size(parameter.axis, "n")
             lines.append(f"{first}, *rest = t.shape")
-            return lines, [*key, *tie, f"not at % {VECTOR_BYTES}", "t.stride()", "*rest"]
+            return lines, [*key, *tie, f"not t.data_ptr() % {VECTOR_BYTES}", "t.stride()", "*rest"]
         targets = []
         for index, axis in enumerate(parameter.axes.split()):
             target, terms = self._size(axis, f"n{index}")
             targets.append(target)
             key += terms
-        lines += [f"f.{name}_strides = s = t.stride()", f"{', '.join(targets)}, = t.shape"]
-        key.append("s[-1] == 1")
+        lines += [f"s.{name}_strides = steps = t.stride()", f"{', '.join(targets)}, = t.shape"]
+        key.append("steps[-1] == 1")
         if parameter.vectors:
-            steps = " | ".join(f"s[{index}]" for index in range(len(targets) - 1))
-            key.append(f"not (at | ({steps}) * t.itemsize) % {VECTOR_BYTES}")
+            steps = " | ".join(f"steps[{index}]" for index in range(len(targets) - 1))
+            key.append(f"not (t.data_ptr() | ({steps}) * t.itemsize) % {VECTOR_BYTES}")
         return lines, [*key, *["t.is_contiguous()"] * parameter.contiguous]
 
     def _size(self, axis: str, local: str) -> tuple[str, list[str]]:
@@ -133,9 +141,9 @@ class Signature:
         if axis == FIXED:
             return local, [local]
         if axis.partition("+")[0] in self._sizes:
-            return local, [f"{local} == f.{axis}"]
+            return local, [f"{local} == s.{axis}"]
         self._sizes.append(axis)
-        return f"f.{axis}", []
+        return f"s.{axis}", []
 
     def flatten(self, arguments: Sequence[Any]) -> list[Any]:
         """A value for each of `leaves`."""
@@ -183,25 +191,47 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return [f" {line}" for line in lines]
 
 
+def _glance(path: str, parameter: Leaf | Group) -> tuple[list[str], list[str]]:
+    """Lines that note a parameter's addresses in the frame, and then its terms of the layout."""
+    name = _identifier(path)
+    if isinstance(parameter, Option):
+        return [], [path, f"type({path})"]
+    if isinstance(parameter, Group):
+        members = [_glance(f"{path}.{member}", leaf) for member, leaf in parameter.members.items()]
+        lines = [line for some, _ in members for line in some]
+        terms = [f"type({path})", *(term for _, some in members for term in some)]
+        if not parameter.optional:
+            return lines, terms
+        lines.append(f"{name}_is = {', '.join(terms)}")
+    else:
+        # Contiguous tensors of one shape differ only in strides that no entry's address depends on.
+        terms = ["t.dtype", "t.device", "t.shape", "t.is_contiguous() or t.stride()"]
+        terms += [f"at % {VECTOR_BYTES}"] * (isinstance(parameter, Pages) or parameter.vectors)
+        lines = [f"t = {path}", f"f.{name}_at = at = t.data_ptr()", f"{name}_is = {', '.join(terms)}"]
+    if not isinstance(parameter, Pages) and parameter.optional:
+        lines = [f"if {path} is None:", f" {name}_is = None", "else:", *_indented(lines)]
+    return lines, [f"{name}_is"]
+
+
 def _symbol(path: str, leaf: Leaf, value: Any) -> Any:
     name = _identifier(path)
     if isinstance(leaf, Option) and leaf.varies:
-        return Value(f"f.{name}")
+        return Value(f"s.{name}")
     if value is None:
         return None
     if isinstance(leaf, Option):
         return leaf.kind(value)
     if isinstance(leaf, Pages):
-        address = Value(f"f.{name}_at", 1 if value.data_ptr() % VECTOR_BYTES else VECTOR_BYTES)
-        return Operand(value.dtype, address, (Value(f"f.{leaf.axis}"), *value.shape[1:]), value.stride(), path)
+        address = Address(f"f.{name}_at", 1 if value.data_ptr() % VECTOR_BYTES else VECTOR_BYTES)
+        return Operand(value.dtype, address, (Value(f"s.{leaf.axis}"), *value.shape[1:]), value.stride(), path)
     unit = VECTOR_BYTES if leaf.vectors and _lines_are_aligned(value) else value.itemsize
     pairs = zip(leaf.axes.split(), value.shape, strict=True)
-    shape = tuple(size if axis == FIXED else Value(f"(f.{axis})") for axis, size in pairs)
+    shape = tuple(size if axis == FIXED else Value(f"(s.{axis})") for axis, size in pairs)
     if leaf.contiguous and value.is_contiguous():
-        return dataclasses.replace(Operand.contiguous(value.dtype, Value(f"f.{name}_at", unit), shape), path=path)
-    leading = [Value(f"f.{name}_strides[{axis}]", unit // value.itemsize) for axis in range(value.dim() - 1)]
-    last = 1 if value.stride(-1) == 1 else Value(f"f.{name}_strides[-1]")
-    return Operand(value.dtype, Value(f"f.{name}_at", unit), shape, (*leading, last), path)
+        return dataclasses.replace(Operand.contiguous(value.dtype, Address(f"f.{name}_at", unit), shape), path=path)
+    leading = [Value(f"s.{name}_strides[{axis}]", unit // value.itemsize) for axis in range(value.dim() - 1)]
+    last = 1 if value.stride(-1) == 1 else Value(f"s.{name}_strides[-1]")
+    return Operand(value.dtype, Address(f"f.{name}_at", unit), shape, (*leading, last), path)
 
 
 def _lines_are_aligned(value: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """What a prepared launch knows of its calls: constants, and symbols for what differs between them.
 
-A call's addresses, strides and varying sizes are attributes of its `Frame`. A `Value` is Python source that computes an
-integer from the frame `f`, and `generate` turns such source into the straight-line functions that run on every call.
+A `Value` is Python source that computes an integer from a layout's `Sizes`, `s`, and is evaluated once for that layout.
+An `Address` also reads the call's `Frame`, `f`. `generate` turns such source into straight-line functions.
 """
 
 import dataclasses
@@ -15,20 +15,28 @@ import torch
 VECTOR_BYTES = 16
 
 
-class Frame:
-    """One call. A `Signature` fills it in, and the call's steps add their scratch."""
-
+class _Record:
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
+class Sizes(_Record):
+    """The named sizes of a call, and its tensors' strides."""
+
+
+class Frame(_Record):
+    """The addresses of one call. A `Signature` fills it in, and the call's steps add their scratch."""
+
+
+# Takes a layout's sizes, and returns what runs on each of its calls.
+Staged = Callable[[Sizes], Callable[[Frame], Any]]
 Int = Union[int, "Value"]
 
 
 class Value:
-    """An integer that differs between calls, and is always a multiple of `multiple`."""
+    """An integer that differs between layouts, and is always a multiple of `multiple`."""
 
     def __init__(self, code: str, multiple: int = 1) -> None:
         self.code, self.multiple = code, multiple
@@ -51,6 +59,17 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
 
+class Address(Value):
+    """`base` differs on every call, and `offset` only between layouts."""
+
+    def __init__(self, base: str, multiple: int = 1, offset: Int = 0) -> None:
+        super().__init__(f"({base} + {offset})", multiple)
+        self.base, self.offset = base, offset
+
+    def __add__(self, other: Int) -> "Address":
+        return Address(self.base, math.gcd(self.multiple, multiple_of(other)), self.offset + other)
+
+
 def multiple_of(value: Int) -> int:
     return value.multiple if isinstance(value, Value) else value
 
@@ -69,14 +88,14 @@ class Operand:
     """A tensor in device memory. Its sizes and strides are `Int`s, and `path` names it if it is an argument."""
 
     dtype: torch.dtype
-    address: Value
+    address: Address
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     path: str = ""
     is_contiguous: bool = False
 
     @classmethod
-    def contiguous(cls, dtype: torch.dtype, address: Value, shape: Sequence[Int]) -> "Operand":
+    def contiguous(cls, dtype: torch.dtype, address: Address, shape: Sequence[Int]) -> "Operand":
         strides: list[Int] = [1]
         for size in shape[:0:-1]:
             strides.insert(0, strides[0] * size)
@@ -119,8 +138,19 @@ def generate(name: str, lines: Sequence[str], **namespace: Any) -> Callable[...,
     return function
 
 
-def generate_step(body: Sequence[str], **namespace: Any) -> Callable[..., Any]:
-    """A function that takes the `given` values in `body` by name, ignores others, and returns `run(f)` for `body`."""
-    names = sorted(set(re.findall(r"\$(\w+)", " ".join(body))))
-    lines = [f"def bind({', '.join([*names, '**_'])}):", " def run(f):", *(f"  {line}" for line in body), " return run"]
+def generate_step(once: Sequence[str], each: Sequence[str], **namespace: Any) -> Callable[..., Staged]:
+    """A function that takes the `given` values by name, ignores others, and returns the step.
+
+    Args:
+        once: the lines that run for a layout `s`.
+        each: the lines that then run for every call `f`.
+    """
+    names = sorted(set(re.findall(r"\$(\w+)", " ".join([*once, *each]))))
+    lines = [f"def bind({', '.join([*names, '**_'])}):", " def stage(s):", *(f"  {line}" for line in once)]
+    lines += ["  def run(f):", *(f"   {line}" for line in each), "  return run", " return stage"]
     return generate("bind", [line.replace("$", "") for line in lines], **namespace)
+
+
+def unstaged(run: Callable[[Frame], None]) -> Staged:
+    """A step that is the same for every layout."""
+    return lambda _: run

@@ -105,6 +105,7 @@ class _Binder:
             return "fp32"
         if value is None or value == 1:
             return self.constant(path, value)
+        number: Int
         if isinstance(value, Operand):
             kind, number = f"*{_ELEMENTS[value.dtype]}", value.address
         elif isinstance(value, Wide):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ class Traffic:
         """Sizes are log-uniform, so that small ones are as likely as large ones."""
 
         def size(most: int) -> int:
-            return round(most ** rng.random())
+            return round(math.pow(most, rng.random()))
 
         requests, ragged = size(_MOST_REQUESTS), rng.random() < 0.5
         counts = [size(_MOST_DRAFT_ROWS)] * requests

@@ -56,13 +56,13 @@ def redone(monkeypatch):
         launch = make_launch(inputs, rows)
         bind = launch.bind
 
-        def run(frame, values):
+        def run(sizes, frame, values):
             if not (frame.scratch.is_cuda and torch.cuda.is_current_stream_capturing()):
                 start = eval(rows.lengths.address.code, {"f": frame}) - frame.scratch.data_ptr()
                 failures.extend((frame.scratch[start:][: 4 * values["count"]].view(torch.int32) > 0).tolist())
-            bind(**values)(frame)
+            bind(**values)(sizes)(frame)
 
-        launch.bind = lambda **values: lambda frame: run(frame, values)
+        launch.bind = lambda **values: lambda sizes: lambda frame: run(sizes, frame, values)
         return launch
 
     replan(monkeypatch, plans, MIN_KEYS=0, MIN_PASSES=0, MIN_LINE=0, MAX_LINE=0)

@@ -25,7 +25,7 @@ from keysieve.runtime.backends import Backend, Call, reference
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Group, Leaf, Option
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 Cache = LatentCache | KVCache
 AXES = ("rows", "heads", "dim")
@@ -171,7 +171,7 @@ class _AloneOrTogether:
         self._together = PortablePaged(call, call.copies.in_vectors(call.out.out))  # both write to any copy
         self._reach, self._invariant = Reach.of(call), call.batch_invariant
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         together = self._reach.shares_keys(self._together.batch.rows_per_request(sizes), self._invariant)
         return (self._together if together else self._alone).plan(sizes)
 

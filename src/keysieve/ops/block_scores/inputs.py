@@ -10,7 +10,7 @@ from keysieve.formats import index_tiles
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Call
 from keysieve.runtime.signature import Array, Group, Leaf, Option
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 AXES = ("rows", "heads", "dim")
 PARAMETERS: dict[str, Leaf | Group] = {
@@ -41,7 +41,7 @@ def check(
     checks.optional_integer("num_splits", num_splits, 1)
 
 
-def check_sizes(call: Call, sizes: Frame) -> None:
+def check_sizes(call: Call, sizes: Sizes) -> None:
     batches.check_sizes(call.batch, call.cache.buffer.shape[1], sizes)
 
 

@@ -17,7 +17,7 @@ from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 
 def _check(
@@ -34,7 +34,7 @@ def _check(
     checks.tensor("out", out, (*q.shape[:2], "blocks"), (torch.float32,), q.device)
 
 
-def _check_sizes(call: Call, sizes: Frame) -> None:
+def _check_sizes(call: Call, sizes: Sizes) -> None:
     inputs.check_sizes(call, sizes)
     if sizes.blocks != (blocks := ceil_div(sizes.columns * call.cache.buffer.shape[1], call.block_size)):
         raise ValueError(f"out has {sizes.blocks} blocks; it takes {blocks}")
@@ -44,7 +44,7 @@ class _Kernel:
     def __init__(self, call: Call) -> None:
         self._scorer = BlockScorer(call, call.copies.contiguous(call.out).as_matrix())
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         return [self._scorer.step(sizes, 0, sizes.rows)] if sizes.blocks else []
 
     def variants(self) -> Iterable[Launch]:

@@ -22,7 +22,7 @@ from keysieve.runtime.memory import Scratch
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Option
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import OFFSET, STEP, Frame, given
+from keysieve.runtime.symbols import OFFSET, STEP, Sizes, given
 
 
 def rows_per_pass(rows: int, heads: int, capacity: int, block_size: int, scratch_bytes: int) -> int:
@@ -67,7 +67,7 @@ class _Kernels:
         self._ranked = call.k - call.local
         self._selector = Selector(call, Rows(scores, self._ranked, (chosen, None, None), lengths), self._scratch)
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         call, capacity = self._call, self._scorer.batch.capacity(sizes)
         step = rows_per_pass(sizes.rows, self._heads, capacity, call.block_size, call.scratch_bytes)
         width = scratch_width(ceil_div(capacity, call.block_size))

@@ -11,7 +11,7 @@ from keysieve.ops.topk.cuda.plan import every_plan, plan_topk
 from keysieve.runtime.backends import Call
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
-from keysieve.runtime.symbols import STEP, Frame, given
+from keysieve.runtime.symbols import STEP, Sizes, given
 
 
 def rows_per_pass(rows: int, capacity: int, query_bytes: int, scratch_bytes: int) -> int:
@@ -37,7 +37,7 @@ class FromMatrix:
         rows = Rows.of(call, scores, batch.table, page_size=batch.page_size, lengths=lengths, requests=requests)
         self._selector = Selector(call, rows, self._scratch)
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         call, inputs, selector = self._call, self.inputs, self._selector
         rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
         step, width = rows_per_pass(rows, capacity, inputs.row_bytes, call.scratch_bytes), scratch_width(capacity)

@@ -23,7 +23,7 @@ from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, reference
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Option
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 
 def _check(
@@ -43,7 +43,7 @@ def _check(
     outputs.check(q.shape[0], k, torch.float32, q.device, hint, hint_shifts, hint_shift, out)
 
 
-def _check_sizes(call: Call, sizes: Frame) -> None:
+def _check_sizes(call: Call, sizes: Sizes) -> None:
     batches.check_sizes(call.batch, call.cache.buffer.shape[1], sizes)
     if call.hint is not None:
         outputs.check_hint_lines(sizes.hint_lines, sizes.rows, sizes.requests)

@@ -17,7 +17,7 @@ from keysieve.runtime.backends import Call
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.signature import Array, Group, Leaf
-from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Frame, Operand
+from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Operand, Sizes
 
 AXES = ("rows", "heads", "dim")
 PARAMETERS: dict[str, Leaf | Group] = {
@@ -84,7 +84,7 @@ class Scorer(Protocol):
         skip_up_to: int = 0,
     ) -> None: ...
 
-    def step(self, sizes: Frame, offset: int, count: int, **values: int) -> Step:
+    def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         """`values` are those that the operands need."""
 
     def variants(self) -> Iterable[Launch]: ...

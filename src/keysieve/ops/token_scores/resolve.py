@@ -23,7 +23,7 @@ from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Option
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 _REFERENCE_SCORES_AT_ONCE = 1 << 22
 
@@ -34,7 +34,7 @@ def _check(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, fill: bo
     checks.tensor("out", out, (q.shape[0], batch.capacity(cache.page_size)), (torch.float32,), q.device)
 
 
-def _check_sizes(call: Call, sizes: Frame) -> None:
+def _check_sizes(call: Call, sizes: Sizes) -> None:
     page_size = call.cache.buffer.shape[1]
     batches.check_sizes(call.batch, page_size, sizes)
     if sizes.width != (capacity := sizes.columns * page_size):
@@ -47,7 +47,7 @@ class _Kernel:
         self._inputs = inputs.Inputs(call, self._scratch, in_vectors)
         self._scorer = scorer(self._inputs, call.copies.dense(call.out) if in_vectors else call.out, fill=call.fill)
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         rows = sizes.rows
         if not sizes.width:
             return ()

@@ -49,9 +49,10 @@ def complete(
     if out is None:
         checks.integer("k", k, 0, limit=checks.MAX_K)
         rows = checks.shape_of(name, like, axes)[0]
+        chosen = like.new_empty(rows, k, dtype=torch.int32) if positions is None else positions
         out = Selection(
-            like.new_empty(rows, k, dtype=torch.int32) if positions is None else positions,
-            like.new_empty(rows, k, dtype=torch.int32) if paged else None,
+            chosen,
+            torch.empty_like(chosen) if paged else None,  # cheaper than naming a shape and a dtype
             like.new_empty(rows, k, dtype=score_dtype) if return_scores else None,
         )
     if type(hint_shift) is not int and isinstance(hint_shift, Tensor):  # the first test is far cheaper

@@ -15,7 +15,7 @@ from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Option
-from keysieve.runtime.symbols import Frame
+from keysieve.runtime.symbols import Sizes
 
 AXES = ("rows", "width")
 
@@ -44,7 +44,7 @@ def _check(
         raise ValueError("out.slots is given without a page_table; slots take one")
 
 
-def _check_sizes(call: Call, sizes: Frame) -> None:
+def _check_sizes(call: Call, sizes: Sizes) -> None:
     rows, lines = sizes.rows, None if call.page_table is None else sizes.lines
     if sizes.width > checks.MAX_KEYS:
         checks.integer("scores' width", sizes.width, 0, limit=checks.MAX_KEYS)
@@ -61,7 +61,7 @@ class _Kernel:
         self._call, self._scratch = call, Scratch(call.device)
         self._selector = Selector(call, rows, self._scratch)
 
-    def plan(self, sizes: Frame) -> Sequence[Step]:
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
         call, rows, capacity = self._call, sizes.rows, sizes.width
         if call.page_table is not None:
             capacity = min(capacity, sizes.columns * call.page_size if sizes.lines else 0)

@@ -15,7 +15,7 @@ from keysieve.ops.attention.splits import Reduction
 from keysieve.runtime.backends import Call
 from keysieve.runtime.checks import MAX_KEYS
 from keysieve.runtime.launch import Launch, Step
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, Value, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, Value, given
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
 
@@ -74,7 +74,7 @@ class PortablePaged:
     def _launch_for(self, plan: PagedPlan) -> Launch:
         return self._launch(plan._replace(splits=min(plan.splits, 2)))
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         rows, batch, each_pass = sizes.rows, self.batch, []
         plan = self._plan(rows, batch.rows_per_request(sizes), batch.capacity(sizes))
         for offset, count in self._reduction.passes(rows, plan.splits):

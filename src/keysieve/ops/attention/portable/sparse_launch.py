@@ -12,7 +12,7 @@ from keysieve.ops.attention.splits import Reduction
 from keysieve.runtime.backends import Call
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Sizes, given
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
 _SOURCE_ARGUMENTS = ("keys", "values", "picks", "PAGE_SIZE", "LAYOUT")
@@ -60,7 +60,7 @@ class PortableSparse:
             call, "attend", attention_kernel, grid, arguments, notes=notes, num_warps=plan.warps, num_stages=plan.stages
         )
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         plan = self._plan(sizes.rows)
         each_pass = [
             {"offset": offset, "count": count, "splits": plan.splits, "steps": plan.steps}

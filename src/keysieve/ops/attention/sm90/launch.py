@@ -20,7 +20,7 @@ from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 
 FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
 
@@ -175,7 +175,7 @@ class HopperAttention:
             self._call, "attend", kernel, slots, [COUNT * (kv_heads * head_blocks) * given("splits")], notes=notes
         )
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         rows = sizes.rows
         plan = self._plan(rows, 0 if self._reach is None else sizes.columns * self._lookup.page_size)
         parts, splits = plan.parts, plan.splits

@@ -57,7 +57,8 @@ struct NarrowSoftmax {
     if (!rebased) return;
 #pragma unroll
     for (int n = 0; n < MINE; ++n) {
-      const float largest = fmaxf(bases[n] + tops[n], tile_tops[n]), base = largest == minus_infinity() ? 0.0f : largest;
+      const float largest = fmaxf(bases[n] + tops[n], tile_tops[n]),
+                  base = largest == minus_infinity() ? 0.0f : largest;
       tops[n] += bases[n] - base, bases[n] = base;
       logits[entry(n, 0)] -= base, logits[entry(n, 1)] -= base;
     }
@@ -95,7 +96,8 @@ struct NarrowSoftmax {
     for (int n = 0; n < MINE; ++n) {
       const int exponent = QUANTIZED ? min(exponent_of(totals[n]), 126) : 0;
       const float gain = power_of_two(-exponent);
-      if (at.row == 0) partial.states[head(n)] = {RECORDS ? bases[n] + (tops[n] + exponent) : tops[n], totals[n] * gain};
+      if (at.row == 0)
+        partial.states[head(n)] = {RECORDS ? bases[n] + (tops[n] + exponent) : tops[n], totals[n] * gain};
 #pragma unroll
       for (int i = 0; i < 2 * VALUE_PANELS; ++i)
         partial.sums[head(n)][i / 2 * 64 + dim_of(i / 2, i % 2)] = sums[i / 2][entry(n, i % 2)] * gain;

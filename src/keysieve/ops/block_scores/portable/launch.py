@@ -13,7 +13,7 @@ from keysieve.ops.block_scores.portable.plan import BlockPlan, plan_blocks
 from keysieve.runtime.backends import Call
 from keysieve.runtime.checks import MAX_KEYS
 from keysieve.runtime.launch import Launch, Step
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
 
@@ -102,7 +102,7 @@ class BlockScorer:
             enable_fp_fusion=False,  # which products fuse could differ between tile shapes, and with it the bits
         )
 
-    def step(self, sizes: Frame, offset: int, count: int, **values: int) -> Step:
+    def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         batch = self.batch
         plan = self._plan(count, batch.rows_per_request(sizes), batch.capacity(sizes))
         tiles = count_tiles(batch.ragged, sizes.requests, offset, count, sizes.rows, self._call.q.shape[1], plan.lines)

@@ -23,7 +23,7 @@ from keysieve.runtime.backends import Call
 from keysieve.runtime.checks import MAX_KEYS
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
-from keysieve.runtime.symbols import STEP, Frame, Operand, given
+from keysieve.runtime.symbols import STEP, Operand, Sizes, given
 
 _LINE = given("line", 4)
 
@@ -59,7 +59,7 @@ class MatrixOrGated:
         whole_lines = Operand.contiguous(torch.float32, start, (given("redone"), given("width", 4)))
         self._redo = redo_launch(inputs, rows._replace(scores=whole_lines, lengths=to_redo))
 
-    def plan(self, sizes: Frame) -> list[Step]:
+    def plan(self, sizes: Sizes) -> list[Step]:
         call, inputs = self._call, self._inputs
         rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
         plan = plans.plan_gated(call.gpu, rows, capacity, call.k, inputs.row_bytes, call.scratch_bytes)

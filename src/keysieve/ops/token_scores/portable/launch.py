@@ -10,7 +10,7 @@ from keysieve.ops.token_scores.portable.kernel import score_kernel
 from keysieve.ops.token_scores.portable.plan import MAX_ROWS_PER_TILE, ScorePlan, plan_scores
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
 
@@ -76,7 +76,7 @@ class PortableScorer:
             enable_fp_fusion=False,  # which products fuse could differ between tile shapes, and with it the bits
         )
 
-    def step(self, sizes: Frame, offset: int, count: int, **values: int) -> Step:
+    def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         batch = self._inputs.batch
         plan = self._plan(count, min(batch.rows_per_request(sizes), count), batch.capacity(sizes))
         launch, tiles = self._launch(plan._replace(splits=1)), ceil_div(count, plan.rows)

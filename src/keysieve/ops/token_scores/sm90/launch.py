@@ -13,7 +13,7 @@ from keysieve.runtime.backends import Call
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.params import STRIDED, WORD
-from keysieve.runtime.symbols import COUNT, OFFSET, Frame, Operand, Value, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Address, Operand, Sizes, Value, given
 
 _STAGE_NAMES = {"all": "score", "gated": "score", "sample": "sample"}
 
@@ -112,7 +112,7 @@ def score_fields(inputs: Inputs, out: Operand | None) -> dict[str, Any]:
     }
     if page_size % KEYS == 0:
         described = (inputs.call.device.index, buffer.address, pages, buffer.strides[0], page_size, KEYS)
-        fields["map"] = Value(f"driver.tensor_map({', '.join(map(str, described))})")
+        fields["map"] = Address(f"driver.tensor_map({', '.join(map(str, described))})")
     return fields
 
 
@@ -142,7 +142,7 @@ class HopperScorer:
         kernel = score_kernel(tiling, Variant.of(self._mode, self._inputs.batch, even_rows))
         return Launch(self._inputs.call, _STAGE_NAMES[self._mode], kernel, self._slots, [given("blocks")])
 
-    def step(self, sizes: Frame, offset: int, count: int, **values: int) -> Step:
+    def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         inputs, batch = self._inputs, self._inputs.batch
         each, keys = min(batch.rows_per_request(sizes), sizes.rows), batch.capacity(sizes)
         plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling)

@@ -171,7 +171,7 @@ class Rows(NamedTuple):
         }
         if self.to_redo is not None:
             fields.update(to_redo=self.to_redo, list_room=self.list_room, longest_whole=fields["width"], width=MAX_KEYS)
-        if hinted:
+        if hinted and self.hint is not None:
             fields.update(hint=self.hint, hint_shifts=self.hint_shifts, hint_shift=self.hint_shift % (1 << 32))
             fields.update(hint_lines=given("hint_lines"), rows_per_hint=given("rows_per_hint"))
         return fields
