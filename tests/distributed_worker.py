@@ -6,6 +6,7 @@ Every rank builds the same whole problem, keeps its own pages of it, and compare
 import math
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -35,8 +36,9 @@ def assert_same_state(got, wanted):
     torch.testing.assert_close(got.lse, wanted.lse, rtol=0, atol=6e-3)
 
 
-def check_tokens(requests, ties=False, **options):
+def check_tokens(requests, ties=False, excess=0, **options):
     batch, rows = batch_of(requests, 64, **options)
+    batch.lengths += excess
     pages = batch.page_table.numel()
     index, latents = filled(ks.IndexCache.empty(pages, 64)), filled(ks.LatentCache.empty(pages, 64))
     if ties:  # three distinct keys, one of them NaN
@@ -59,8 +61,9 @@ def check_tokens(requests, ties=False, **options):
         assert_same_state(state, ks.sparse_attention(q, latents, wanted.slots, scale=0.04, sinks=sinks))
 
 
-def check_blocks(block_size, ties=False, **options):
+def check_blocks(block_size, ties=False, excess=0, **options):
     batch, rows = batch_of(REQUESTS, 64)
+    batch.lengths += excess
     pages, rows = batch.page_table.numel(), rows + 1
     index, cache = (
         filled(ks.IndexCache.empty(pages, 64, dtype=torch.bfloat16)),
@@ -82,12 +85,31 @@ def check_blocks(block_size, ties=False, **options):
     assert_same_state(state, ks.block_attention(q, cache, batch, wanted, **arguments))
 
 
+def check_overflow():
+    """Only rank 0 holds the key whose logit is +inf."""
+    cache = ks.KVCache(torch.zeros(1, 4, 1, 16).bfloat16(), torch.ones(1, 4, 1, 16).bfloat16())
+    cache.k[0, 0] = math.inf if dist.get_rank() == 0 else 0
+    state = distributed.sparse_attention(torch.ones(1, 1, 16).bfloat16(), cache, ints(0, 1)[None], scale=1.0)
+    assert state.out.isnan().all()
+
+
 def check_refusals():
-    index, batch = ks.IndexCache.empty(1, 64, dtype=torch.bfloat16), ks.Batch(ints(0)[None], ints(5))
-    try:
-        distributed.select_blocks(torch.zeros(1, 1, 128).bfloat16(), index, batch, 4)
-    except ValueError as refusal:
-        return str(refusal)
+    def select(page_size=64, k=4, **options):
+        index, batch = ks.IndexCache.empty(1, page_size, dtype=torch.bfloat16), ks.Batch(ints(0)[None], ints(5))
+        distributed.select_blocks(torch.zeros(1, 1, 128).bfloat16(), index, batch, k, **{"block_size": 32} | options)
+
+    with pytest.raises(ValueError, match="block_size is 128; a block must lie on one rank"):
+        select(block_size=128)
+    with pytest.raises(ValueError, match=r"cache's page size is \[32, 64"):
+        select(page_size=32 << dist.get_rank())
+    with pytest.raises(ValueError, match=r"k is \[4, 5"):
+        select(k=4 + dist.get_rank())
+    group = dist.new_group([0])
+    if dist.get_rank():
+        with pytest.raises(ValueError, match="group does not hold this process"):
+            select(group=group)
+    else:
+        select(group=group)
 
 
 if __name__ == "__main__":
@@ -99,9 +121,14 @@ if __name__ == "__main__":
     check_tokens(REQUESTS, ties=True)
     check_tokens([(1400, 2), (3, 2)], ragged=False, compression=4)
     check_tokens([(60, 2)], ragged=False)  # the later ranks' tables are empty
+    check_tokens([(150, 3), (70, 2)], excess=500)  # beyond the capacity, which the ranks hold unequal parts of
+    check_tokens([(150, 3)], excess=5000, compression=4)
+    check_blocks(32, excess=100)
     check_blocks(64)
     check_blocks(16, first=2, local=2, reduce="lse", scale=0.1)
     check_blocks(32, ties=True, first=1)
     check_blocks(64, first=3, local=3)
-    print(check_refusals())
+    check_overflow()
+    check_refusals()
+    print("all checked")
     dist.destroy_process_group()

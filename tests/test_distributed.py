@@ -15,4 +15,4 @@ def test_ranks_together_give_the_single_process_result(tmp_path, ranks, where):
     ]
     workers = [python(*each, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1") for each in arguments]
     for worker in workers:
-        assert "block_size is 128; a block must lie on one rank" in output_of(worker)
+        assert "all checked" in output_of(worker)

@@ -4,15 +4,13 @@ Every rank makes the same call with the same queries, its own caches, and a `Bat
 whole lengths. Every rank gets the whole result.
 """
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.batch.host import check_batch, check_extent
+from keysieve.batch.sharded import Deal, check_group, gathered, own_batch, rows_of
 from keysieve.errors import UnsupportedValue
 from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.runtime import checks
@@ -23,69 +21,12 @@ __all__ = ["block_attention", "select_blocks", "select_tokens", "sparse_attentio
 _LAST = 2**31 - 1  # where padding sorts
 
 
-@dataclass(frozen=True)
-class _Deal:
-    """How items (keys or blocks) are dealt to the ranks, `page` at a time."""
-
-    page: int
-    rank: int
-    ranks: int
-
-    @classmethod
-    def of(cls, group: Any, page: int) -> "_Deal":
-        return cls(page, dist.get_rank(group), dist.get_world_size(group))
-
-    def held_among(self, count: Tensor) -> Tensor:
-        """How many of the first `count` items this rank holds."""
-        rounds, rest = count // (self.page * self.ranks), count % (self.page * self.ranks)
-        return rounds * self.page + (rest - self.rank * self.page).clamp(0, self.page)
-
-    def to_global(self, own: Tensor) -> Tensor:
-        return torch.where(own < 0, -1, (own // self.page * self.ranks + self.rank) * self.page + own % self.page)
-
-    def to_own(self, items: Tensor) -> Tensor:
-        """-1 for padding, and for what other ranks hold."""
-        page = items // self.page
-        return torch.where(
-            (items >= 0) & (page % self.ranks == self.rank), page // self.ranks * self.page + items % self.page, -1
-        )
-
-
-def _rows_of(batch: ks.Batch, q: Tensor, page_size: int, ranks: int) -> tuple[Tensor, Tensor]:
-    """Each row's request, and the keys that it sees on all ranks together."""
-    check_batch(batch, q)
-    check_extent(len(q), batch.requests, batch.query_starts is not None, batch.capacity(page_size))
-    row, requests = torch.arange(len(q), device=q.device), batch.requests
-    if not requests:
-        return torch.zeros_like(row), torch.zeros_like(row)
-    even = torch.arange(requests + 1, device=q.device) * (len(q) // requests)
-    starts = even if batch.query_starts is None else batch.query_starts.long().contiguous()
-    found = torch.searchsorted(starts, row, right=True) - 1
-    request = found.clamp(0, requests - 1)
-    tokens = batch.lengths[request].long().clamp(min=0) - (starts[request + 1] - 1 - row)
-    seen = tokens // batch.compression if batch.visible is None else batch.visible.long()
-    return request, torch.where(found == request, seen, 0).clamp(0, checks.MAX_KEYS * ranks)
-
-
-def _own_batch(batch: ks.Batch, keys: _Deal, seen: Tensor) -> ks.Batch:
-    visible = keys.held_among(seen).int()
-    return ks.Batch(batch.page_table, batch.lengths, batch.query_starts, max_queries=batch.max_queries, visible=visible)
-
-
-def _gathered(values: Tensor, group: Any) -> Tensor:
-    """[ranks, ...]."""
-    everyones = values.new_empty(dist.get_world_size(group), *values.shape)
-    if values.numel():
-        dist.all_gather(list(everyones.unbind()), values.contiguous(), group)
-    return everyones
-
-
-def _best_of_all(own: ks.Selection, deal: _Deal, group: Any) -> tuple[Tensor, Tensor]:
+def _best_of_all(own: ks.Selection, deal: Deal, group: Any) -> tuple[Tensor, Tensor]:
     """The best k of every rank's k, as positions and scores. In position order, ties break as on one GPU."""
     assert own.positions is not None
     assert own.scores is not None
     mine = torch.stack([deal.to_global(own.positions), own.scores.view(torch.int32)])
-    positions, bits = _gathered(mine, group).permute(1, 2, 0, 3).flatten(2).unbind()
+    positions, bits = gathered(mine, group).permute(1, 2, 0, 3).flatten(2).unbind()
     ascending, order = torch.where(positions < 0, _LAST, positions).sort(1)
     scores, counts = bits.gather(1, order).view(torch.float32), (positions >= 0).sum(1, dtype=torch.int32)
     best = ks.topk(scores, own.positions.shape[1], lengths=counts, page_table=ascending, return_scores=True)
@@ -101,6 +42,7 @@ def _merged(
     checks.tensor("q", q, ("rows", "heads", "dim"), checks.FLOATS)
     checks.instance("cache", cache, ks.LatentCache, ks.KVCache)
     checks.optional_tensor("sinks", sinks, (q.shape[1],), checks.FLOATS, q.device)
+    check_group(group)
     rows, heads, dim = *q.shape[:2], cache.value_dim
     part = q.new_empty(rows * heads * (dim + 1), dtype=torch.float32)
     attend(
@@ -108,7 +50,7 @@ def _merged(
             part[: rows * heads * dim].view(rows, heads, dim), part[rows * heads * dim :].view(rows, heads)
         )
     )
-    outs, lses = _gathered(part, group).split([rows * heads * dim, rows * heads], 1)
+    outs, lses = gathered(part, group).split([rows * heads * dim, rows * heads], 1)
     whole = ks.AttentionState(q.new_empty(rows, heads, dim), part.new_empty(rows, heads))
     return ks.merge_states(
         outs.unflatten(1, (rows, heads, dim)), lses.unflatten(1, (rows, heads)), sinks=sinks, out=whole
@@ -131,10 +73,11 @@ def select_tokens(
     """
     checks.instance("cache", cache, ks.IndexCache)
     checks.tensor("q", q, ("rows", "heads", "dim"), (*checks.FLOATS, checks.FP8))
-    deal = _Deal.of(group, cache.page_size)
-    request, seen = _rows_of(batch, q, cache.page_size, deal.ranks)
+    deal = Deal.of(group, cache.page_size)
+    checks.integer("k", k, 0, limit=checks.MAX_K)
+    request, seen = rows_of(batch, q, cache.page_size, group, k=k)
     own = ks.select_tokens(
-        q, weights, cache, _own_batch(batch, deal, seen), k, return_scores=True, scratch_bytes=scratch_bytes
+        q, weights, cache, own_batch(batch, deal, seen), k, return_scores=True, scratch_bytes=scratch_bytes
     )
     positions, scores = _best_of_all(own, deal, group)
     held = deal.to_own(positions)
@@ -166,13 +109,13 @@ def sparse_attention(
     return _merged(q, cache, attend, sinks, group)
 
 
-def _block_deal(page_size: int, block_size: int, group: Any) -> _Deal:
+def _block_deal(page_size: int, block_size: int, group: Any) -> Deal:
     checks.integer("block_size", block_size, 1, limit=checks.MAX_BLOCK_SIZE)
     if page_size % block_size:
         raise UnsupportedValue(
             f"block_size is {block_size}; a block must lie on one rank, so it takes a divisor of {page_size}"
         )
-    return _Deal.of(group, page_size // block_size)
+    return Deal.of(group, page_size // block_size)
 
 
 def select_blocks(
@@ -197,8 +140,8 @@ def select_blocks(
     checks.integer("local", local, 0, k - first)
     checks.integer("scratch_bytes", scratch_bytes, 1)
     (rows, heads, _), deal = q.shape, _block_deal(cache.page_size, block_size, group)
-    request, seen = _rows_of(batch, q, cache.page_size, deal.ranks)
-    own = _own_batch(batch, _Deal.of(group, cache.page_size), seen)
+    request, seen = rows_of(batch, q, cache.page_size, group, k=k, block_size=block_size, first=first, local=local)
+    own = own_batch(batch, Deal.of(group, cache.page_size), seen)
     assert own.visible is not None
     count = (-(-seen // block_size)).repeat_interleave(heads)[:, None]
     starts = deal.held_among(count.clamp(max=first))[:, 0]
@@ -242,9 +185,10 @@ def block_attention(
 
     def attend(out: ks.AttentionState) -> None:
         checks.tensor("blocks", blocks, (len(q), "kv_heads", "k"), checks.INTEGERS, q.device)
-        keys = _Deal.of(group, cache.page_size)
-        own = _own_batch(batch, keys, _rows_of(batch, q, cache.page_size, keys.ranks)[1])
-        held = _block_deal(cache.page_size, block_size, group).to_own(blocks).sort(2, descending=True).values
+        deal = _block_deal(cache.page_size, block_size, group)
+        _, seen = rows_of(batch, q, cache.page_size, group, block_size=block_size)
+        own = own_batch(batch, Deal.of(group, cache.page_size), seen)
+        held = deal.to_own(blocks).sort(2, descending=True).values
         ks.block_attention(q, cache, own, held, scale=scale, block_size=block_size, out=out)
 
     return _merged(q, cache, attend, sinks, group)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import resource
+import shutil
 
 import pytest
 import torch
@@ -138,6 +140,8 @@ def refusal(*arguments):
         ({"dense_out": torch.zeros(5, 4, 8)}, "dense_out has shape [5, 4, 8]"),
         ({"v": torch.zeros(70, 2, 16).long()}, "v has dtype torch.int64"),
         ({"index_weights": torch.full((5, 4), torch.nan)}, "index_weights holds NaN"),
+        ({"metadata": {"scale": "1e39"}}, "the scale '1e39'"),
+        ({"q": torch.ones(5, 4, 576), "k": torch.ones(70, 1, 576), "v": torch.zeros(70, 1, 512)}, "v = k[..., :512]"),
         ({"metadata": {"scale": "0,125"}}, "the scale '0,125'"),
     ],
 )
@@ -164,6 +168,68 @@ def test_bad_options_get_one_line_and_overwrite_nothing(tmp_path):
     assert "goes with a FILE" in refusal("--k", 5)
     assert "it takes deepseek-v3.2, glm-5, deepseek-v4" in refusal("--model", "gpt")
     assert path.read_bytes() == before
+
+
+def test_only_earlier_output_is_replaced(tmp_path):
+    path, notes, results = trace(tmp_path), tmp_path / "notes", tmp_path / "results"
+    notes.write_text("mine")
+    picture = shutil.copy(path, tmp_path / "layer.png")
+    before = path.read_bytes()
+    for flag, target in (("--save", path), ("--save", notes), ("--plot", picture)):
+        assert "holds other data" in refusal(flag, target)
+    assert "can be written" in refusal("--save", notes / "results")
+    assert (path.read_bytes(), notes.read_text()) == (before, "mine")
+    (tmp_path / "link").symlink_to(results)
+    for k, target in ((4, results), (8, tmp_path / "link")):
+        figures("cpu", path, "--k", k, "--save", target)
+        assert load_file(results)["positions"].shape == (5, k)
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--save", "results"), ("--plot", "picture.png")])
+def test_a_write_that_fails_half_way_leaves_the_earlier_file(tmp_path, flag, name):
+    arguments = (trace(tmp_path), "--cpu", flag, tmp_path / name)
+    assert keysieve("run", *arguments).exit_code == 0
+    before, limits = (tmp_path / name).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        result = keysieve("run", *arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (result.exit_code, "File too large" in result.stderr) == (2, True)
+    assert (tmp_path / name).read_bytes() == before
+    assert {path.name for path in tmp_path.iterdir()} == {name, "layer.safetensors"}
+
+
+def test_the_scale_is_shown_with_its_source(tmp_path):
+    misspelt = keysieve("run", trace(tmp_path, {"scael": "0.3"})).stdout
+    assert "Scale: 0.25 (1 / sqrt(16), as the metadata has no scale, only scael)" in misspelt
+    assert "Scale: 0.3 (from the metadata)" in keysieve("run", trace(tmp_path, {"scale": "0.3"})).stdout
+    assert figures("cpu", trace(tmp_path))["scale"] == 0.25
+
+
+def test_a_figure_that_is_nan_is_null_and_fails_the_run(tmp_path):
+    huge = {"q": torch.full((5, 4, 16), 1e30), "k": torch.full((70, 2, 16), 1e30)}
+    result = keysieve("run", "--json", "--cpu", trace(tmp_path, **huge))
+    found = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert (result.exit_code, found["passed"], found["mass_kept"]) == (1, False, None)
+
+
+@pytest.mark.parametrize("dim", [576, 512])
+def test_a_trace_of_latents(real_device, tmp_path, dim):
+    keys = torch.randn(70, 1, dim).bfloat16()
+    latents = {"q": torch.randn(5, 4, dim).bfloat16(), "k": keys, "v": keys[..., :512].clone()}
+    assert figures(real_device, trace(tmp_path, **latents), "--k", 70)["dense_error"] < 6e-3
+
+
+def test_an_ascii_terminal_gets_plain_text(tmp_path):
+    path, ascii_only = trace(tmp_path).rename(tmp_path / "é"), CliRunner(charset="ascii")
+    for arguments, part in (
+        (["run", str(path)], "\\xe9: 5 queries"),
+        (["run", "--context", "9"], " x 9"),
+        (["info"], ""),
+    ):
+        result = ascii_only.invoke(app, arguments, catch_exceptions=False)
+        assert (result.exit_code, part in result.stdout, result.stdout_bytes.isascii()) == (0, True, True)
 
 
 def test_info():

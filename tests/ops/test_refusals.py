@@ -101,7 +101,7 @@ REFUSALS = {
     "v has shape [1, 4, 3, 8]; it takes [1, 4, 2, dim]": lambda: ks.KVCache(
         zeros(1, 4, 2, 8).half(), zeros(1, 4, 3, 8).half()
     ),
-    "k's dim is 512; it takes 1 to 256": lambda: ks.KVCache.empty(1, 4, 1, 512),
+    "dim is 512; it takes 1 to 256": lambda: ks.KVCache.empty(1, 4, 1, 512),
     "keys has shape [2, 512]; it takes [2, 576]": lambda: ks.LatentCache.empty(1).write(ints(0, 1), zeros(2, 512)),
     "q, for the cache, has dtype float16; it takes bfloat16": lambda: attend(q=zeros(2, 3, 576).half()),
     "q has 3 heads; it takes a multiple of the cache's 2 KV heads": lambda: attend(

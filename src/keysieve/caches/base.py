@@ -1,5 +1,6 @@
 """What the caches share: checks, and the cache that is one buffer."""
 
+import torch
 from torch import Tensor
 
 from keysieve import formats
@@ -11,6 +12,15 @@ def check_pages(name: str, buffer: Tensor) -> None:
     pages, page_size = buffer.shape[:2]
     if not 0 < pages * page_size <= checks.MAX_SLOTS:
         raise UnsupportedValue(f"{name} has {pages} pages of {page_size}; it takes 1 to 2**31 slots")
+
+
+def check_new(pages: int, page_size: int, dtype: object, device: object) -> None:
+    """What `empty` checks before it allocates."""
+    checks.sizes(pages=pages, page_size=page_size)
+    checks.integer("pages × page_size", int(pages) * int(page_size), 1, limit=checks.MAX_SLOTS)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is a {type(dtype).__name__}; it takes a torch.dtype")
+    checks.new_device(device)
 
 
 def check_scale(name: str, scale: float, format: formats.Format) -> None:

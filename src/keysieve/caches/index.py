@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from keysieve import formats
-from keysieve.caches.base import KeyCache
+from keysieve.caches.base import KeyCache, check_new
 from keysieve.caches.write import write_operation
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.runtime import checks
@@ -41,7 +41,8 @@ class IndexCache(KeyCache):
         device: torch.device | str | None = None,
     ) -> "IndexCache":
         """A cache of zeros, in `format` or else of `dtype`. The default, uint8, gives the engines' "fp8_index"."""
-        checks.sizes(pages=pages, page_size=page_size, dim=dim)
+        check_new(pages, page_size, dtype, device)
+        checks.integer("dim", dim, 1, limit=checks.MAX_HEAD_DIM)
         if format is None and dtype != FP8_INDEX.dtype:
             return cls(torch.zeros(pages, page_size, dim, dtype=dtype, device=device), scale)
         (kind,) = formats.served_by("index", FP8_INDEX.name if format is None else format)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from keysieve import formats
-from keysieve.caches.base import check_pages, check_read, check_scale, check_write
+from keysieve.caches.base import check_new, check_pages, check_read, check_scale, check_write
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
 from keysieve.runtime.observe import explainable
@@ -50,7 +50,9 @@ class KVCache:
         device: torch.device | str | None = None,
     ) -> "KVCache":
         """A cache of zeros."""
-        checks.sizes(pages=pages, page_size=page_size, kv_heads=kv_heads, dim=dim)
+        check_new(pages, page_size, dtype, device)
+        checks.integer("kv_heads", kv_heads, 1, limit=checks.MAX_SLOTS)
+        checks.integer("dim", dim, 1, limit=checks.MAX_HEAD_DIM)
         shape = (pages, page_size, kv_heads, dim)
         k, v = torch.zeros(shape, dtype=dtype, device=device), torch.zeros(shape, dtype=dtype, device=device)
         return cls(k, v, k_scale, v_scale)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from keysieve import formats
-from keysieve.caches.base import KeyCache
+from keysieve.caches.base import KeyCache, check_new
 from keysieve.caches.write import write_operation
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
@@ -44,7 +44,7 @@ class LatentCache(KeyCache):
 
         `width` is the buffer's last size: 656 or 584 bytes, or 576 or 512 bf16 values. A packed `format` implies it.
         """
-        checks.sizes(pages=pages, page_size=page_size)
+        check_new(pages, page_size, torch.uint8, device)
         checks.optional_integer("width", width, 1)
         if format is None and width in (None, *DIMS):
             format = "fp8_v32" if width is None else "bf16"

@@ -1,10 +1,9 @@
-"""Arguments and printing."""
+"""The commands and their arguments."""
 
 import contextlib
-import json
-import math
-import os
+import io
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -14,15 +13,15 @@ import triton
 import typer
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
-from safetensors.torch import save as to_safetensors
 
 import keysieve
 from keysieve.cli.presets import DECODE_STEPS, run_preset
+from keysieve.cli.report import plain, print_json, print_text, show
+from keysieve.cli.targets import check_targets, replacing, save_results
 from keysieve.cli.trace import run_trace
 from keysieve.runtime import checks, compiler
 from keysieve.runtime.device import describe
-from keysieve.testing.outcome import LIMITS, InputError, Outcome
+from keysieve.testing.outcome import InputError
 from keysieve.testing.presets import PRESETS, decode_kernels
 from keysieve.testing.trace_file import load_trace
 
@@ -30,15 +29,13 @@ app = typer.Typer(help=keysieve.__doc__, add_completion=False, no_args_is_help=T
 
 DEFAULT_MODEL = "deepseek-v3.2"
 DEFAULT_K = 2048
-RESULTS_FORMAT = {"format": "keysieve-results", "version": "1"}
-_PICTURES = (".png", ".svg", ".pdf", ".jpg")
-_LABELS = {
-    "wrong_selections": "wrongly selected keys",
-    "score_error": "relative error of scores",
-    "attention_error": "relative error of attention",
-    "mass_kept": "attention mass kept",
-    "dense_error": "error against dense attention",
-}
+
+
+@app.callback()
+def _escape_what_the_terminal_lacks() -> None:
+    """A file's name may hold any character."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager
@@ -46,7 +43,7 @@ def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(plain(f"error: {error}"), err=True)
         raise typer.Exit(2) from error
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
@@ -64,59 +61,6 @@ def _device(on_cpu: bool) -> torch.device:
     except keysieve.Unsupported as error:
         raise InputError(f"{error}; `keysieve run --cpu` runs the reference") from error
     return device
-
-
-def _check_targets(source: Path | None, plot: Path | None, save: Path | None) -> None:
-    if plot is not None and plot.suffix.lower() not in _PICTURES:
-        raise InputError(f"--plot is {plot}; it takes a name that ends in {', '.join(_PICTURES)}")
-    for flag, target, other in (("--plot", plot, save), ("--save", save, plot)):
-        if target is None:
-            continue
-        if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-            raise InputError(f"{flag} is {target}; it takes a file in a folder that exists and can be written")
-        if source is not None and source.exists() and target.exists() and target.samefile(source):
-            raise InputError(f"{flag} is {target}, the input file; it takes another name")
-        if other is not None and target.resolve() == other.resolve():
-            raise InputError(f"--plot and --save are both {target}; they take different names")
-
-
-def _show(sections: dict[str, dict[str, str]]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    for heading, lines in sections.items():
-        if lines and heading:
-            table.add_row()
-            table.add_row(heading, style="bold")
-        for name, value in lines.items():
-            table.add_row(f"  {name}" if heading else name, value)
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(table)
-
-
-def _duration(microseconds: float) -> str:
-    return f"{microseconds:,.0f} µs" if microseconds < 10_000 else f"{microseconds / 1000:,.0f} ms"
-
-
-def _report(outcome: Outcome, device: torch.device, as_json: bool) -> None:
-    if as_json:
-        errors = {name: error if math.isfinite(error) else None for name, error in outcome.errors.items()}
-        facts = {"layer": outcome.title, "device": describe(device), "kernels": outcome.kernels}
-        figures = {"microseconds": outcome.microseconds, **errors, **outcome.figures, "passed": outcome.passed}
-        typer.echo(json.dumps(facts | figures, indent=2))
-        return
-    typer.echo(f"{outcome.title}\nDevice: {describe(device)}")
-    errors_shown = {_LABELS[name]: f"{outcome.errors[name]:.2g} (limit {limit:.2g})" for name, limit in LIMITS.items()}
-    _show(
-        {
-            "Kernels": outcome.kernels,
-            "Time": {stage: _duration(time) for stage, time in outcome.microseconds.items()},
-            "Against the fp64 reference": errors_shown,
-            "Against dense attention": {_LABELS[name]: f"{value:.3f}" for name, value in outcome.figures.items()},
-        }
-    )
 
 
 @app.command()
@@ -148,7 +92,7 @@ def run(
             raise InputError("--model, --context and --batch size a preset; they do not go with a FILE")
         if (batch or 1) * (context or 32768) > checks.MAX_SLOTS // 2:
             raise InputError("--batch × --context is too large; it takes at most 2**30 tokens")
-        _check_targets(file, plot, save)
+        check_targets(file, plot, save)
         device, console = _device(cpu), Console(stderr=True)
         trace = None if file is None else load_trace(file, device)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -156,16 +100,17 @@ def run(
                 outcome = run_trace(file.name, trace, k or DEFAULT_K, progress)
             else:
                 outcome = run_preset(model or DEFAULT_MODEL, context, batch, device, progress)
-        _report(outcome, device, as_json)
+        (print_json if as_json else print_text)(outcome, describe(device))
         if plot is not None:
             from keysieve.cli.plot import plot_selection  # matplotlib takes a second to import
 
-            plot_selection(outcome.tensors["positions"], outcome.title, plot)
+            with replacing(plot) as draft:
+                plot_selection(outcome.tensors["positions"], outcome.title, draft)
         if save is not None:
-            tensors = {name: tensor.cpu().contiguous() for name, tensor in outcome.tensors.items()}
-            save.write_bytes(to_safetensors(tensors, RESULTS_FORMAT))
+            save_results(outcome.tensors, save)
     if not outcome.passed:
-        typer.echo("error: the result is too far from the reference", err=True)
+        cause = "the result is too far from the reference" if outcome.finite else "a figure is not a finite number"
+        typer.echo(f"error: {cause}", err=True)
         raise typer.Exit(1)
 
 
@@ -180,7 +125,7 @@ def info() -> None:
         nvrtc = "not found (only a GPU needs it)"
     versions = {"keysieve": keysieve.__version__, "Python": platform.python_version(), "torch": torch.__version__}
     versions |= {"Triton": triton.__version__, "NVRTC": nvrtc}
-    _show(
+    show(
         {
             "": versions | {"Device": describe(device), "Compile cache": str(compiler.cache_folder())},
             f"Kernels for {DEFAULT_MODEL} decode at 128K": decode_kernels(DEFAULT_MODEL, 1 << 17, device),

@@ -35,7 +35,8 @@ def run_preset(
     new = min(prompt, max(1, (4096 if on_gpu else 32) // requests))
     outcome = Outcome(
         f"{model}, {preset.heads} heads: {requests} × {context:,} tokens; "
-        f"a prefill of {new:,} over {prompt - new:,} cached, then {DECODE_STEPS} decode steps"
+        f"a prefill of {new:,} over {prompt - new:,} cached, then {DECODE_STEPS} decode steps",
+        preset.scale,
     )
 
     torch.manual_seed(0)

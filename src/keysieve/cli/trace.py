@@ -10,7 +10,7 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.testing.kernels import kernel_names
 from keysieve.testing.outcome import Outcome, check_attention, check_selection, relative_error, timed
-from keysieve.testing.trace_file import Trace, index_of
+from keysieve.testing.trace_file import Trace, attention_of, index_of
 
 _DENSE_LOGITS_AT_ONCE = 1 << 24
 
@@ -33,10 +33,9 @@ def _dense(trace: Trace, positions: Tensor, progress: Progress) -> tuple[Tensor,
 
 def run_trace(name: str, trace: Trace, k: int, progress: Progress) -> Outcome:
     rows, tokens, device = len(trace.q), len(trace.v), trace.q.device
-    outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}")
+    outcome = Outcome(f"{name}: {rows:,} queries over {tokens:,} keys, k = {k:,}", trace.scale, trace.scale_from)
     index_q, weights, index, batch = index_of(trace)
-    dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
-    q, cache = trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])
+    q, cache = attention_of(trace)
 
     task = progress.add_task("Sparse attention", total=3)
     select = functools.partial(ks.select_tokens, index_q, weights, index, batch, k)

@@ -1,17 +1,61 @@
 """What the adapters have in common."""
 
+import functools
+import re
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
 import torch
 from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def drop_in(core: dict[str, str], keywords: dict[str, str] | None = None) -> Callable[[Function], Function]:
+    """Gives a function its peer's names.
+
+    Args:
+        core: for the arguments that it passes on unchecked, our operations' names and then its own. Errors use those.
+        keywords: other spellings of its parameters, and then its own.
+    """
+    spellings = keywords or {}
+    # An error names its argument first, and another one after "with".
+    named = re.compile(rf"(?:^|(?<=memory with ))({'|'.join(map(re.escape, core))})(?![\w.])")
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            for other in spellings:
+                if other in options:
+                    if spellings[other] in options:
+                        raise TypeError(f"{other} and {spellings[other]} are one argument; it takes only one of them")
+                    options[spellings[other]] = options.pop(other)
+            try:
+                return function(*arguments, **options)
+            except (TypeError, ValueError) as error:
+                if core and error.args and isinstance(error.args[0], str):
+                    error.args = (named.sub(lambda found: core[found[1]], error.args[0]), *error.args[1:])
+                raise
+
+        return cast(Function, call)
+
+    return decorate
+
 
 def only(name: str, value: object, *served: object) -> None:
     """Refuses an option unless it has one of the values that we serve."""
-    if isinstance(value, Tensor) or value not in served:
-        got = "given" if isinstance(value, Tensor) else repr(value)
+    if not isinstance(value, Hashable) or isinstance(value, Tensor) or value not in served:
+        got = repr(value) if isinstance(value, (int, float, str, torch.dtype)) else "given"
         raise UnsupportedValue(f"{name} is {got}; keysieve serves only {' or '.join(map(repr, served))}")
+
+
+def pair(name: str, value: object, parts: str) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes a pair {parts}")
+    return value[0], value[1]
 
 
 def offset_positions(positions: Tensor, offsets: Tensor) -> Tensor:
@@ -19,5 +63,6 @@ def offset_positions(positions: Tensor, offsets: Tensor) -> Tensor:
     return positions.addcmul_(offsets[:, None], (positions >= 0).to(offsets.dtype))
 
 
-def check_offsets(name: str, offsets: Tensor, scores: Tensor) -> None:
+def check_offsets(name: str, offsets: Tensor, scores_name: str, scores: Tensor) -> None:
+    checks.tensor(scores_name, scores, ("rows", "width"), checks.FLOATS)
     checks.tensor(name, offsets, scores.shape[:1], (torch.int32,), scores.device)

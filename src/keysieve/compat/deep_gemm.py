@@ -1,4 +1,4 @@
-"""DeepGEMM's indexer scoring. The `fp8_fp4_` functions follow vLLM's wrappers, and the others DeepGEMM's own."""
+"""DeepGEMM's indexer scoring. Where vLLM's wrappers name an argument differently, both names work."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keysieve import Batch, IndexCache, index_scores
-from keysieve.compat._shared import only
+from keysieve.compat._shared import drop_in, only, pair
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
@@ -15,18 +15,39 @@ __all__ = [
     "fp8_fp4_paged_mqa_logits",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
+    "get_mqa_logits_metadata",
+    "get_num_sms",
     "get_paged_mqa_logits_metadata",
 ]
 
 
+_PAGED_NAMES = {"block_table": "block_tables", "schedule_meta": "schedule_metadata", "max_context_len": "max_model_len"}
+_BOUND_NAMES = {"cu_seq_len_k_start": "cu_seqlen_ks", "cu_seq_len_k_end": "cu_seqlen_ke"}
+
+
+def get_num_sms() -> int:
+    """The SMs of the current GPU, or 1 without one. Our kernels use them all."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 1
+
+
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """An empty placeholder: nothing needs planning."""
+    return checks.is_tensor("cu_seq_len_k_start", cu_seq_len_k_start).new_empty(0)
+
+
+@drop_in({}, {"block_kv": "block_size"})
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_size: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
     """An unwritten placeholder of the peer's shape: nothing needs planning."""
     only("indices", indices, None)
-    return torch.empty(num_sms + 1, 2, dtype=torch.int32, device=context_lens.device)
+    checks.integer("num_sms", num_sms, 0, checks.MAX_KEYS)
+    return checks.is_tensor("context_lens", context_lens).new_empty(num_sms + 1, 2, dtype=torch.int32)
 
 
+@drop_in({"buffer": "kv_cache"})
 def fp8_paged_mqa_logits(
     q: Tensor,
     kv_cache: Tensor,
@@ -43,12 +64,17 @@ def fp8_paged_mqa_logits(
     checks.integer("max_context_len", max_context_len, 0, limit=checks.MAX_KEYS)
     by_row = isinstance(context_lens, Tensor) and context_lens.dim() == 2
     checks.tensor("context_lens", context_lens, q.shape[: 1 + by_row], checks.INTEGERS, q.device)
-    cache, rows = IndexCache(kv_cache), q.flatten(0, 1)
+    checks.flag("clean_logits", clean_logits)
+    cache, rows, each = IndexCache(kv_cache), q.flatten(0, 1), q.shape[1]
+    checks.on_device("kv_cache", kv_cache, q.device)
     table = block_table[:, : ceil_div(max_context_len, cache.page_size)]
-    if by_row and q.shape[1] > 1:
+    if each <= 1:
+        batch = Batch(table, context_lens.new_zeros(len(q)) if by_row and not each else context_lens.flatten())
+    elif by_row:
         batch = Batch(table, context_lens[:, -1], visible=context_lens.flatten())
-    else:
-        batch = Batch(table, context_lens.flatten())
+    else:  # a length beyond max_context_len must not be clamped before the draft rows are counted back from it
+        seen = context_lens[:, None] + torch.arange(1 - each, 1, dtype=context_lens.dtype, device=q.device)
+        batch = Batch(table, context_lens, visible=seen.flatten())
     capacity = batch.capacity(cache.page_size)
     logits = torch.empty(
         len(rows), ceil_div(max(capacity, max_context_len), 256) * 256, device=q.device, dtype=torch.float32
@@ -69,14 +95,17 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     """Scores each row's [start, end) of contiguous (keys, scales): at those columns, or with `max_seqlen_k` from 0."""
-    keys, scales = kv
-    checks.tensor("kv's keys", keys, ("keys", "dim"), (checks.FP8,))
+    checks.tensor("q", q, ("rows", "heads", "dim"), (checks.FP8, *checks.HALVES))
+    checks.flag("clean_logits", clean_logits)
+    keys, scales = pair("kv", kv, "(keys, scales)")
+    checks.tensor("kv's keys", keys, ("keys", q.shape[2]), (checks.FP8,), q.device)
     checks.tensor("kv's scales", scales, (len(keys),), (torch.float32,), keys.device)
     for name, bounds in (("cu_seq_len_k_start", cu_seq_len_k_start), ("cu_seq_len_k_end", cu_seq_len_k_end)):
         checks.tensor(name, bounds, (len(q),), checks.INTEGERS, keys.device)
-    checks.integer("max_seqlen_k", max_seqlen_k, 0)
+    checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
+    checks.integer("max_seqlen_k", max_seqlen_k, 0, limit=checks.MAX_KEYS)
     if not len(keys):
-        return scales.new_full((len(q), max_seqlen_k), -math.inf)
+        return q.new_full((len(q), max_seqlen_k), -math.inf, dtype=torch.float32)
     table = torch.arange(len(keys), dtype=torch.int32, device=keys.device)[None]  # a page for each key
     batch = Batch(table, table[:, 0], visible=cu_seq_len_k_end)
     logits = index_scores(q, weights, IndexCache(keys[:, None]), batch, fill=False)
@@ -90,12 +119,13 @@ def fp8_mqa_logits(
 
 
 def _values_of(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
-    values, scale = q
+    values, scale = pair("q", q, "(values, None)")
     only("q's scale", scale, None)
     only("logits_dtype", logits_dtype, torch.float32)
-    return values
+    return checks.is_tensor("q", values)
 
 
+@drop_in(_PAGED_NAMES, _PAGED_NAMES)
 def fp8_fp4_paged_mqa_logits(
     q: tuple[Tensor, Tensor | None],
     kv_cache: Tensor,
@@ -114,6 +144,7 @@ def fp8_fp4_paged_mqa_logits(
     )
 
 
+@drop_in(_BOUND_NAMES, _BOUND_NAMES)
 def fp8_fp4_mqa_logits(
     q: tuple[Tensor, Tensor | None],
     kv: tuple[Tensor, Tensor],
@@ -122,6 +153,7 @@ def fp8_fp4_mqa_logits(
     cu_seqlen_ke: Tensor,
     max_seqlen_k: int,
     logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
 ) -> Tensor:
     """`fp8_mqa_logits` with `q` as (values, None). A row's scores start at column 0, and the rest mean nothing."""
     checks.integer("max_seqlen_k", max_seqlen_k, 1)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from keysieve import AttentionState, LatentCache, merge_states, sparse_attention
 from keysieve.caches.latent import VALUE_DIM
-from keysieve.compat._shared import only
+from keysieve.compat._shared import drop_in, only
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
+from keysieve.runtime.overlap import check_outputs
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -41,9 +42,7 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """The sinks join in a merge of one part, so that the part's own lse is free of them."""
-    checks.optional_tensor("attn_sink", sinks, (q.shape[1],), checks.FLOATS, q.device)
     shape = (*q.shape[:2], VALUE_DIM)
-    checks.optional_tensor("out", out, shape, (q.dtype,), q.device)
     whole = AttentionState(q.new_empty(shape) if out is None else out, q.new_empty(shape[:2], dtype=torch.float32))
     part = whole if sinks is None else AttentionState(whole.lse.new_empty(shape), torch.empty_like(whole.lse))
     extra = sources[1] if len(sources) > 1 else None
@@ -53,11 +52,15 @@ def _attend(
     return whole.out, part.lse.nan_to_num_(math.nan, math.inf, math.inf)
 
 
-def _packed(name: str, buffer: Tensor) -> LatentCache:
-    checks.tensor(name, buffer, ("pages", "page_size", 1, "bytes"), (torch.uint8, torch.int8, checks.FP8))
-    return LatentCache(buffer.view(torch.uint8))
+def _packed(name: str, buffer: Tensor, q: Tensor) -> LatentCache:
+    checks.tensor(name, buffer, ("pages", "page_size", 1, "bytes"), (torch.uint8, torch.int8, checks.FP8), q.device)
+    try:
+        return LatentCache(buffer.view(torch.uint8))
+    except ValueError as error:
+        raise type(error)(str(error).replace("buffer", name, 1)) from None
 
 
+@drop_in({"scale": "softmax_scale", "batch_invariant": "enable_batch_invariant", "extra's cache": "extra_k_cache"})
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -85,22 +88,28 @@ def flash_mla_with_kvcache(
     only("causal", causal, False)
     only("is_fp8_kvcache", is_fp8_kvcache, True)
     checks.tensor("q", q, ("B", "n", "heads", "dim"), (torch.bfloat16,))
-    requests, each, heads, dim = q.shape
+    requests, each, heads, _ = q.shape
     checks.tensor("indices", indices, (requests, each, "k"), checks.INTEGERS, q.device)
     checks.optional_tensor("out", out, (requests, each, heads, VALUE_DIM), (q.dtype,), q.device)
-    sources = [(_packed("k_cache", k_cache), _slots("topk_length", indices, topk_length))]
+    sources = [(_packed("k_cache", k_cache, q), _slots("topk_length", indices, topk_length))]
     if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
         raise ValueError("only one of extra_k_cache and extra_indices_in_kvcache is given; it takes both or neither")
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         more = extra_indices_in_kvcache
         checks.tensor("extra_indices_in_kvcache", more, (requests, each, "k"), checks.INTEGERS, q.device)
-        sources.append((_packed("extra_k_cache", extra_k_cache), _slots("extra_topk_length", more, extra_topk_length)))
-    if out is not None and not out.is_contiguous():
-        raise UnsupportedValue(f"out has strides {out.stride()}; it takes a contiguous tensor")
+        cache = _packed("extra_k_cache", extra_k_cache, q)
+        sources.append((cache, _slots("extra_topk_length", more, extra_topk_length)))
+    checks.optional_tensor("attn_sink", attn_sink, (heads,), checks.FLOATS, q.device)
+    if out is not None:
+        if not out.is_contiguous():
+            raise UnsupportedValue(f"out has strides {out.stride()}; it takes a contiguous tensor")
+        inputs = {"q": q, "k_cache": k_cache, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
+        extras = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
+        check_outputs({"out": out}, {**inputs, **extras, "extra_topk_length": extra_topk_length})
     values, lse = _attend(
         q.flatten(0, 1),
         sources,
-        dim**-0.5 if softmax_scale is None else softmax_scale,
+        sources[0][0].dim ** -0.5 if softmax_scale is None else softmax_scale,
         attn_sink,
         None if out is None else out.flatten(0, 1),
         batch_invariant=enable_batch_invariant,
@@ -108,6 +117,7 @@ def flash_mla_with_kvcache(
     return values.view(requests, each, heads, VALUE_DIM), lse.view(requests, each, heads).mT
 
 
+@drop_in({"buffer": "kv"})
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -129,6 +139,13 @@ def flash_mla_sparse_fwd(
     checks.tensor("kv", kv, ("keys", 1, "dim"), (torch.bfloat16,), q.device)
     checks.tensor("indices", indices, (len(q), 1, "k"), checks.INTEGERS, q.device)
     source = (LatentCache(kv), _slots("topk_length", indices, topk_length))
+    checks.flag("return_max_logits", return_max_logits)
+    checks.number("sm_scale", sm_scale, most=checks.FP32.max / _SHARP)
+    checks.optional_tensor("attn_sink", attn_sink, (q.shape[1],), checks.FLOATS, q.device)
+    if out is not None:
+        checks.tensor("out", out, (*q.shape[:2], VALUE_DIM), (q.dtype,), q.device)
+        inputs = {"q": q, "kv": kv, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
+        check_outputs({"out": out}, inputs)
     values, lse = _attend(q, [source], sm_scale, attn_sink, out)
     return (
         values,

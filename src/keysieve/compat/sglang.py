@@ -2,11 +2,15 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.compat._shared import check_offsets, offset_positions, only
+from keysieve import formats
+from keysieve.caches.base import check_scale
+from keysieve.compat._shared import check_offsets, drop_in, offset_positions, only
 from keysieve.runtime import checks
+from keysieve.runtime.overlap import check_outputs
 
 __all__ = [
     "flash_decode_with_topk_idx",
@@ -19,12 +23,27 @@ __all__ = [
 
 Reduce = Literal["max", "lse"]
 
+_TOPK_NAMES = {"lengths": "seq_lens", "starts": "row_starts", "page_table": "page_tables", "requests": "row_to_batch"}
+_TOPK_NAMES |= {"out.slots": "out_page_indices", "out.positions": "out_raw_indices"}
+_BLOCK_NAMES = {"buffer": "k_cache", "k": "topk", "reduce": "score_type", "first + local": "init_blocks + local_blocks"}
+_BLOCK_NAMES |= {"first": "init_blocks", "local": "local_blocks", "max_queries": "max_seqlen_q"}
+
+
+def _width(name: str, out: Tensor, scores: Tensor) -> int:
+    """An output's width is k."""
+    checks.tensor("scores", scores, ("rows", "width"), checks.FLOATS)
+    checks.tensor(name, out, (len(scores), "k"), (torch.int32,), scores.device)
+    checks.integer(f"{name}' width", out.shape[1], 0, limit=checks.MAX_K)
+    return out.shape[1]
+
 
 def plan_topk_v2(seq_lens: Tensor, static_threshold: int = -1, *, out: Tensor | None = None) -> Tensor:
     """An unwritten placeholder of the peer's shape: nothing needs planning."""
-    return seq_lens.new_empty(len(seq_lens) + 1, 2) if out is None else out
+    rows = checks.shape_of("seq_lens", seq_lens, ("rows",))[0]
+    return seq_lens.new_empty(rows + 1, 2) if out is None else checks.is_tensor("out", out)
 
 
+@drop_in(_TOPK_NAMES)
 def topk_transform_paged_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -41,9 +60,11 @@ def topk_transform_paged_v2(
     if page_tables is None:
         only("out_raw_indices, without page_tables,", out_raw_indices, None)
     out = ks.Selection(out_page_indices) if page_tables is None else ks.Selection(out_raw_indices, out_page_indices)
-    ks.topk(scores, out_page_indices.shape[-1], lengths=seq_lens, page_table=page_tables, page_size=page_size, out=out)
+    k = _width("out_page_indices", out_page_indices, scores)
+    ks.topk(scores, k, lengths=seq_lens, page_table=page_tables, page_size=page_size, out=out)
 
 
+@drop_in(_TOPK_NAMES | {"out.positions": "out_indices"})
 def topk_transform_ragged_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -54,11 +75,14 @@ def topk_transform_ragged_v2(
     deterministic: bool = False,
 ) -> None:
     """Writes positions plus each row's offset."""
-    check_offsets("out_offsets", out_offsets, scores)
-    ks.topk(scores, out_indices.shape[-1], lengths=seq_lens, starts=row_starts, out=ks.Selection(out_indices))
+    check_offsets("out_offsets", out_offsets, "scores", scores)
+    k = _width("out_indices", out_indices, scores)
+    check_outputs({"out_indices": out_indices}, {"out_offsets": out_offsets})
+    ks.topk(scores, k, lengths=seq_lens, starts=row_starts, out=ks.Selection(out_indices))
     offset_positions(out_indices, out_offsets)
 
 
+@drop_in(_TOPK_NAMES)
 def topk_transform_packed_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -73,7 +97,7 @@ def topk_transform_packed_v2(
     """Writes the slots of rows that start at `row_starts`, through line `row_to_batch` of the table."""
     ks.topk(
         scores,
-        out_page_indices.shape[-1],
+        _width("out_page_indices", out_page_indices, scores),
         lengths=seq_lens,
         starts=row_starts,
         page_table=page_tables,
@@ -84,16 +108,18 @@ def topk_transform_packed_v2(
 
 
 def _pages(
-    k_cache: Tensor, k_scale: float | None, req_to_token: Tensor, slot_ids: Tensor, longest: int, page_size: int
+    k_cache: Tensor, k_scale: float | None, req_to_token: Tensor, slot_ids: Tensor, page_size: int
 ) -> tuple[ks.IndexCache, Tensor]:
-    """The slot-major cache as pages, and the requests' table of those."""
+    """The slot-major cache as pages, and the requests' whole lines of those: a maximum on the host may be stale."""
     checks.tensor("k_cache", k_cache, ("slots", 1, "dim"), (*checks.HALVES, checks.FP8))
     checks.tensor("req_to_token", req_to_token, ("requests", "tokens"), checks.INTEGERS, k_cache.device)
     checks.tensor("slot_ids", slot_ids, ("B",), checks.INTEGERS, k_cache.device)
-    checks.integer("page_size", page_size, 1)
+    checks.sizes(page_size=page_size, **{"req_to_token's lines": len(req_to_token), "k_cache's slots": len(k_cache)})
+    k_scale = 1.0 if k_scale is None else k_scale
+    check_scale("k_scale", k_scale, formats.identify("index", "k_cache", k_cache, None))
     page_size = 1 if len(k_cache) % page_size else page_size
-    cache = ks.IndexCache(k_cache[:, 0].unflatten(0, (-1, page_size)), k_scale or 1.0)
-    return cache, req_to_token[:, :longest:page_size][slot_ids % len(req_to_token)] // page_size
+    cache = ks.IndexCache(k_cache[:, 0].unflatten(0, (-1, page_size)), k_scale)
+    return cache, req_to_token[:, ::page_size][slot_ids % len(req_to_token)] // page_size
 
 
 def _select(
@@ -108,13 +134,18 @@ def _select(
     q_scale: float | None,
 ) -> Tensor:
     checks.tensor("q", q, ("rows", "heads", "dim"), (*checks.HALVES, checks.FP8))
-    scale = (q.shape[2] ** -0.5 if sm_scale is None else sm_scale) * (q_scale or 1.0)
+    scale = 1.0
+    for name, factor in (("sm_scale", cache.dim**-0.5 if sm_scale is None else sm_scale), ("q_scale", q_scale)):
+        if factor is not None:
+            checks.positive_fp32(name, factor)
+            scale *= factor
     blocks = ks.select_blocks(
         q, cache, batch, k, block_size=block_size, first=forced[0], local=forced[1], reduce=reduce, scale=scale
     )
     return blocks.transpose(0, 1).contiguous()
 
 
+@drop_in(_BLOCK_NAMES | {"block_size": "block_size_k"})
 def flash_prefill_with_topk_index(
     q: Tensor,
     k_cache: Tensor,
@@ -147,13 +178,16 @@ def flash_prefill_with_topk_index(
     only("disable_index_value", disable_index_value, True)
     only("block_size_q", block_size_q, 1)
     only("sink", sink, None)
-    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, max_seqlen_k, page_size)
+    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, page_size)
+    checks.tensor("cu_seqlens", cu_seqlens, (len(table) + 1,), checks.INTEGERS, table.device)
+    checks.tensor("prefix_lens", prefix_lens, (len(table),), checks.INTEGERS, table.device)
     batch = ks.Batch(table, prefix_lens + cu_seqlens.diff(), cu_seqlens, max_queries=max_seqlen_q)
     return None, _select(
         q, cache, batch, block_size_k, topk, (init_blocks, local_blocks), score_type, sm_scale, q_scale
     )
 
 
+@drop_in(_BLOCK_NAMES | {"lengths": "seq_lens"})
 def flash_decode_with_topk_idx(
     q: Tensor,
     sink: Tensor | None,
@@ -180,7 +214,7 @@ def flash_decode_with_topk_idx(
     only("disable_index_value", disable_index_value, True)
     only("use_dense_main_attn", use_dense_main_attn, False)
     only("sink", sink, None)
-    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, max_seqlen, page_size)
+    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, page_size)
     batch = ks.Batch(table, seq_lens)
     return (
         None,

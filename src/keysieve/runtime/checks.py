@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ FP8 = torch.float8_e4m3fn
 INTEGERS = (torch.int32, torch.int64)
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
+INT64_MAX = torch.iinfo(torch.int64).max
 FP32 = torch.finfo(torch.float32)
 
 
@@ -55,6 +56,12 @@ def tensor(
     if not fits:
         raise ValueError(f"{name} has shape {list(value.shape)}; it takes [{', '.join(map(str, shape))}]")
     dtype(name, value.dtype, dtypes)
+    if device is None or value.device != device:
+        on_device(name, value, device)
+
+
+def on_device(name: str, value: Tensor, device: torch.device | None) -> None:
+    """Without a `device`, any that we serve."""
     if device is None:
         if not (value.is_cuda or value.is_cpu):
             raise UnsupportedValue(f"{name} is on {value.device}; it takes a CPU or CUDA tensor")
@@ -86,6 +93,8 @@ def integer(name: str, value: object, least: int, most: int | None = None, *, li
         takes = f"at least {least}" if top is None else f"{least} to {top}"
         error = ValueError if limit is None or value < least else UnsupportedValue
         raise error(f"{name} is {value}; it takes {takes}")
+    if top is None and type(value) is int and value > INT64_MAX:
+        raise ValueError(f"{name} is {value}; it takes a number that fits in 64 bits")
 
 
 def optional_integer(name: str, value: object, least: int) -> None:
@@ -102,7 +111,8 @@ def number(name: str, value: object, above: float = -math.inf, most: float = FP3
     """Kernels take numbers as fp32, so that is where they must be finite."""
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; it takes a float")
-    if not above < float(value) or not abs(float(value)) <= most:
+    exact = value if isinstance(value, int) else float(value)  # an int may be too large for a float
+    if not above < exact or not abs(exact) <= most:
         bound = "" if above == -math.inf else f" above {above:g}"
         raise ValueError(f"{name} is {value}; it takes a finite number{bound}, of a size up to {most:g}")
 
@@ -113,8 +123,18 @@ def positive_fp32(name: str, value: object) -> None:
 
 
 def flag(name: str, value: object) -> None:
-    if isinstance(value, Tensor) or value not in (False, True, None):
+    if not isinstance(value, Hashable) or isinstance(value, Tensor) or value not in (False, True, None):
         raise TypeError(f"{name} is a {type(value).__name__}; it takes True or False")
+
+
+def new_device(device: object) -> None:
+    """Where a caller asks us to allocate."""
+    if device is not None and not isinstance(device, (torch.device, str, int)):
+        raise TypeError(f"device is a {type(device).__name__}; it takes a torch.device or its name")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, ValueError, AssertionError) as cause:  # the last, from a build without CUDA
+        raise ValueError(f"device is {device!r}, which torch cannot use: {cause}") from None
 
 
 def instance(name: str, value: object, *kinds: type) -> None:

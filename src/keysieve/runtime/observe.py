@@ -112,6 +112,8 @@ def warm_up(*, threads: int | None = None, progress: Callable[[int, int], None] 
         progress: called with the kernels done and their total, as the context waits for them. They are also logged.
     """
     checks.optional_integer("threads", threads, 1)
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress is a {type(progress).__name__}; it takes a function of two ints")
     seen: set[Resolved] = set()
     launches: dict[tuple[compiler.Kernel, Any], Launch] = {}
     builds: dict[Future[compiler.Binary], Launch] = {}

@@ -5,6 +5,7 @@ Addresses differ on every call, so this is checked on every call: by comparing r
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -39,7 +40,32 @@ def check(tensors: Mapping[str, Tensor], written: Sequence[str], pairs: Pairs) -
     for name in written:
         _check_entries(name, tensors[name])
     for output, other in pairs:
-        check_apart(output, tensors[output], other, tensors[other])
+        _check_apart(output, tensors[output], other, tensors[other])
+
+
+def check_outputs(outputs: Mapping[str, Tensor | None], inputs: Mapping[str, Tensor | None]) -> None:
+    """For code around an operation, which hands it copies or views of these. Fake tensors have no address."""
+    if torch.compiler.is_compiling():
+        return
+    others = [(name, value, *_span(value)) for name, value in inputs.items() if _has_address(value)]
+    for name, output in outputs.items():
+        if _has_address(output):
+            low, high = _span(output)
+            for other_name, other, other_low, other_high in others:
+                if low < other_high and other_low < high:
+                    _check_apart(name, output, other_name, other)
+            if not output.is_contiguous():
+                _check_entries(name, output)
+            others.append((name, output, low, high))
+
+
+def _has_address(value: Tensor | None) -> TypeGuard[Tensor]:
+    return type(value) is Tensor or type(value) is torch.nn.Parameter
+
+
+def _span(value: Tensor) -> tuple[int, int]:
+    low = value.data_ptr()
+    return low, low + (value.nbytes if value.is_contiguous() else _footprint(value)[0])
 
 
 def _axes(value: Tensor) -> list[tuple[int, int]]:
@@ -69,7 +95,7 @@ def _footprint(value: Tensor) -> tuple[int, int, int]:
     return (1 + sum(reaches)) * unit, (axes[-1][0] if axes else 0) * unit, (1 + sum(reaches[:-1])) * unit
 
 
-def check_apart(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+def _check_apart(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
     """Column slices of one buffer count as apart."""
     if not output.numel() or not other.numel():
         return

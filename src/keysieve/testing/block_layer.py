@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ class BlockModel:
 
     k: int
     heads: int
+
+    scale: ClassVar[float] = SCALE
 
     def layer(self, requests: int, tokens: int, hollow: bool = False) -> "_Layer":
         """A `hollow` layer's caches have one page, which is enough for `explain`."""

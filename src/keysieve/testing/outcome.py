@@ -29,6 +29,8 @@ class InputError(Exception):
 @dataclass
 class Outcome:
     title: str
+    scale: float = 1.0
+    scale_from: str = "the model's"
     kernels: dict[str, str] = field(default_factory=dict)
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
@@ -36,8 +38,12 @@ class Outcome:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, self.figures.values()))
+
+    @property
     def passed(self) -> bool:
-        return all(self.errors[name] <= limit for name, limit in LIMITS.items())
+        return self.finite and all(self.errors[name] <= limit for name, limit in LIMITS.items())
 
     def note_error(self, name: str, error: float) -> None:
         """Keeps the worst, and NaN is the worst of all."""

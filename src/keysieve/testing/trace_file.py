@@ -1,6 +1,5 @@
 """Reading one layer's tensors from a safetensors file. docs/formats.md defines the format."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import keysieve as ks
+from keysieve.caches.latent import DIMS, VALUE_DIM
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
@@ -31,6 +31,7 @@ class Trace:
     """The queries are the last tokens of the sequence."""
 
     scale: float
+    scale_from: str
     index_q: Tensor
     index_weights: Tensor
     index_k: Tensor
@@ -69,20 +70,28 @@ def _check_shapes(tensors: dict[str, Tensor]) -> None:
         )
     if size_of["heads"] % size_of["KV heads"]:
         raise InputError(f"q has {size_of['heads']} heads; it takes a multiple of k's {size_of['KV heads']} KV heads")
-    limits = {"keys": checks.MAX_KEYS} | dict.fromkeys(("index dim", "dim", "value dim"), checks.MAX_HEAD_DIM)
+    limits = {"keys": checks.MAX_KEYS, "index dim": checks.MAX_HEAD_DIM}
+    if size_of["dim"] in DIMS:
+        if size_of["KV heads"] != 1 or not torch.equal(tensors["v"].float(), tensors["k"][..., :VALUE_DIM].float()):
+            raise InputError(f"k has dim = {size_of['dim']}, a latent's; it takes one KV head, and v = k[..., :512]")
+    else:
+        limits |= dict.fromkeys(("dim", "value dim"), checks.MAX_HEAD_DIM)
     for axis, limit in limits.items():
         if size_of[axis] > limit:
             raise InputError(f"{sizes[axis][1]} has {axis} = {size_of[axis]}; it takes at most {limit}")
 
 
-def _scale(metadata: dict[str, str], dim: int) -> float:
+def _scale(metadata: dict[str, str], dim: int) -> tuple[float, str]:
+    """And where it comes from."""
+    if "scale" not in metadata:
+        has = f", only {', '.join(sorted(metadata))}" if metadata else ""
+        return dim**-0.5, f"1 / sqrt({dim}), as the metadata has no scale{has}"
     try:
-        scale = float(metadata.get("scale", dim**-0.5))
+        scale = float(metadata["scale"])
+        checks.number("scale", scale)
     except ValueError:
-        scale = math.nan
-    if not math.isfinite(scale):
-        raise InputError(f"its metadata gives the scale {metadata['scale']!r}; it takes a finite number")
-    return scale
+        raise InputError(f"its metadata gives the scale {metadata['scale']!r}; it takes a finite fp32 number") from None
+    return scale, "from the metadata"
 
 
 def load_trace(path: Path, device: torch.device) -> Trace:
@@ -99,10 +108,10 @@ def load_trace(path: Path, device: torch.device) -> Trace:
             if tensor.dim() == len(AXES[name]) + 1 and len(tensor) == 1:
                 tensors[name] = tensor[0]
         _check_shapes(tensors)
-        scale = _scale(metadata, tensors["q"].shape[2])
+        scale, source = _scale(metadata, tensors["q"].shape[2])
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return Trace(scale, **{name: tensor.to(device) for name, tensor in tensors.items()})
+    return Trace(scale, source, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
 def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
@@ -118,3 +127,11 @@ def index_of(trace: Trace) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
     else:
         q, weights = trace.index_q.bfloat16(), trace.index_weights
     return q, weights, cache, ks.Batch(table, table.new_tensor([tokens]))
+
+
+def attention_of(trace: Trace) -> tuple[Tensor, ks.LatentCache | ks.KVCache]:
+    """The queries and a cache of one page: fp16 if all of them are and they are not latents, and otherwise bf16."""
+    if trace.k.shape[2] in DIMS:
+        return trace.q.bfloat16(), ks.LatentCache(trace.k.bfloat16()[None, :, 0])
+    dtype = torch.float16 if trace.q.dtype == trace.k.dtype == trace.v.dtype == torch.float16 else torch.bfloat16
+    return trace.q.to(dtype), ks.KVCache(trace.k.to(dtype)[None], trace.v.to(dtype)[None])

@@ -84,12 +84,31 @@ def with_a_sharded_weight():
     return model
 
 
+def with_a_foreign_scorer():
+    model = build(V4)
+    model.model.layers[1].self_attn.compressor.indexer.scorer = torch.nn.Identity()
+    return model
+
+
+def with_a_shared_first_layer():
+    model = build("glm_moe_dsa")
+    model.model.layers[0].self_attn.indexer = None
+    return model
+
+
+def with_an_offloaded_layer(model):
+    model.model.layers[2].to("meta")
+    return model
+
+
 MODELS = {
     "layer 0's o_proj.weight is sharded": with_a_sharded_weight,
     "model is a Linear; it takes transformers' own DeepSeek-V3.2": lambda: torch.nn.Linear(1, 1),
     "layer 1's attention is a Mine": with_foreign_attention,
     "config.kv_lora_rank is 64; keysieve takes 512": lambda: build(V32, kv_lora_rank=64),
-    "config.index_topk is 5000; it takes 1 to 4096": lambda: build(V32, index_topk=5000),
+    "layer 1's compressor.indexer.scorer is a Identity": with_a_foreign_scorer,
+    "layer 0 has no indexer": with_a_shared_first_layer,
+    "layer 2's compressor is offloaded": lambda: with_an_offloaded_layer(build(V4)),
     "config.head_dim is 64; keysieve takes 512": lambda: build(V4, head_dim=64),
     "config.index_n_heads is 4; keysieve takes 2, one for each KV head": lambda: build(M3, index_n_heads=4),
     "config.index_local_blocks is 4; it takes 0 to 3": lambda: build(M3, index_local_blocks=4),
@@ -187,9 +206,8 @@ def test_a_cache_that_a_failed_call_left_is_refused(failing):
         model(IDS, past_key_values=cache)
 
 
-def test_an_offloaded_compressor_is_refused():
-    model = ours(V4)
-    model.model.layers[2].to("meta")
+def test_a_compressor_that_is_offloaded_after_enable_is_refused():
+    model = with_an_offloaded_layer(ours(V4))
     with pytest.raises(ValueError, match="layer 2's compressor is offloaded"):
         model(IDS)
 

@@ -1,5 +1,6 @@
 """MiniMax-M3: grouped-query attention over selected blocks, or in a layer with no indexer over every key."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -7,10 +8,20 @@ from torch import Tensor
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
 from keysieve.integrations.transformers.cache import Pages
-from keysieve.integrations.transformers.forward import Attend, Call, Forward, require
+from keysieve.integrations.transformers.forward import (
+    Attend,
+    Call,
+    Forward,
+    all_of,
+    check_own_positions,
+    check_selectable,
+    require,
+)
+from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import block_attention, paged_attention
 from keysieve.ops.select_blocks.api import select_blocks
 from keysieve.runtime import checks
+from keysieve.runtime.sizes import ceil_div
 
 _PAGE_SIZE = 128
 
@@ -30,8 +41,16 @@ class MiniMaxM3(Forward):
         if set(config.layer_types) != {"full_attention"}:
             require(config, "index_n_heads", config.num_key_value_heads, ", one for each KV head")
             checks.integer("config.index_head_dim", config.index_head_dim, 1, limit=checks.MAX_HEAD_DIM)
-            checks.integer("config.index_topk_blocks", config.index_topk_blocks, 1, limit=checks.MAX_K)
+            checks.integer("config.index_topk_blocks", config.index_topk_blocks, 1, limit=checks.MAX_KEYS)
             checks.integer("config.index_local_blocks", config.index_local_blocks, 0, config.index_topk_blocks)
+
+    def check_step(self, step: Step, position_ids: Tensor | None) -> None:
+        indexer = self.module.indexer
+        if indexer is None:
+            return
+        check_selectable("index_topk_blocks", indexer.topk_blocks, ceil_div(step.end, indexer.block_size))
+        if "position_ids" in inspect.signature(self.stock("MiniMaxM3VLIndexer").forward).parameters:
+            check_own_positions(step, position_ids)
 
     def _heads(self, call: Call, projection: Any, norm: Any, dim: int, part: slice = slice(None)) -> Tensor:
         """Projected, normed and rotated: [sequences, tokens, heads, dim]."""
@@ -56,8 +75,11 @@ class MiniMaxM3(Forward):
             seen, chosen = step.positions[:, part] + 1, None
             heads = self._heads(call, module.q_proj, module.q_norm, module.head_dim, part)
             q, batch = heads.flatten(0, 1).to(call.dtype), pages.batch(seen)
-            if indexer is None:
+            if indexer is None or indexer.topk_blocks > checks.MAX_K:
                 out, _ = paged_attention(q, cache, batch, scale=module.scaling)
+                if indexer is not None and self.selections is not None:
+                    counts = -(-seen[..., None].expand(-1, -1, cache.kv_heads) // indexer.block_size)
+                    chosen = all_of(counts, indexer.topk_blocks)
             else:
                 index_q = self._heads(call, indexer.q_proj, indexer.q_norm, indexer.head_dim, part)
                 blocks = select_blocks(

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from keysieve.batch import Batch
+from keysieve.integrations.transformers.selections import Stamp
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
@@ -56,6 +57,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def reset(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.mask: Tensor | None = None
+        self.stamp: Stamp | None = None
         self.is_initialized = self.is_updating = False
 
     def pages(

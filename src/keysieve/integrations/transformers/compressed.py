@@ -10,7 +10,17 @@ from keysieve.caches.latent import VALUE_DIM, LatentCache
 from keysieve.errors import UnsupportedValue
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.integrations.transformers.cache import PAGE_SIZE
-from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+from keysieve.integrations.transformers.forward import (
+    Attend,
+    Call,
+    Forward,
+    TokenIndex,
+    all_of,
+    check_own_positions,
+    check_selectable,
+    require,
+)
+from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import sparse_attention
 from keysieve.runtime.sizes import ceil_div
 
@@ -44,10 +54,20 @@ class DeepseekV4(Forward):
         require(config, "head_dim", VALUE_DIM)
         TokenIndex.check_config(config, fp8)
 
-    def check_weights(self) -> None:
+    def check_modules(self, loaded: bool) -> None:
         """accelerate brings an offloaded weight back when its module is called, which a compressor never is."""
-        if self.module.compressor is not None and self.module.compressor.position_bias.is_meta:
-            raise UnsupportedValue(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
+        super().check_modules(loaded)
+        compressor = self.module.compressor
+        for source in (compressor, getattr(compressor, "indexer", None)):
+            if source is not None and source.position_bias.is_meta and loaded:
+                raise UnsupportedValue(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
+
+    def check_step(self, step: Step, position_ids: Tensor | None) -> None:
+        indexer = getattr(self.module.compressor, "indexer", None)
+        if indexer is not None:
+            check_selectable("index_topk", indexer.index_topk, step.end // indexer.compress_rate)
+        if self.stock("create_compression_mask", None) is None:  # before it, `position_ids` masked the entries
+            check_own_positions(step, position_ids)
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [sequences, tokens, heads, dim]."""
@@ -115,8 +135,7 @@ class DeepseekV4(Forward):
             if compressor is not None:
                 seen = (position + 1) // compressor.compress_rate
                 if indexer is None:
-                    every = torch.arange(count // PAGE_SIZE * PAGE_SIZE + PAGE_SIZE, dtype=torch.int32, device=device)
-                    extra = (cache, pages.slots(torch.where(every < seen[..., None], every, -1)))
+                    extra = (cache, pages.slots(all_of(seen, count // PAGE_SIZE * PAGE_SIZE + PAGE_SIZE)))
                 else:
                     index_q = self._rotated(indexer.q_b_proj(low_rank).unflatten(2, (indexer.num_heads, -1)), *angles)
                     chosen = index.select(index_q, indexer.scorer.weights_proj(hidden), seen, indexer.index_topk)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keysieve.caches.index import IndexCache
-from keysieve.errors import UnsupportedValue
+from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.formats.packed import PackedFormat
 from keysieve.integrations.transformers.cache import PagedLayer, Pages
@@ -18,6 +18,9 @@ from keysieve.integrations.transformers.step import Step
 from keysieve.ops.select_tokens.api import select_tokens
 from keysieve.results import Selection
 from keysieve.runtime import checks
+
+# We use the parts of these modules, and never call them as a whole.
+_BYPASSED = ("indexer", "compressor", "scorer")
 
 # Takes a run of the new tokens. Returns the layer's output for them, and their selection if the layer has one.
 Attend = Callable[[slice], tuple[Tensor, Tensor | None]]
@@ -75,8 +78,23 @@ class Forward(ABC):
     def store(self, call: Call) -> Attend:
         """Caches the new tokens' keys."""
 
-    def check_weights(self) -> None:  # noqa: B027
-        """Called before each step."""
+    def check_modules(self, loaded: bool) -> None:
+        """Called by `enable`, and before each step, as a model can be adapted or moved in between.
+
+        Until it is `loaded`, all its weights are on the meta device.
+        """
+        for name, module in self.module.named_modules():
+            kind, bypassed = type(module), name.rpartition(".")[2] in _BYPASSED
+            # peft's wrapper hands us the active copy's attributes, unless its hooks choose a copy for each sequence.
+            is_copy = kind.__name__ == "ModulesToSaveWrapper" and not module._forward_pre_hooks
+            if bypassed and not is_copy and not kind.__module__.startswith("transformers.models."):
+                raise UnsupportedType(f"layer {self.index}'s {name} is a {kind.__name__}; keysieve takes the stock one")
+            variants = vars(module).get("lora_variant", {}).values()
+            if any(type(variant).__name__.startswith("ALora") for variant in variants):
+                raise UnsupportedType(f"layer {self.index}'s {name} has an activated LoRA; keysieve takes plain ones")
+
+    def check_step(self, step: Step, position_ids: Tensor | None) -> None:  # noqa: B027
+        """Called before any layer stores anything."""
 
     def passes_selection_on(self) -> bool:
         return False
@@ -84,9 +102,9 @@ class Forward(ABC):
     def outputs(self, out: Tensor, chosen: Tensor | None) -> tuple[Tensor | None, ...]:
         return out, None
 
-    def stock(self, name: str) -> Any:
+    def stock(self, name: str, *default: Any) -> Any:
         """A function from the model's own file."""
-        return getattr(sys.modules[type(self.module).__module__], name)
+        return getattr(sys.modules[type(self.module).__module__], name, *default)
 
     def __call__(self, hidden_states: Tensor, *_: Any, **arguments: Any) -> tuple[Tensor | None, ...]:
         step = arguments.get("attention_mask")
@@ -99,8 +117,9 @@ class Forward(ABC):
         with torch.no_grad():
             out, chosen = self._run(Call(hidden_states, step, layer, arguments))
         layer.mask, layer.is_initialized, layer.is_updating = step.mask, True, False
+        stamp, layer.stamp = getattr(layer, "stamp", None), None  # a cache pickled by an earlier release has none
         if self.selections is not None and chosen is not None:
-            self.selections.add(self.index, step.start, chosen)
+            layer.stamp = self.selections.add(self.index, step.start, chosen, stamp)
         if torch.is_grad_enabled():
             out = _NoGradient.apply(out, hidden_states, *self.module.parameters())
         return self.outputs(out, chosen)
@@ -124,6 +143,33 @@ def require(config: Any, name: str, value: int, when: str = "") -> None:
         raise UnsupportedValue(f"config.{name} is {getattr(config, name)}; keysieve takes {value}{when}")
 
 
+def check_selectable(name: str, k: int, candidates: int) -> None:
+    """A k beyond our limit is served while it takes every candidate."""
+    if checks.MAX_K < k < candidates:
+        takes = f"at most {checks.MAX_K}, unless the context is short enough to select all"
+        raise UnsupportedValue(
+            f"config.{name} is {k}, and there are {candidates} to select from; keysieve takes {takes}"
+        )
+
+
+def all_of(count: Tensor, k: int) -> Tensor:
+    """The selection of the first `count` [...] items, as [..., k]."""
+    every = torch.arange(k, dtype=torch.int32, device=count.device)
+    return torch.where(every < count[..., None], every, -1)
+
+
+def check_own_positions(step: Step, position_ids: Tensor | None) -> None:
+    """For a stock model that takes from `position_ids` which keys a token sees."""
+    if (
+        position_ids is not None
+        and ((position_ids.to(step.mask.device) != step.positions) & (step.positions >= 0)).any()
+    ):
+        raise UnsupportedValue(
+            "position_ids do not count each sequence's real tokens from 0, as with packed sequences; "
+            "with this model and release of transformers, keysieve takes only those"
+        )
+
+
 class TokenIndex:
     """The token indexer's cache for one call."""
 
@@ -135,13 +181,15 @@ class TokenIndex:
 
     @staticmethod
     def check_config(config: Any, fp8: bool) -> None:
-        checks.integer("config.index_topk", config.index_topk, 1, limit=checks.MAX_K)
+        checks.integer("config.index_topk", config.index_topk, 1, limit=checks.MAX_KEYS)
         checks.integer("config.index_head_dim", config.index_head_dim, 1, limit=checks.MAX_HEAD_DIM)
         if fp8:
             require(config, "index_head_dim", FP8_INDEX.dim(), " with fp8=True")
 
     def select(self, q: Tensor, weights: Tensor, seen: Tensor, k: int) -> Tensor:
         """[sequences, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""
+        if k > checks.MAX_K:
+            return all_of(seen, k)
         positions = torch.empty(*seen.shape, k, dtype=torch.int32, device=q.device)
         queries, out = q.flatten(0, 1).to(self.dtype), Selection(positions.flatten(0, 1))
         select_tokens(queries, weights.flatten(0, 1), self.cache, self.pages.batch(seen), k, out=out)

@@ -3,23 +3,17 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from keysieve.caches.latent import VALUE_DIM, LatentCache
 from keysieve.formats.fp8_v32 import FP8_V32
-from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, require
+from keysieve.integrations.transformers.absorbed import check_absorbable, matrix_and_bias
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, check_selectable, require
+from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import sparse_attention
 
 _ROPE_DIM = 64
 _INTERLEAVED = "apply_rotary_pos_emb_interleave"
-
-
-def _matrix_of(linear: nn.Module, like: Tensor) -> Tensor:
-    """[out, in]. A quantised, adapted or offloaded layer shows its matrix by what it does to the identity."""
-    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.weight.device == like.device:
-        return linear.weight
-    transposed: Tensor = linear(torch.eye(VALUE_DIM, dtype=like.dtype, device=like.device))
-    return transposed.T
 
 
 def _per_head(x: Tensor, matrices: Tensor, spare: int = 0) -> Tensor:
@@ -38,6 +32,17 @@ class DeepseekV32(Forward):
         require(config, "kv_lora_rank", VALUE_DIM)
         require(config, "qk_rope_head_dim", _ROPE_DIM)
         TokenIndex.check_config(config, fp8)
+
+    def check_modules(self, loaded: bool) -> None:
+        super().check_modules(loaded)
+        if self.index == 0 and self.module.indexer is None:
+            raise ValueError("layer 0 has no indexer, as if 'shared', but no earlier layer has a selection")
+
+    def check_step(self, step: Step, position_ids: Tensor | None) -> None:
+        if self.module.indexer is not None:
+            check_selectable("index_topk", self.module.indexer.index_topk, step.end)
+        name, dtype = f"layer {self.index}'s kv_b_proj", step.filled_by.dtype
+        check_absorbable(name, self.module.kv_b_proj, len(step.mask), dtype, step.mask.device)
 
     def _turned(self, call: Call, rope: str, x: Tensor, part: slice) -> Tensor:
         """The model's RoPE on `x` [sequences, tokens, heads, 64]."""
@@ -62,7 +67,8 @@ class DeepseekV32(Forward):
             index_keys = self._rotated(call, self.index_rope, indexer.k_norm(indexer.wk(call.hidden))[:, :, None], 0)
             index = TokenIndex(call, index_keys[:, :, 0], step.positions, step.end)
         plain = module.qk_nope_head_dim
-        up = _matrix_of(module.kv_b_proj, call.hidden).unflatten(0, (module.num_heads, -1))
+        up, bias = matrix_and_bias(module.kv_b_proj, call.hidden)
+        up = up.unflatten(0, (module.num_heads, -1))
 
         def attend(part: slice) -> tuple[Tensor, Tensor]:
             hidden = call.hidden[:, part]
@@ -80,6 +86,8 @@ class DeepseekV32(Forward):
             absorbed[..., VALUE_DIM:] = self._turned(call, _INTERLEAVED, q[..., plain:], part).flatten(0, 1)
             latents = sparse_attention(absorbed.to(call.dtype), cache, pages.slots(chosen), scale=module.scaling)
             values = _per_head(latents.out.to(q.dtype), up[:, plain:].mT)
+            if bias is not None:  # the weights sum to 1, and the keys' bias moves all of a row's logits alike
+                values += bias.view(module.num_heads, -1)[:, plain:]
             return module.o_proj(values.view(*hidden.shape[:2], -1)), chosen
 
         return attend
@@ -90,12 +98,6 @@ class Glm5(DeepseekV32):
 
     stock_name = "GlmMoeDsaAttention"
     index_rope = _INTERLEAVED
-
-    @classmethod
-    def check_config(cls, config: Any, fp8: bool) -> None:
-        super().check_config(config, fp8)
-        if config.indexer_types[0] == "shared":
-            raise ValueError("config.indexer_types starts with 'shared', but no earlier layer has a selection")
 
     def passes_selection_on(self) -> bool:
         return "shared" in self.module.config.indexer_types[self.index + 1 : self.index + 2]

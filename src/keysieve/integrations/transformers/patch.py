@@ -108,6 +108,7 @@ class _Patch:
         self.decoder, self.fp8, self.family = decoder, fp8, _FAMILIES[type(decoder).__name__]
         self.forwards = [self.family(layer.self_attn, index) for index, layer in enumerate(decoder.layers)]
         self.parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
+        loaded = not all(weight.is_meta for weight in decoder.parameters())
         for forward in self.forwards:
             if not _is_stock(forward.module, [self.family.stock_name]):
                 got = f"layer {forward.index}'s attention is a {type(forward.module).__name__}"
@@ -115,6 +116,7 @@ class _Patch:
             for name, weight in forward.module.named_parameters():
                 if type(weight).__name__ == "DTensor":
                     raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
+            forward.check_modules(loaded)
         self.family.check_config(decoder.config, fp8)
         self._format()
 
@@ -162,9 +164,11 @@ class _Patch:
         filled_by, count = self._format(), len(self.forwards)
         layers = None if cache is None else kept_layers(cache, filled_by, count)
         check_call(decoder, arguments, cache is not None)
-        for forward in self.forwards:
-            forward.check_weights()
         step = step_of(given[0], arguments.get("attention_mask"), layers[0].mask if layers else None, filled_by)
+        with torch.no_grad():
+            for forward in self.forwards:
+                forward.check_modules(True)
+                forward.check_step(step, arguments.get("position_ids"))
         if cache is not None:
             cache.layers = layers or [PagedLayer(filled_by, self.family.is_croppable) for _ in range(count)]
             step = replace(step, layers=cache.layers)

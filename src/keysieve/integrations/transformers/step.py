@@ -56,8 +56,10 @@ def setting(decoder: Any, arguments: dict[str, Any], name: str) -> Any:
 
 
 def check_call(decoder: Any, arguments: dict[str, Any], has_cache: bool) -> None:
-    if decoder.training:
+    if decoder.training and torch.is_grad_enabled():
         raise RuntimeError("the model is in training mode, and keysieve has no gradients; call model.eval()")
+    if decoder.training and getattr(decoder.config, "attention_dropout", 0):
+        raise UnsupportedValue("the model is in training mode with attention_dropout; keysieve drops nothing")
     if setting(decoder, arguments, "output_attentions"):
         raise UnsupportedValue(
             "output_attentions is set, but keysieve forms no attention weights; record() gives the keys"

@@ -31,7 +31,10 @@ class HintBuffer:
     ) -> None:
         checks.sizes(requests=requests, draft_width=draft_width)
         checks.integer("k", k, 1, limit=checks.MAX_K)
-        rows = requests * draft_width
+        checks.flag("shift", shift)
+        checks.new_device(device)
+        rows = int(requests) * int(draft_width)
+        checks.integer("requests × draft_width", rows, 1, limit=checks.MAX_SLOTS)
         self.draft_width = draft_width
         self.positions = torch.full((rows, k), -1, dtype=torch.int32, device=device)
         self._shifts = (torch.arange(rows, dtype=torch.int32, device=device) % draft_width + 1) * bool(shift)

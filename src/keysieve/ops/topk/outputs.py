@@ -34,6 +34,8 @@ def complete(
     The results have the rows of `like`, the argument `name`, and its dtype unless `score_dtype` is given.
     """
     positions = None
+    if return_scores is not False:
+        checks.flag("return_scores", return_scores)
     if out is not None:
         if type(out) is not Selection:
             checks.instance("out", out, Selection)
