@@ -98,9 +98,9 @@ def _check_write(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:
 
 
 def _prepare_write(call: Call) -> FixedLaunches:
-    cache, writer = call.cache, formats.named(call.cache.format).writer
-    keys = writer(call, cache.k, call.slots, call.k, cache.k_scale, False)
-    return FixedLaunches(keys, writer(call, cache.v, call.slots, call.v, cache.v_scale, False))
+    cache = call.cache
+    halves = (cache.k, call.k, cache.k_scale), (cache.v, call.v, cache.v_scale)
+    return FixedLaunches(*formats.named(cache.format).kv_writers(call, call.slots, *halves))
 
 
 def _write_by_reference(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:

@@ -12,6 +12,7 @@ from keysieve.runtime.launch import Launch, Target
 from keysieve.runtime.symbols import Operand
 
 Holder = Literal["index", "latent", "kv"]  # the class of cache
+Half = tuple[Operand, Operand, float]  # a buffer, what to store in it, and its scale
 
 
 class Layout(NamedTuple):
@@ -79,6 +80,10 @@ class Format(ABC):
         self, target: Target, buffer: Operand, slots: Operand, keys: Operand, scale: float, power_of_two: bool
     ) -> Launch:
         """The launch that quantises and stores `keys`."""
+
+    def kv_writers(self, target: Target, slots: Operand, keys: Half, values: Half) -> list[Launch]:
+        """The launches that store both halves of a `KVCache`."""
+        return [self.writer(target, buffer, slots, source, scale, False) for buffer, source, scale in (keys, values)]
 
 
 _FORMATS: dict[str, Format] = {}

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keysieve.formats import e4m3
-from keysieve.formats.base import Format, Holder, register
+from keysieve.formats.base import Format, Half, Holder, register
 from keysieve.formats.quantization import to_e4m3
 from keysieve.formats.slots import gather, scatter
 from keysieve.runtime import checks
@@ -51,23 +51,29 @@ class PlainFormat(Format):
     def writer(
         self, target: Target, buffer: Operand, slots: Operand, keys: Operand, scale: float, power_of_two: bool
     ) -> Launch:
-        if len(buffer.shape) == 3:
-            buffer, keys = buffer.permute(0, 1, None, 2), keys.permute(0, None, 1)
-        pages, page_size, heads, dim = buffer.shape
-        arguments = {
-            "buffer": buffer,
-            "buffer_strides": buffer.strides,
-            "slot_count": wide(pages * page_size),
-            "slots": slots,
-            "slot_stride": wide(slots.strides[0]),
-            "source": keys,
-            "source_strides": strides(keys),
-            "scale": scale,
-            "PAGE_SIZE": page_size,
-            "DIM": dim,
-            "DIM_BLOCK": power_of_two_above(dim),
-        }
-        return triton_launch(target, "write", write_plain_kernel, (slots.shape[0], heads), arguments, num_warps=1)
+        return _writer(target, slots, (buffer.permute(0, 1, None, 2), keys.permute(0, None, 1), scale))
+
+    def kv_writers(self, target: Target, slots: Operand, keys: Half, values: Half) -> list[Launch]:
+        return [_writer(target, slots, keys, values)]
+
+
+def _writer(target: Target, slots: Operand, *halves: Half) -> Launch:
+    """For one or two buffers [pages, page_size, heads, dim]."""
+    pages, page_size, heads, _ = halves[0][0].shape
+    packed = [(buffer, buffer.strides, source, strides(source), scale) for buffer, source, scale in halves]
+    dims = [buffer.shape[3] for buffer, _, _ in halves]
+    arguments = {
+        "first": packed[0],
+        "second": packed[1] if len(halves) > 1 else None,
+        "slot_count": wide(pages * page_size),
+        "slots": slots,
+        "slot_stride": wide(slots.strides[0]),
+        "PAGE_SIZE": page_size,
+        "FIRST_DIM": dims[0],
+        "SECOND_DIM": dims[-1],
+        "DIM_BLOCK": power_of_two_above(max(dims)),
+    }
+    return triton_launch(target, "write", write_plain_kernel, (slots.shape[0], heads), arguments, num_warps=1)
 
 
 register(PlainFormat("bf16", torch.bfloat16, "index", "latent", "kv"))
@@ -77,27 +83,33 @@ register(PlainFormat("fp32", torch.float32, "index", "latent", "kv"))
 
 
 @triton.jit
+def _write_head(half: tl.tuple, page: tl.tensor, place: tl.tensor, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr) -> None:
+    buffer, buffer_strides, source, source_strides, scale = half
+    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    dim = tl.arange(0, DIM_BLOCK).to(tl.int64)
+    source += index * source_strides[0] + head * source_strides[1]
+    values = tl.load(source + dim * source_strides[2], dim < DIM).to(tl.float32)
+    if buffer.dtype.element_ty == tl.uint8:
+        values = e4m3.encode(tl.div_rn(values, tl.cast(scale, tl.float32)))
+    buffer += page * buffer_strides[0] + place * buffer_strides[1] + head * buffer_strides[2]
+    tl.store(buffer + dim * buffer_strides[3], values, dim < DIM)
+
+
+@triton.jit
 def write_plain_kernel(
-    buffer: tl.tensor,
-    buffer_strides: tl.tuple,
+    first: tl.tuple,
+    second: tl.tuple,
     slot_count: tl.tensor,
     slots: tl.tensor,
     slot_stride: tl.tensor,
-    source: tl.tensor,
-    source_strides: tl.tuple,
-    scale: tl.tensor,
     PAGE_SIZE: tl.constexpr,
-    DIM: tl.constexpr,
+    FIRST_DIM: tl.constexpr,
+    SECOND_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """One program writes one head of one token."""
-    index, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    slot = tl.load(slots + index * slot_stride).to(tl.int64)
+    """One program writes one head of one token, to one buffer or two."""
+    slot = tl.load(slots + tl.program_id(0).to(tl.int64) * slot_stride).to(tl.int64)
     if (slot >= 0) & (slot < slot_count):
-        dim = tl.arange(0, DIM_BLOCK).to(tl.int64)
-        source += index * source_strides[0] + head * source_strides[1]
-        values = tl.load(source + dim * source_strides[2], dim < DIM).to(tl.float32)
-        if buffer.dtype.element_ty == tl.uint8:
-            values = e4m3.encode(tl.div_rn(values, tl.cast(scale, tl.float32)))
-        buffer += slot // PAGE_SIZE * buffer_strides[0] + slot % PAGE_SIZE * buffer_strides[1]
-        tl.store(buffer + head * buffer_strides[2] + dim * buffer_strides[3], values, dim < DIM)
+        _write_head(first, slot // PAGE_SIZE, slot % PAGE_SIZE, FIRST_DIM, DIM_BLOCK)
+        if second is not None:
+            _write_head(second, slot // PAGE_SIZE, slot % PAGE_SIZE, SECOND_DIM, DIM_BLOCK)

@@ -28,17 +28,17 @@ class Scratch:
         return region
 
     def steps(self, **values: int) -> list[Step]:
-        """The step that allocates, if need be. The frame keeps the memory until the call returns."""
+        """The step that allocates, if need be. The frame keeps the storage, which costs less than a tensor."""
         if not self._sizes:
             return []
         if self._bind is None:
             once = ["end0 = 0"]
             for n, size in enumerate(self._sizes):
                 once.append(f"end{n + 1} = (end{n} + {size} + {ALIGNMENT - 1}) & {-ALIGNMENT}")
-            each = [f"f.scratch = empty(end{len(self._sizes)}, dtype=uint8, device=device)"]
+            each = [f"f.scratch = allocate(end{len(self._sizes)}, device=device)"]
             each.append("start = f.scratch.data_ptr()")
             each += [f"f.scratch{n} = start + end{n}" for n in range(len(self._sizes))]
-            self._bind = generate_step(once, each, empty=torch.empty, uint8=torch.uint8, device=self._device)
+            self._bind = generate_step(once, each, allocate=torch.UntypedStorage, device=self._device)
         return [(self._bind(**values), None, None)]
 
 

@@ -40,13 +40,13 @@ def test_a_lora_on_the_absorbed_projection(family, options):
 
 
 def test_adapter_names_work_unless_they_differ_on_the_absorbed_projection():
-    assert_as_stock(adapted(names=("a", "b")), adapter_names=["b"] * 3)
-    assert_as_stock(adapted(names=("a", "b"), target_modules=["q_b_proj"]), adapter_names=["a", "b", "__base__"])
-    model = enable(adapted(names=("a", "b")))
+    assert_as_stock(adapted(names=("x", "y")), adapter_names=["y"] * 3)
+    assert_as_stock(adapted(names=("x", "y"), target_modules=["q_b_proj"]), adapter_names=["x", "y", "__base__"])
+    model = enable(adapted(names=("x", "y")))
     cache = cache_of(model(IDS))
     with pytest.raises(Unsupported, match="layer 0's kv_b_proj differs between sequences"):
-        model(IDS, past_key_values=cache, adapter_names=["a", "a", "b"])
-    assert model(IDS, past_key_values=cache).logits.isfinite().all()
+        model(IDS, past_key_values=cache, adapter_names=["x", "x", "y"])
+    assert [(layer.get_seq_length(), layer.is_updating) for layer in cache.layers] == [(24, False)] * 2
 
 
 def test_a_trained_copy_of_the_indexer():

@@ -57,9 +57,10 @@ def redone(monkeypatch):
         bind = launch.bind
 
         def run(sizes, frame, values):
-            if not (frame.scratch.is_cuda and torch.cuda.is_current_stream_capturing()):
-                start = eval(rows.lengths.address.code, {"f": frame}) - frame.scratch.data_ptr()
-                failures.extend((frame.scratch[start:][: 4 * values["count"]].view(torch.int32) > 0).tolist())
+            scratch = torch.empty(0, dtype=torch.uint8).set_(frame.scratch)
+            if not (scratch.is_cuda and torch.cuda.is_current_stream_capturing()):
+                start = eval(rows.lengths.address.code, {"f": frame}) - scratch.data_ptr()
+                failures.extend((scratch[start:][: 4 * values["count"]].view(torch.int32) > 0).tolist())
             bind(**values)(sizes)(frame)
 
         launch.bind = lambda **values: lambda sizes: lambda frame: run(sizes, frame, values)

@@ -15,6 +15,7 @@ from keysieve.runtime.triton_kernels import strides, triton_launch, with_stride
 _VALUES_AT_ONCE = 4096
 _SPLITS_AT_ONCE = 64
 _DIMS_AT_ONCE = 512
+_REGISTERS = 128  # without a budget, ptxas saves registers by loading in batches, and each waits for memory
 
 
 @triton.jit
@@ -102,4 +103,4 @@ def merger(
         "PDL": pdl,
     }
     grid = (rows * heads, ceil_div(dim, dim_block))
-    return triton_launch(target, "reduce", merge_kernel, grid, arguments, pdl=pdl, num_stages=1)
+    return triton_launch(target, "reduce", merge_kernel, grid, arguments, pdl=pdl, num_stages=1, maxnreg=_REGISTERS)
