@@ -26,13 +26,15 @@ PEERS = {
     "torch_sdpa": "torch SDPA",
 }
 OPERATIONS = {
-    "layer": "A layer: `select_tokens`, then `sparse_attention`",
+    "layer": "A layer at 8 or 16 heads: select, then attend",
     "indexer": "`select_tokens`",
     "attention": "`sparse_attention`",
     "topk": "`topk`",
     "blocks": "`select_blocks`",
     "gqa": "`block_attention` and `paged_attention`",
 }
+# The other suites in which an operation has a peer, and how to tell their shapes apart.
+FURTHER_SUITES = {"attention": ("attention-fp8", ""), "topk": ("topk-lengths", ", 1M wide"), "indexer": ("indexer-trace", ", trace")}
 
 
 def _read(name: str) -> list[dict]:
@@ -43,6 +45,12 @@ def rows_of(suite: str) -> list[dict]:
     """The suite's rows, with the times of any peers that were recorded separately."""
     recorded = {row["shape"]: row for row in _read("peers-h100.json") if row["suite"] == suite}
     return [recorded.get(row["shape"], {}) | row for row in _read("h100.json") if row["suite"] == suite]
+
+
+def compared(operation: str) -> list[dict]:
+    """Every row in which the operation was timed against a peer in a graph."""
+    suite, suffix = FURTHER_SUITES.get(operation, ("", ""))
+    return rows_of(operation) + [row | {"shape": row["shape"] + suffix} for row in rows_of(suite)]
 
 
 def best_peer(row: dict) -> str:
@@ -63,7 +71,7 @@ def table(headings: Iterable[str], lines: Iterable[Iterable[object]]) -> str:
 def summary() -> str:
     lines = []
     for suite, operation in OPERATIONS.items():
-        rows = rows_of(suite)
+        rows = compared(suite)
         speeds = [speed(row) for row in rows]
         peers = ", ".join(sorted({PEERS[best_peer(row)] for row in rows}))
         figures = [f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
@@ -89,6 +97,22 @@ def by_capacity() -> str:
     times = [(row["shape"], row["keysieve"], row["keysieve_tight"]) for row in rows_of("indexer-capacity")]
     lines = [[shape, wide, tight, f"{wide / tight:.2f}×"] for shape, wide, tight in times]
     return table(["Shape", "Table for 1M keys", "Table that just fits", "Ratio"], lines)
+
+
+def eager() -> str:
+    ours = {"keysieve": "With `out=`", "keysieve_allocating": "Without", "keysieve_changing": "Rows change"}
+    ours |= {"keysieve_unseen": "First at a size"}
+    lines = []
+    for row in rows_of("eager"):
+        peer = f"{row[best_peer(row)]} ({PEERS[best_peer(row)]})" if PEERS.keys() & row.keys() else ""
+        lines.append([row["shape"], *(row.get(column, "") for column in ours), peer])
+    return table(["Call", *ours.values(), "Peer"], lines)
+
+
+def warm_up() -> str:
+    headings = {"shape": "Model", "kernels": "Kernels", "seconds": "Seconds, cold", "seconds_cached": "Seconds, from disk"}
+    headings |= {"compiled_later": "Compiled in 200 steps"}
+    return table(headings.values(), [[row[column] for column in headings] for row in _read("warm-up-h100.json")])
 
 
 def by_input() -> str:
@@ -127,6 +151,8 @@ def tables() -> dict[str, str]:
     return {
         "summary": summary(),
         "models": models(),
+        "eager": eager(),
+        "warm-up": warm_up(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8")},
         "capacity": by_capacity(),
         "gating": columns(
@@ -149,10 +175,10 @@ def rendered(page: Path) -> str:
 
 
 def draw_chart(path: Path) -> None:
-    figure = Figure(figsize=(15, 8.5), layout="constrained")
+    figure = Figure(figsize=(16, 9.5), layout="constrained")
     panels = figure.subplots(2, 3, height_ratios=(3, 2)).flat
     for axes, (suite, operation) in zip(panels, OPERATIONS.items(), strict=True):
-        speeds = {row["shape"]: speed(row) for row in reversed(rows_of(suite))}
+        speeds = {row["shape"]: speed(row) for row in reversed(compared(suite))}
         colours = ["#2a6fb0" if value >= 1 else "#c8742b" for value in speeds.values()]
         axes.bar_label(
             axes.barh(list(speeds), list(speeds.values()), color=colours),

@@ -3,7 +3,8 @@
 import pytest
 
 import keysieve as ks
-from benchmarks import blocks, gqa, models
+from benchmarks import blocks, gqa, models, timing
+from keysieve.testing.outcome import Outcome
 
 CASES = {
     "select_blocks": [lambda: blocks.prefill_case(2200, 5), lambda: blocks.decode_case(2, 2304)],
@@ -27,6 +28,11 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
     for case in cases:
         with pytest.raises(AssertionError, match="wrong result"):
             case.check()
+
+
+def test_a_check_that_compared_nothing_fails():
+    with pytest.raises(AssertionError, match="nothing was compared"):
+        timing.require_within_limits(Outcome(""))
 
 
 @pytest.mark.parametrize(("fits", "limit", "wanted"), [(9500, 131072, 9216), (10**9, 5000, 5000), (100, 5000, 0)])

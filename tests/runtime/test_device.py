@@ -1,0 +1,52 @@
+"""What we take for granted of a GPU, its driver and the compiler."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import keysieve as ks
+from keysieve.ops.topk.cuda.plan import every_plan
+from keysieve.runtime import compiler, driver
+from keysieve.runtime import device as devices
+from tests.runtime.test_compile import SMALL
+
+
+def hopper_with(monkeypatch, multiprocessors, clusters):
+    properties = SimpleNamespace(major=9, minor=0, multi_processor_count=multiprocessors)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(driver, "version", lambda: (99, 0))
+    monkeypatch.setattr(driver, "clusters_that_fit", lambda size, *_: clusters[size])
+    return devices._gpu.__wrapped__(torch.device("cuda", 0), False)
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "clusters", "widest"), [(132, {8: 16, 16: 0}, 8), (60, {8: 3, 16: 1}, 8), (16, {8: 0, 16: 0}, 1)]
+)
+def test_plans_ask_for_no_more_clusters_than_the_driver_fits(monkeypatch, multiprocessors, clusters, widest):
+    plans = every_plan(hopper_with(monkeypatch, multiprocessors, clusters), 2048, False)
+    assert max(plan.cluster for plan in plans) == widest
+    for outliers in (plan.outliers for plan in plans if plan.outliers):
+        assert 0 < outliers.clusters <= clusters[outliers.plan.cluster]
+
+
+def test_the_driver_counts_clusters(hopper):
+    gpu = devices.gpu_of(torch.empty(0).device)
+    assert 0 < 16 * gpu.clusters_of_16 <= 8 * gpu.clusters_of_8 <= gpu.multiprocessors
+
+
+@pytest.mark.parametrize(("version", "nvrtc", "needed"), [((11, 8), "11.8.89", 12), ((12, 9), "13.0.88", 13)])
+def test_a_driver_that_is_too_old_is_refused(version, nvrtc, needed):
+    with pytest.raises(ks.Unsupported, match=rf"driver is for CUDA {version[0]}\.{version[1]}; .* CUDA {needed}\.0"):
+        devices.check_driver(version, nvrtc)
+    devices.check_driver((needed, 0), nvrtc)
+
+
+def test_a_patch_release_of_nvrtc_has_its_own_cache_entries(tmp_path, monkeypatch):
+    assert compiler.nvrtc_version().count(".") == 2
+    monkeypatch.setenv("KEYSIEVE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "build", lambda *_: (b"code", ""))
+    for version in ("13.0.48", "13.0.88", "13.0.48"):
+        monkeypatch.setattr(compiler, "nvrtc_version", lambda version=version: version)
+        compiler.cubin_of(SMALL, "sm_90a")
+    assert len(list(tmp_path.iterdir())) == 2
