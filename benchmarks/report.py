@@ -34,7 +34,11 @@ OPERATIONS = {
     "gqa": "`block_attention` and `paged_attention`",
 }
 # The other suites in which an operation has a peer, and how to tell their shapes apart.
-FURTHER_SUITES = {"attention": ("attention-fp8", ""), "topk": ("topk-lengths", ", 1M wide"), "indexer": ("indexer-trace", ", trace")}
+FURTHER_SUITES = {
+    "attention": ("attention-fp8", ""),
+    "topk": ("topk-lengths", ", 1M wide"),
+    "indexer": ("indexer-trace", ", trace"),
+}
 
 
 def _read(name: str) -> list[dict]:
@@ -110,7 +114,12 @@ def eager() -> str:
 
 
 def warm_up() -> str:
-    headings = {"shape": "Model", "kernels": "Kernels", "seconds": "Seconds, cold", "seconds_cached": "Seconds, from disk"}
+    headings = {
+        "shape": "Model",
+        "kernels": "Kernels",
+        "seconds": "Seconds, cold",
+        "seconds_cached": "Seconds, from disk",
+    }
     headings |= {"compiled_later": "Compiled in 200 steps"}
     return table(headings.values(), [[row[column] for column in headings] for row in _read("warm-up-h100.json")])
 

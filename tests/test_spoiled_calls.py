@@ -64,6 +64,8 @@ def spoiled(value):
         yield "dtype", torch.zeros(value.shape, dtype=torch.complex64), False
         yield "kind", torch.zeros(value.shape, dtype=torch.int64 if value.is_floating_point() else torch.float64), False
         yield "device", value.to("meta"), False
+        if value.is_cuda:
+            yield "the CPU", value.cpu(), True
         for axis, size in enumerate(value.shape):
             for other in (0, size + 1):
                 shape = (*value.shape[:axis], other, *value.shape[axis + 1 :])
@@ -84,7 +86,7 @@ def call(function, arguments):
 
 
 def fault(function, arguments, name, may_pass):
-    """What is wrong with the answer to a spoiled call. Sizes are judged against each other, so either may be named."""
+    """What is wrong with the answer to a spoiled call. Of two that disagree, either may be named."""
     try:
         call(function, arguments)
     except Exception as error:
@@ -101,15 +103,19 @@ def name_of(function):
     return f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
 
 
-@pytest.fixture(params=["reference", "tuned", "portable"])
+@pytest.fixture(params=["reference", "tuned", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
 def path(request, monkeypatch):
-    """The last two plan and pack every launch as for an H100, and then drop it. New outputs hold zeros."""
-    if request.param != "reference":
+    """The middle two plan and pack every launch as for an H100, and then drop it. New outputs hold zeros."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if request.param in ("tuned", "portable"):
         monkeypatch.setattr(devices, "gpu_of", lambda _: devices.Gpu((9, 0), 132, request.param == "portable"))
         monkeypatch.setattr(driver, "load", lambda *_: driver.Loaded(lambda *_: 0, None, 32, 0, 0, 0))
         monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
         monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
         monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    with torch.device("cuda" if request.param == "cuda" else "cpu"):
+        yield
 
 
 @pytest.mark.parametrize("function", ARGUMENTS, ids=name_of)

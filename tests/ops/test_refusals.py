@@ -153,9 +153,12 @@ def test_the_error_names_the_cause(message):
 def test_an_output_that_overlaps_an_input_is_refused_unwritten(device):
     scores, q, outs = torch.randn(2, 9), torch.randn(2, 3, 576).bfloat16(), torch.randn(2, 1, 3, 8)
     table, short = torch.ones(2, 4, dtype=torch.int32), q[:, :2, :8]
+    pages = ks.KVCache(*torch.randn(2, 1, 4, 2, 8).bfloat16())
     calls = [
         (table, lambda: select_blocks(batch=ks.Batch(table, ints(3, 3)), k=1, out=table[..., None])),
         (short, lambda: attend_pages(q=short, out=ks.AttentionState(short, zeros(2, 2)))),
+        (pages.k, lambda: pages.write(ints(0, 1), pages.k[0, 1:3], pages.k[0, 2:].clone())),
+        (pages.v, lambda: pages.write(ints(0, 1), pages.v[0, 1:3], pages.k[0, 2:].clone())),
         (scores, lambda: topk(scores, out=ks.Selection(scores=scores[:, 5:]))),
         (q, lambda: attend(q=q, out=ks.AttentionState(q[..., :512], zeros(2, 3)))),
         (outs, lambda: ks.merge_states(outs, zeros(2, 1, 3), out=ks.AttentionState(outs[1], zeros(1, 3)))),

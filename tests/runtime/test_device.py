@@ -21,7 +21,8 @@ def hopper_with(monkeypatch, multiprocessors, clusters):
 
 
 @pytest.mark.parametrize(
-    ("multiprocessors", "clusters", "widest"), [(132, {8: 16, 16: 0}, 8), (60, {8: 3, 16: 1}, 8), (16, {8: 0, 16: 0}, 1)]
+    ("multiprocessors", "clusters", "widest"),
+    [(132, {8: 16, 16: 0}, 8), (60, {8: 3, 16: 1}, 8), (16, {8: 0, 16: 0}, 1)],
 )
 def test_plans_ask_for_no_more_clusters_than_the_driver_fits(monkeypatch, multiprocessors, clusters, widest):
     plans = every_plan(hopper_with(monkeypatch, multiprocessors, clusters), 2048, False)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from keysieve.runtime import device as devices
@@ -94,8 +94,7 @@ class Operation:
             self.operator(*self.signature.flatten(arguments))
             return
         try:
-            frame, layout = self._glance(*arguments)
-            layout = layout, _setting(_PORTABLE)
+            frame, layout = self._glance(arguments, _setting(_PORTABLE))
             planned = self.plans.get(layout)
         except Exception:
             self._check(*arguments)  # names the cause
@@ -112,8 +111,8 @@ class Operation:
             runs = planned.runs = [stage(planned.sizes) for stage, _, _ in planned.steps]
 
         frame.arguments, index = arguments, resolved.index
-        frame.stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
-        if index is None or index == torch._C._cuda_getDevice():
+        frame.stream = 0 if index is None else _C._cuda_getCurrentRawStream(index)
+        if index is None or index == _C._cuda_getDevice():
             for run in runs:
                 run(frame)
         else:

@@ -77,7 +77,8 @@ def _identifier(path: str) -> str:
 class Signature:
     """Two generated functions take a call's arguments, and may raise anything if one has the wrong form.
 
-    `glance` returns the call's frame and layout, and `read` its sizes and key.
+    `glance(arguments, setting)` returns the call's frame, and its layout with `setting` in it. `read(*arguments)`
+    returns its sizes and key.
     """
 
     def __init__(self, parameters: dict[str, Leaf | Group]) -> None:
@@ -91,9 +92,9 @@ class Signature:
         # A class of its own lets Python share one dictionary layout among all of this operation's records.
         self.read: Callable[..., tuple[Sizes, Any]] = generate("read", lines, Sizes=type("Sizes", (Sizes,), {}))
         glances = [_glance(name, parameter) for name, parameter in parameters.items()]
-        lines = [f"def glance({', '.join(parameters)}):", " f = Frame()"]
+        lines = ["def glance(arguments, setting):", f" {', '.join(parameters)}, = arguments", " f = Frame()"]
         lines += _indented([line for some, _ in glances for line in some])
-        lines += [f" return f, ({', '.join(term for _, terms in glances for term in terms)})"]
+        lines += [f" return f, (setting, {', '.join(term for _, terms in glances for term in terms)})"]
         self.glance: Callable[..., tuple[Frame, Any]] = generate("glance", lines, Frame=type("Frame", (Frame,), {}))
 
     def _read(self, path: str, parameter: Leaf | Group) -> list[str]:

@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 
@@ -10,6 +9,7 @@ from keysieve import Unsupported
 from keysieve.integrations.transformers import enable, record
 from tests.integrations.transformers.models import FAMILIES, assert_same_logits, build, cache_of, ours, prompts, stock
 
+peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.usefixtures("no_gradients")
 V32, V4, M3 = "deepseek_v32", "deepseek_v4", "minimax_m3_vl_text"
 IDS = prompts(24, 24, 24)["input_ids"]
@@ -75,12 +75,13 @@ def test_a_bias_or_a_hook_on_the_absorbed_projection():
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_a_lora_bias_in_bf16_is_as_accurate_as_stock():
+def test_a_lora_bias_in_bf16_is_as_accurate_as_stock(real_device):
     model = adapted(lora_bias=True, init_lora_weights=True, target_modules=["kv_b_proj"])
+    model.to(torch.get_default_device())
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.normal_(std=0.5)
-    short = IDS[:, :8]  # every key is selected, so rounding cannot change the selection
+    short = IDS[:, :8].to(torch.get_default_device())  # every key is selected, so rounding cannot change the selection
     wanted = model(short).logits
     theirs = (model.bfloat16()(short).logits - wanted).norm()
     assert (enable(model)(short).logits - wanted).norm() < 1.5 * theirs
@@ -118,6 +119,14 @@ def test_a_k_beyond_our_limit_works_while_it_selects_everything(family):
     assert next(iter(selections.values()))[0, -1].flatten()[:8192].tolist() == [*range(count), *[-1] * (8192 - count)]
     with pytest.raises(Unsupported, match=f"config.{name} is 8192, and there are"):
         model(torch.ones(1, 40_000, dtype=torch.long))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_selecting_everything_on_the_kernels(gpu, family):
+    model, ids = build(family, **{"index_topk_blocks" if family == M3 else "index_topk": 8192}).cuda(), IDS.cuda()
+    wanted = model(ids).logits
+    theirs = (model.bfloat16()(ids).logits - wanted).norm()
+    assert (enable(model)(ids).logits - wanted).norm() < 1.5 * theirs
 
 
 def recorded(model, ids):

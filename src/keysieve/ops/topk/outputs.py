@@ -33,12 +33,13 @@ def complete(
 
     The results have the rows of `like`, the argument `name`, and its dtype unless `score_dtype` is given.
     """
+    if type(out) is Selection and hint is None and return_scores is False and type(hint_shift) is int:
+        return None, None, hint_shift, out  # an engine's call, kept short
     positions = None
     if return_scores is not False:
         checks.flag("return_scores", return_scores)
     if out is not None:
-        if type(out) is not Selection:
-            checks.instance("out", out, Selection)
+        checks.instance("out", out, Selection)
         if return_scores and out.scores is None:
             raise ValueError("return_scores is set but out.scores is None; with out, only its buffers are written")
     if isinstance(hint, HintBuffer):

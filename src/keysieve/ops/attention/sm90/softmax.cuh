@@ -6,14 +6,11 @@
 // A thread has a pair of keys, or of dims, for each of MINE heads.
 struct NarrowSoftmax {
   static constexpr int MINE = LINES / 4;
-  static constexpr float LARGE_LOGIT = 0x1p20f;  // below it, a sum is rounded by at most 1/16
   using Pairs = float[2 * MINE];
 
   const Fragment at;
   Pairs sums[VALUE_PANELS] = {};
   float tops[MINE], totals[MINE] = {};
-  float bases[MINE] = {};  // what `tops` count from, once `rebased`
-  bool rebased = false;
 
   KS_INLINE NarrowSoftmax() {
 #pragma unroll
@@ -43,39 +40,22 @@ struct NarrowSoftmax {
     }
   }
 
-  KS_INLINE void find_tops(const Pairs& logits, float2 lifts, float (&tile_tops)[MINE]) const {
-#pragma unroll
-    for (int n = 0; n < MINE; ++n) tile_tops[n] = fmaxf(logits[entry(n, 0)] + lifts.x, logits[entry(n, 1)] + lifts.y);
-    reduce(tile_tops, [](float a, float b) { return fmaxf(a, b); });
-  }
-
-  // A lift is lost in rounding when it is added to a large logit. From then on, logits count from their largest.
-  KS_INLINE void rebase_if_large(Pairs& logits, float2 lifts, float (&tile_tops)[MINE]) {
-#pragma unroll
-    for (float top : tile_tops) rebased |= fabsf(top) >= LARGE_LOGIT && top != minus_infinity();
-    rebased = warp::vote(rebased);  // each warp has every head, so they all agree
-    if (!rebased) return;
+  // Turns base-2 logits into weights of at most 2^-lift, for each of the pair's keys, and rescales the sums to match.
+  // A large logit rounds its lift away, so the lift comes off again only after the maximum has.
+  KS_INLINE void weigh(Pairs& logits, float2 lifts = {}) {
+    float tile_tops[MINE];
 #pragma unroll
     for (int n = 0; n < MINE; ++n) {
-      const float largest = fmaxf(bases[n] + tops[n], tile_tops[n]),
-                  base = largest == minus_infinity() ? 0.0f : largest;
-      tops[n] += bases[n] - base, bases[n] = base;
-      logits[entry(n, 0)] -= base, logits[entry(n, 1)] -= base;
+      float &a = logits[entry(n, 0)], &b = logits[entry(n, 1)];
+      if (RECORDS) a += lifts.x, b += lifts.y;
+      tile_tops[n] = fmaxf(a, b);
     }
-    math_barrier();
-    find_tops(logits, lifts, tile_tops);
-  }
-
-  // Turns base-2 logits into weights of at most 2^-lift, for each of the pair's keys, and rescales the sums to match.
-  KS_INLINE void weigh(Pairs& logits, float2 lifts = {-0.0f, -0.0f}) {
-    float tile_tops[MINE];
-    find_tops(logits, lifts, tile_tops);
-    if (RECORDS) rebase_if_large(logits, lifts, tile_tops);
+    reduce(tile_tops, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int n = 0; n < MINE; ++n) {
       const Rescale by(tops[n], tile_tops[n]);
       float &a = logits[entry(n, 0)], &b = logits[entry(n, 1)];
-      a = ptx::exp2(a - by.anchor), b = ptx::exp2(b - by.anchor);
+      a = ptx::exp2(a - by.anchor - lifts.x), b = ptx::exp2(b - by.anchor - lifts.y);
       totals[n] = fmaf(totals[n], by.decay, a + b);
 #pragma unroll
       for (auto& panel : sums) panel[entry(n, 0)] *= by.decay, panel[entry(n, 1)] *= by.decay;
@@ -96,8 +76,7 @@ struct NarrowSoftmax {
     for (int n = 0; n < MINE; ++n) {
       const int exponent = QUANTIZED ? min(exponent_of(totals[n]), 126) : 0;
       const float gain = power_of_two(-exponent);
-      if (at.row == 0)
-        partial.states[head(n)] = {RECORDS ? bases[n] + (tops[n] + exponent) : tops[n], totals[n] * gain};
+      if (at.row == 0) partial.states[head(n)] = {tops[n] + exponent, totals[n] * gain};
 #pragma unroll
       for (int i = 0; i < 2 * VALUE_PANELS; ++i)
         partial.sums[head(n)][i / 2 * 64 + dim_of(i / 2, i % 2)] = sums[i / 2][entry(n, i % 2)] * gain;

@@ -4,10 +4,9 @@
 
 enum class Format { fp32, bf16, fp16 };
 
-// The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last;
-// `all` leaves out those that an earlier launch took.
+// The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last.
 // After the gated scorer, long rows come as lists of survivors, and those to redo lie in their cluster's line.
-enum class Share { all, outliers, gated, redo };
+enum class Share { all, outliers, others, gated, redo };
 
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;
@@ -18,7 +17,6 @@ constexpr int SAMPLE_VECTORS = KS_SAMPLE;   // the most vectors that a thread sa
 constexpr bool GUESS = KS_GUESS;            // without it, every long row takes the full radix select
 constexpr bool PLAIN_ROWS = KS_PLAIN_ROWS;  // no `starts`, and `lengths` and `requests` are int32 if given
 constexpr int ROOM_PER_SAMPLE = KS_ROOM_PER_SAMPLE;
-constexpr bool MAY_HAVE_OUTLIERS = LIST > 0 && CLUSTER <= KS_OUTLIER_MAX_CLUSTER;
 constexpr bool HINTED = KS_HINTED;
 constexpr int HINT_FROM_LENGTH_PER_K = KS_HINT_FROM_LENGTH_PER_K;
 constexpr bool EVICT_FIRST = KS_EVICT_FIRST;  // for scores too many to be in L2

@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     select_outliers(p, cluster, block);
   } else {
     const Row row(p, blockIdx.x / CLUSTER);
-    if (SHARE == Share::all && MAY_HAVE_OUTLIERS && p.outlier_length && row.length > *p.outlier_length) return;
+    if (SHARE == Share::others && row.length > *p.outlier_length) return;
     if constexpr (SHARE == Share::gated) {
       if (row.length > p.longest_whole) return select_listed(p, block, row);
       if (threadIdx.x == 0) p.to_redo[row.index] = 0;

@@ -81,7 +81,6 @@ def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset
         "HINTED": plan.hinted,
         "HINT_FROM_LENGTH_PER_K": plans.HINT_FROM_LENGTH_PER_K,
         "ROOM_PER_SAMPLE": plans.ROOM_PER_SAMPLE,
-        "OUTLIER_MAX_CLUSTER": plans.OUTLIER_MAX_CLUSTER,
         "POSITION_BITS": POSITION_BITS,
         "EVICT_FIRST": plan.evict_first,
         "PDL": plan.pdl,
@@ -187,9 +186,8 @@ class Selector:
 
     def _bind(self, plan: TopkPlan) -> tuple[Launch, ...]:
         rows, outliers, fields = self.rows, plan.outliers, self.rows.fields(plan.hinted)
-        parts: list[tuple[TopkPlan, str, Int]] = [
-            (plan._replace(outliers=None), "all" if rows.to_redo is None else "gated", COUNT * plan.cluster)
-        ]
+        main = "gated" if rows.to_redo is not None else "all" if outliers is None else "others"
+        parts: list[tuple[TopkPlan, str, Int]] = [(plan._replace(outliers=None), main, COUNT * plan.cluster)]
         if outliers is not None:
             assert self._outlier_length is not None
             fields.update(outlier_length=self._outlier_length)
