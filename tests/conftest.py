@@ -8,6 +8,7 @@ The last two also run with the portable path forced.
 Each fixture makes its device torch's default.
 """
 
+import gc
 import os
 import shutil
 
@@ -20,6 +21,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it at import
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+gc.set_threshold(100_000)  # each full collection walks all of torch and transformers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

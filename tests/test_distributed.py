@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.runtime.test_compile import output_of, python
+from tests.processes import output_of, python
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 

@@ -1,12 +1,11 @@
 """The docs' examples run, their links resolve, and their tables match the recorded results."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
 from benchmarks import attention, blocks, gqa, indexer, layer, report, topk
+from tests.processes import forked
 
 PAGES = [report.ROOT / "README.md", *sorted((report.ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in PAGES}
@@ -20,9 +19,7 @@ def anchor_of(heading):
 
 @pytest.mark.parametrize("name", [name for name, code in EXAMPLES.items() if code])
 def test_the_examples_run(name):
-    command = [sys.executable, "-c", EXAMPLES[name]]
-    result = subprocess.run(command, cwd=report.ROOT / "src", capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert forked(exec, EXAMPLES[name], {"__name__": "__main__"}).exception() is None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

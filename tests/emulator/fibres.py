@@ -15,7 +15,7 @@ COMPILER = os.environ.get("CXX", "g++")
 
 
 # Fortified `longjmp` refuses to change stacks.
-OPTIONS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+OPTIONS = ["-std=c++17", "-pipe", "-fPIC", "-fno-strict-aliasing", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
 
 
 def compiled(name, identity, *arguments, source=None):
@@ -31,12 +31,15 @@ def compiled(name, identity, *arguments, source=None):
 
 @functools.cache
 def build(program):
+    """Most kernels run for less time than they take to compile, so only the scheduler is optimised in full."""
     own = [path.read_bytes() for path in sorted(HERE.rglob("*.[ch]*")) if path.suffix != ".pyc"]
-    standard = compiled("standard.h.gch", (HERE / "standard.h").read_bytes(), "-x", "c++-header", HERE / "standard.h")
-    includes = [f"-I{folder}" for folder in (standard.parent, HERE, compiler.ROOT)]  # ours hide the real PTX headers
-    source = f'#include <standard.h>\n{program.text}#define KERNEL_NAME {program.entry}\n#include "main.cpp"\n'
+    header = compiled("machine.h.gch", own, "-Og", "-x", "c++-header", HERE / "machine.h")
+    scheduler = compiled("scheduler.o", own, "-O2", "-c", HERE / "scheduler.cpp")
+    includes = [f"-I{folder}" for folder in (header.parent, HERE, compiler.ROOT)]  # ours hide the real PTX headers
+    source = f'#include <machine.h>\n{program.text}#define KERNEL_NAME {program.entry}\n#include "main.cpp"\n'
     identity = (source, compiler.included(program.text), own)
-    library = compiled("kernel.so", identity, "-shared", *includes, "-x", "c++", "-", source=source)
+    arguments = ("-Og", "-shared", *includes, scheduler, "-x", "c++", "-")
+    library = compiled("kernel.so", identity, *arguments, source=source)
     emulate = ctypes.CDLL(str(library)).emulate
     emulate.restype = ctypes.c_char_p
     return emulate

@@ -1,5 +1,6 @@
 """Runs Triton kernels in Triton's interpreter, and repairs it: it gets arithmetic on bf16 and e4m3 silently wrong."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -62,10 +63,52 @@ def repair(monkeypatch):
     skip_needless_work(monkeypatch)
 
 
+def remembered(function, key):
+    """`function`, which is called once for each `key(...)` of its arguments."""
+    results = {}
+
+    def call(*arguments):
+        name = key(*arguments)
+        if name not in results:
+            results[name] = function(*arguments)
+        return results[name]
+
+    return call
+
+
+def attributes_from(kind, init, *arguments):
+    blank = object.__new__(kind)
+    init(blank, *arguments)
+    return vars(blank)
+
+
+numpy_dtype = remembered(interpreter._get_np_dtype, lambda dtype: dtype.name)
+block_attributes = remembered(
+    functools.partial(attributes_from, tl.block_type, tl.block_type.__init__),
+    lambda element, shape: (element.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)]),
+)
+tensor_attributes = remembered(
+    functools.partial(attributes_from, tl.tensor, tl.tensor.__init__, None), lambda kind: kind.name
+)
+
+
+def init_block_type(self, element_ty, shape):
+    vars(self).update(block_attributes(element_ty, shape))
+
+
+def init_tensor(self, handle, type):
+    vars(self).update(tensor_attributes(type), handle=handle)
+
+
 def skip_needless_work(monkeypatch):
     # Outside debug mode the interpreter computes an overflow check for each integer operation, and then ignores it.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+    # Every operation builds the types of its operands and result again, and with them a table of numpy's dtypes.
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+    monkeypatch.setattr(tl.block_type, "__init__", init_block_type)
+    monkeypatch.setattr(tl.tensor, "__init__", init_tensor)
 
     # It also patches Triton's language again on every call of a device function. Once a module and launch will do.
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}

@@ -1,14 +1,7 @@
-"""Compiles the Triton kernels for GPUs that are not here, as the real operations bind them.
+"""Compiles the Triton kernels for GPUs that are not here, as the real operations bind them."""
 
-    python -m tests.runtime.compile_triton 90
-
-It is a program of its own, since the other tests put Triton in interpreter mode. It prints a JSON line for each kernel.
-"""
-
-import json
 import re
 import subprocess
-import sys
 import tempfile
 
 import torch
@@ -85,9 +78,8 @@ def call_everything():
     ks.merge_states(one[None], one.float())
 
 
-if __name__ == "__main__":
-    gpu = devices.Gpu(divmod(int(sys.argv[1]), 10), 132)
+def compile_all(capability):
+    """For a process of its own, since the other tests put Triton in interpreter mode."""
+    gpu = devices.Gpu(capability, 132)
     devices.gpu_of = lambda _: gpu
-    for one in kernels_of(call_everything):
-        if isinstance(one, TritonKernel):
-            print(json.dumps(facts(one, gpu.arch)), flush=True)
+    return [facts(one, gpu.arch) for one in kernels_of(call_everything) if isinstance(one, TritonKernel)]

@@ -1,12 +1,7 @@
 """Every kernel compiles for every supported GPU, which needs none of them."""
 
 import itertools
-import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +10,9 @@ from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
 from keysieve.ops.topk.cuda.plan import TopkPlan, every_plan, plan_topk
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
+from tests.processes import forked, output_of, python
+from tests.runtime.compile_triton import compile_all
 
-ROOT = Path(__file__).parents[2]
 OTHER_GPUS = [(8, 0), (8, 9), (10, 0), (12, 0)]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 
@@ -41,32 +37,16 @@ def test_each_tuned_topk_plan_compiles_without_spills(plan, share):
     assert spilled_bytes(plan, share) == 0
 
 
-def python(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **variables}
-    return subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True)
-
-
-def output_of(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return output
-
-
-COMPILE_UNOPTIMISED = """
-from keysieve.runtime import compiler
-from keysieve.runtime.compiler import Program
-options = compiler._options
-if int(compiler.nvrtc_version().split(".")[0]) >= 13:
-    compiler._options = lambda *arguments: [*options(*arguments), "--Ofast-compile=max"]
-print(sum(compiler.build(program, {arch!r})[0][1:4] == b"ELF" for program in {programs!r}))
-"""
+def count_compiled(programs, arch):
+    options = compiler._options
+    if int(compiler.nvrtc_version().split(".")[0]) >= 13:
+        compiler._options = lambda *arguments: [*options(*arguments), "--Ofast-compile=max"]
+    return sum(compiler.build(program, arch)[0][1:4] == b"ELF" for program in programs)
 
 
 def assert_all_compile(kernels, arch):
-    """Unoptimised is four times as fast. NVRTC keeps part of that setting, so it gets a process of its own."""
-    script = COMPILE_UNOPTIMISED.format(arch=arch, programs=[kernel.program for kernel in kernels])
-    assert int(output_of(python("-c", script))) == len(kernels)
+    """Unoptimised is several times as fast. NVRTC keeps part of that setting, so it gets a process of its own."""
+    assert forked(count_compiled, [kernel.program for kernel in kernels], arch).result() == len(kernels)
 
 
 @pytest.mark.parametrize("capability", OTHER_GPUS)
@@ -97,8 +77,7 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
 def test_the_triton_kernels_compile_and_fit(capability):
-    output = output_of(python("-m", "tests.runtime.compile_triton", "{}{}".format(*capability)))
-    compiled = [json.loads(line) for line in output.splitlines()]
+    compiled = forked(compile_all, capability, TRITON_DISABLE_LINE_INFO="1").result()
     assert len({kernel["name"] for kernel in compiled}) == 8
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
@@ -108,15 +87,11 @@ def test_the_triton_kernels_compile_and_fit(capability):
 
 
 SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program
-PRINT_CUBIN = f"""
-from keysieve.runtime.compiler import Program, cubin_of
-print(cubin_of({SMALL!r}, "sm_90a").hex())
-"""
 
 
 def test_eight_processes_share_one_empty_cache(tmp_path):
-    racers = [python("-c", PRINT_CUBIN, KEYSIEVE_CACHE_DIR=str(tmp_path / "new")) for _ in range(8)]
-    assert {output_of(racer).strip() for racer in racers} == {compiler.build(SMALL, "sm_90a")[0].hex()}
+    racers = [forked(compiler.cubin_of, SMALL, "sm_90a", KEYSIEVE_CACHE_DIR=str(tmp_path / "new")) for _ in range(8)]
+    assert {racer.result() for racer in racers} == {compiler.build(SMALL, "sm_90a")[0]}
     assert len(list((tmp_path / "new").iterdir())) == 1
 
 

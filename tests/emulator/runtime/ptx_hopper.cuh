@@ -5,11 +5,6 @@
 
 namespace emulator {
 
-inline Fibre& self() { return machine->fibres[machine->running]; }
-inline void copy_later(std::function<void()> step) {
-  self().copies.push_back(std::move(step)), ++machine->pending_copies;
-}
-
 inline float e4m3_value(unsigned code) {
   const int exponent = code >> 3 & 15, mantissa = code & 7;
   const float size = exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9);
@@ -98,13 +93,11 @@ inline void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsig
 
 inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
-inline void wgmma_commit() { emulator::self().products.emplace_back(); }
+inline void wgmma_commit() { emulator::multiply_later(nullptr); }
 
 template <int STILL_RUNNING>
 void wgmma_wait() {
-  auto& products = emulator::self().products;
-  for (int groups = std::count(products.begin(), products.end(), nullptr); groups > STILL_RUNNING; products.pop_front())
-    products.front() ? products.front()() : void(--groups);
+  emulator::finish_products(STILL_RUNNING);
 }
 
 template <int COUNT>
@@ -138,7 +131,7 @@ void read_line(const char* memory, unsigned long long descriptor, int line, floa
 // `rows(upper, lower)` gives this thread's two rows of the first operand.
 template <Input INPUT, bool B_ACROSS, int COUNT, class Rows>
 void multiply_later(float (&d)[COUNT], Rows rows, unsigned long long b, bool add) {
-  emulator::self().products.push_back([=, sums = d, memory = &shared_memory<char>(), column = threadIdx.x % 4 * 2] {
+  emulator::multiply_later([=, sums = d, memory = &shared_memory<char>(), column = threadIdx.x % 4 * 2] {
     float upper[32], lower[32], other[32];
     rows(upper, lower);
     for (int n = 0; n < COUNT / 2; ++n) {

@@ -9,7 +9,7 @@ import torch
 
 import keysieve as ks
 from keysieve.integrations.engines.hooks import Hook, install
-from tests.runtime.test_compile import output_of, python
+from tests.processes import output_of, python
 
 
 @pytest.fixture
