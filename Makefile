@@ -21,8 +21,8 @@ test: .venv/installed-dev
 
 # The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
 test-oldest: .venv/installed-dev .venv/oldest
-	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist \
-	  --numprocesses=auto --maxprocesses=8 tests/integrations/transformers -k "not emulated"
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/pytest \
+	  tests/integrations/transformers -k "not emulated"
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: .venv/engines/installed
@@ -58,9 +58,10 @@ docs: .venv/installed
 	$(INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
 	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch $@ .venv/installed
 
 # About 10 GB. SGLang's own kernel wheels need a GPU, and vLLM brings most of what else it imports.
 .venv/engines/installed: pyproject.toml
@@ -69,6 +70,6 @@ docs: .venv/installed
 	.venv/engines/bin/pip install --no-deps sglang==1.0.1 --editable .
 	touch $@
 
-.venv/oldest: .venv/installed
+.venv/oldest: .venv/installed-dev
 	$(INSTALL) --upgrade --target $@ "transformers==5.17.*" "numpy<2.4"
 	touch $@

@@ -21,6 +21,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it at import
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+else:  # for the workers: numpy's idle BLAS threads spin, on the cores that the others need
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # each full collection walks all of torch and transformers
 
 settings.register_profile(

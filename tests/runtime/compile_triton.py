@@ -78,8 +78,11 @@ def call_everything():
     ks.merge_states(one[None], one.float())
 
 
-def compile_all(capability):
+def compile_all(capability, every_variant):
     """For a process of its own, since the other tests put Triton in interpreter mode."""
     gpu = devices.Gpu(capability, 132)
     devices.gpu_of = lambda _: gpu
-    return [facts(one, gpu.arch) for one in kernels_of(call_everything) if isinstance(one, TritonKernel)]
+    kernels = [one for one in kernels_of(call_everything) if isinstance(one, TritonKernel)]
+    kernels.sort(key=lambda one: repr((one.types, one.constants)))
+    chosen = kernels if every_variant else {one.function: one for one in kernels}.values()
+    return [facts(one, gpu.arch) for one in chosen]

@@ -1,6 +1,7 @@
 """Every kernel compiles for every supported GPU, which needs none of them."""
 
 import itertools
+import os
 import re
 
 import pytest
@@ -14,6 +15,7 @@ from tests.processes import forked, output_of, python
 from tests.runtime.compile_triton import compile_all
 
 OTHER_GPUS = [(8, 0), (8, 9), (10, 0), (12, 0)]
+EVERY_TARGET = bool(os.environ.get("KEYSIEVE_TEST_EVERY_TARGET"))
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 
 
@@ -51,18 +53,27 @@ def assert_all_compile(kernels, arch):
 
 @pytest.mark.parametrize("capability", OTHER_GPUS)
 def test_each_portable_topk_plan_compiles(capability):
+    """A plan is one program on every GPU, so it is compiled for the oldest. The others get one of each strategy."""
     gpu = Gpu(capability, 108)
-    kernels = [topk_kernel(plan, TopkVariant(), share) for plan, share in launches_on(gpu)]
-    assert_all_compile(kernels, gpu.arch)
+    launches = launches_on(gpu)
+    assert launches == launches_on(Gpu(OTHER_GPUS[0], 108))
+    if capability != OTHER_GPUS[0] and not EVERY_TARGET:
+        launches = {(bool(plan.survivors), plan.hinted): (plan, share) for plan, share in launches}.values()
+    assert_all_compile([topk_kernel(plan, TopkVariant(), share) for plan, share in launches], gpu.arch)
+
+
+def test_no_source_depends_on_the_target():
+    assert [path for path in compiler.ROOT.rglob("*.cu*") if "__CUDA_ARCH" in path.read_text("utf-8")] == []
 
 
 def test_each_dtype_and_set_of_outputs_compiles():
     """The plans are tuned for an engine's call: fp32 scores, int32 arguments, positions and slots. Others may spill."""
     plan = plan_topk(Gpu((9, 0), 132), 1, 131072, 2048)
+    kinds = ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True))
     kernels = [
         topk_kernel(plan, TopkVariant(dtype, outputs, general, not general))
-        for outputs in itertools.product((False, True), repeat=3)
-        for dtype, general in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, True))
+        for turn, outputs in enumerate(itertools.product((False, True), repeat=3))
+        for dtype, general in (kinds if all(outputs) or EVERY_TARGET else [kinds[turn % 3]])
         if any(outputs)
     ]
     assert_all_compile(kernels, "sm_90a")
@@ -77,7 +88,9 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
 def test_the_triton_kernels_compile_and_fit(capability):
-    compiled = forked(compile_all, capability, TRITON_DISABLE_LINE_INFO="1").result()
+    """sm_89 and sm_120 get sm_80's tiles and MMA instruction, so they compile one variant of each kernel."""
+    every = EVERY_TARGET or capability not in ((8, 9), (12, 0))
+    compiled = forked(compile_all, capability, every, TRITON_DISABLE_LINE_INFO="1").result()
     assert len({kernel["name"] for kernel in compiled}) == 8
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
