@@ -1,10 +1,9 @@
-"""One rank of test_distributed.py: python -m tests.distributed_worker STORE RANK RANKS DEVICE
+"""One rank of test_distributed.py.
 
 Every rank builds the same whole problem, keeps its own pages of it, and compares with the single-process result.
 """
 
 import math
-import sys
 
 import pytest
 import torch
@@ -112,9 +111,9 @@ def check_refusals():
         select(group=group)
 
 
-if __name__ == "__main__":
-    store, rank, ranks, device = sys.argv[1:]
-    dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=int(ranks))
+def run_rank(store, rank, ranks, device):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     torch.set_default_device(device)
     torch.manual_seed(0)
     check_tokens(REQUESTS)
@@ -130,5 +129,5 @@ if __name__ == "__main__":
     check_blocks(64, first=3, local=3)
     check_overflow()
     check_refusals()
-    print("all checked")
     dist.destroy_process_group()
+    return "all checked"
