@@ -8,6 +8,7 @@ import torch
 import triton
 
 import keysieve as ks
+from keysieve.ops.prepare_queries.api import prepare_queries
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
 from tests.helpers import kernels_of
@@ -43,6 +44,9 @@ def call_everything():
     ks.index_scores(torch.zeros(16, 64, 128).bfloat16(), torch.zeros(16, 64), cache, ks.Batch(table, lengths, slots))
     cache = ks.IndexCache.empty(4, 1, 256, dtype=torch.bfloat16)
     ks.index_scores(torch.zeros(1, 100, 256).bfloat16(), torch.zeros(1, 100), cache, ks.Batch(table, lengths))
+
+    q = torch.zeros(1, 64, 128).bfloat16()
+    prepare_queries(q[:, :16, :64], q, q[..., 0], lengths, torch.zeros(8, 64), power_of_two_scales=True)
 
     picks, sinks = torch.zeros(1, 2048, dtype=torch.int32), torch.zeros(16)
     for width in (656, 584, 576):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve.ops.prepare_queries.api import prepare_queries
 from tests.helpers import captured, filled, ints, same_bits, shuffled_table
 
 
@@ -37,8 +38,9 @@ class Layer:
         blocks = ks.select_blocks(index_q[:, :2], self.index, batch, 3, block_size=16, first=1)
         three = ks.block_attention(q[..., :64], self.kv, batch, blocks, scale=0.1, block_size=16)
         four = ks.paged_attention(q[..., :64], self.kv, batch, scale=0.1, window=50, sinks=weights[0, :8])
+        rotated, _, folded = prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
         tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
-        return [*tokens, block_values, blocks, *three, *four]
+        return [*tokens, block_values, blocks, *three, *four, rotated, folded]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -49,7 +51,8 @@ def test_a_whole_layer_compiles_as_one_graph(real_device, dynamic):
     for name in ("index", "latents"):
         getattr(traced, name).buffer.copy_(getattr(eager, name).buffer)
     traced.kv.k.copy_(eager.kv.k), traced.kv.v.copy_(eager.kv.v)
-    compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic)
+    scalar = {"cpp.vec_isa_ok": False}  # for the glue between our operators; vector code takes a minute to compile
+    compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic, options=scalar)
     for requests in (2, 2, 1):
         inputs = eager.inputs(requests)
         for got, wanted in zip(compiled(*inputs), eager(*inputs), strict=True):

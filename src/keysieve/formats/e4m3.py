@@ -39,10 +39,17 @@ def encode(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize(groups: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """fp32 [groups, size] to bytes and a scale for each group, bit for bit as quantization.py does."""
+def scales_of(groups: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """A scale for each group of fp32 [groups, size]."""
     largest = tl.max(tl.where(groups != groups, float("inf"), tl.abs(groups)), 1)
     scales = tl.div_rn(tl.maximum(largest, LEAST_MAGNITUDE), LARGEST)
     if POWER_OF_TWO:
         scales = ((scales.to(tl.int32, bitcast=True) + FP32_MANTISSA) & FP32_EXPONENT).to(tl.float32, bitcast=True)
+    return scales
+
+
+@triton.jit
+def quantize(groups: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """fp32 [groups, size] to bytes and a scale for each group, bit for bit as quantization.py does."""
+    scales = scales_of(groups, POWER_OF_TWO)
     return encode(tl.div_rn(groups, scales[:, None])), scales

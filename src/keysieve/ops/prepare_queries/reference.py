@@ -1,0 +1,15 @@
+"""The definition of RoPE in `prepare_queries`. In fp32 with no fused multiply-add, it fixes every bit."""
+
+import torch
+from torch import Tensor
+
+
+def rotate(q: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """`q` [rows, heads, dim] in fp32, with as many leading dims rotated as `cos_sin` has columns."""
+    rope = cos_sin.shape[1]
+    cos, sin = cos_sin[positions.clamp(0, len(cos_sin) - 1)].float()[:, None].chunk(2, -1)
+    pairs = (slice(0, rope, 2), slice(1, rope, 2)) if interleaved else (slice(0, rope // 2), slice(rope // 2, rope))
+    rotated = q.to(torch.float32, copy=True)
+    first, second = (q[..., dims].float() for dims in pairs)
+    rotated[..., pairs[0]], rotated[..., pairs[1]] = first * cos - second * sin, second * cos + first * sin
+    return rotated
