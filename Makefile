@@ -26,8 +26,8 @@ test-oldest: .venv/installed-dev .venv/oldest
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: .venv/engines/installed
-	for engine in vllm sglang; do \
-	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/test_$$engine.py || exit; \
+	for tests in vllm test_sglang.py; do \
+	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/$$tests || exit; \
 	done
 
 lint: .venv/installed-dev

@@ -6,9 +6,7 @@ import os
 
 def _start(engine: str) -> None:
     if setting := os.environ.get("KEYSIEVE_PLUGIN", "").strip():
-        from keysieve.integrations.engines.hooks import install
-
-        install(engine, importlib.import_module(f"keysieve.integrations.engines.{engine}").HOOKS, setting)
+        importlib.import_module(f"keysieve.integrations.engines.{engine}").start(setting)
 
 
 def sglang() -> None:

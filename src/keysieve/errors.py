@@ -1,4 +1,4 @@
-"""The error that tells a valid call from a wrong one."""
+"""The errors that tell a valid call from a wrong one."""
 
 
 class Unsupported(Exception):
@@ -14,3 +14,7 @@ class UnsupportedValue(Unsupported, ValueError):
 
 class UnsupportedType(Unsupported, TypeError):
     """A dtype or class that is not served."""
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled or loaded. A call loads all of its kernels before it launches any."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from keysieve.errors import CompileError, Unsupported
 from keysieve.runtime import driver
 from keysieve.runtime.compiler import Kernel
 from keysieve.runtime.device import Gpu
@@ -59,7 +60,12 @@ class Launch:
 
     @functools.cached_property
     def loaded(self) -> driver.Loaded:
-        return driver.load(self.kernel, self.target.gpu.arch, self.target.device)
+        try:
+            return driver.load(self.kernel, self.target.gpu.arch, self.target.device)
+        except Unsupported:
+            raise
+        except Exception as cause:  # from NVRTC, Triton, ptxas or the driver
+            raise CompileError(f"the kernel to {self.stage} could not be compiled and loaded: {cause}") from cause
 
     @functools.cached_property
     def bind(self) -> Callable[..., Staged]:

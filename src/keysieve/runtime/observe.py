@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from keysieve.runtime.operation import Resolved, observers
 Function = TypeVar("Function", bound=Callable[..., Any])
 _log = logging.getLogger("keysieve")
 _EXPLAINABLE: set[Callable[..., Any]] = set()
+_warmed: weakref.WeakSet[Resolved] = weakref.WeakSet()
 
 
 def explainable(function: Function) -> Function:
@@ -36,6 +38,18 @@ def observing(observer: Callable[[Resolved, Sequence[Step]], bool]) -> Iterator[
             del observers[thread]
         else:
             observers[thread] = outer
+
+
+def without_launching() -> contextlib.AbstractContextManager[None]:
+    """Calls inside are checked and planned, and a surrounding `warm_up` sees them, but nothing is read or written."""
+    outer = observers.get(threading.get_ident())
+
+    def note(resolved: Resolved, steps: Sequence[Step]) -> bool:
+        if outer is not None:
+            outer(resolved, steps)
+        return False
+
+    return observing(note)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +134,7 @@ def warm_up(*, threads: int | None = None, progress: Callable[[int, int], None] 
     pool = ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)), "keysieve-compile")
 
     def start(resolved: Resolved, _: Sequence[Step]) -> bool:
-        for launch in () if resolved in seen else resolved.prepared.variants():
+        for launch in () if resolved in seen or resolved in _warmed else resolved.prepared.variants():
             if launches.setdefault((launch.kernel, launch.target.device), launch) is launch:
                 builds[pool.submit(compiler.binary_of, launch.kernel, launch.target.gpu.arch)] = launch
         seen.add(resolved)
@@ -134,5 +148,6 @@ def warm_up(*, threads: int | None = None, progress: Callable[[int, int], None] 
             _log.info("compiled %d of %d kernels", done, len(builds))
             if progress is not None:
                 progress(done, len(builds))
+        _warmed.update(seen)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -8,7 +8,12 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.integrations.engines.hooks import Hook, install
+from keysieve.errors import CompileError
+from keysieve.integrations.engines import plugin as plugins
+from keysieve.integrations.engines.hooks import Hook, after, install
+from keysieve.integrations.engines.plugin import EnginesTurn, Plugin, rehearse
+from keysieve.runtime import driver
+from keysieve.runtime.observe import observing
 from tests.processes import output_of, python
 
 
@@ -16,7 +21,8 @@ from tests.processes import output_of, python
 def engine(monkeypatch, caplog):
     kernels, user = types.ModuleType("toy"), types.ModuleType("toy.user")
     kernels.select = user.select = lambda scores, k=1: "theirs"
-    kernels.attend = lambda q: "theirs"
+    kernels.attend = lambda q: f"theirs, after {kernels.select(0)}"
+    monkeypatch.setattr(plugins, "active", None)
     monkeypatch.setitem(sys.modules, "toy", kernels)
     monkeypatch.setitem(sys.modules, "toy.user", user)
     caplog.set_level(logging.INFO)
@@ -28,50 +34,135 @@ def select(scores, k=1):
     return "ours"
 
 
-HOOKS = [
-    Hook("topk", "toy:select", select),
-    Hook("attention", "toy:attend", lambda theirs, q: f"around {theirs(q)}", True),
-]
+def attend(q):
+    if isinstance(q, Exception):
+        raise q
+    return "ours"
 
 
-def test_only_the_named_stages_are_replaced_and_logged_once(engine, caplog):
+HOOKS = [Hook("topk", "toy:select", select), Hook("attention", "toy:attend", attend)]
+
+
+def installed(setting, hooks=HOOKS):
+    plugin = Plugin("toy", setting)
+    install(plugin, hooks)
+    return plugin
+
+
+def test_only_the_named_stages_are_replaced_and_only_once(engine):
     kernels, user = engine
-    for _ in range(2):
-        install("toy", HOOKS, " topk, indexer")
-    assert (kernels.select(0), user.select(0, k=2), kernels.attend(0)) == ("ours", "ours", "theirs")
-    assert caplog.messages == ["keysieve replaced toy:select (topk)"]
-    install("toy", HOOKS, "all")
-    assert kernels.attend(0) == "around theirs"
+    plugin = installed(" topk, indexer")
+    installed("all")
+    assert (kernels.select(0), user.select(0, k=2), kernels.attend(0)) == ("ours", "ours", "theirs, after ours")
+    assert plugin.calls == {("topk", "served"): 3}
+
+
+def test_a_stage_that_has_not_run_on_a_gpu_must_be_named():
+    assert Plugin("toy", "all").stages == {"topk", "indexer", "attention"}
+    assert Plugin("toy", "all,queries").stages == {"topk", "indexer", "attention", "queries"}
 
 
 def test_a_call_that_we_refuse_goes_to_the_engine_with_one_warning(engine, caplog):
-    install("toy", HOOKS, "topk")
+    installed("topk")
     assert [engine[0].select(0, k) for k in (5000, 1, 6000)] == ["theirs", "ours", "theirs"]
-    assert caplog.messages[1:] == [
-        "keysieve leaves some calls of toy:select to the engine: k is 5000; it takes 0 to 4096"
-    ]
+    assert caplog.messages == ["keysieve leaves some calls of toy:select to the engine: k is 5000; it takes 0 to 4096"]
+
+
+def test_a_call_that_is_the_engines_by_design_is_wholly_so_and_quietly(engine, caplog):
+    installed("all")
+    assert engine[0].attend(EnginesTurn("it is faster")) == "theirs, after theirs"
+    assert caplog.messages == []
+    assert engine[0].attend(ks.Unsupported("no")) == "theirs, after ours"
 
 
 @pytest.mark.parametrize(("k", "error"), [(-1, ValueError), ("4", TypeError)])
 def test_any_other_error_reaches_the_caller(engine, k, error):
-    install("toy", HOOKS, "topk")
+    installed("topk")
     with pytest.raises(error, match="k is"):
         engine[0].select(0, k)
 
 
+def test_a_failed_compile_gives_up_its_stage_alone(tuned, engine, caplog, monkeypatch):
+    def broken(*_):
+        raise OSError("no NVRTC\nand a long log")
+
+    monkeypatch.setattr(driver, "load", broken)
+    with pytest.raises(CompileError, match="no NVRTC"):
+        select(0)
+    plugin = installed("all")
+    plugin.starting = False
+    assert (engine[0].select(0), engine[0].select(0), engine[0].attend(0)) == ("theirs", "theirs", "ours")
+    plugin.finish_start_up()
+    cause = "the kernel to select could not be compiled and loaded: no NVRTC"
+    assert caplog.messages == [
+        f"keysieve leaves the topk stage to the engine: {cause}\nand a long log",
+        f"keysieve serves these stages of this model: attention. Not topk: {cause}.",
+    ]
+
+
+def test_rehearsals_are_planned_only_during_start_up_and_write_nothing(engine, monkeypatch):
+    out, seen = torch.full((1, 2), 7, dtype=torch.int32), []
+
+    def rehearsing(scores, k=1):
+        rehearse(lambda: ks.topk(torch.zeros(1, 8), 2, out=ks.Selection(out)))
+
+    monkeypatch.setattr(plugins, "warm_up", lambda **_: observing(lambda resolved, _: seen.append(resolved) or True))
+    plugin = installed("topk", [Hook("topk", "toy:select", rehearsing)])
+    engine[0].select(0)
+    plugin.finish_start_up()
+    engine[0].select(0)
+    assert ([resolved.call.k for resolved in seen], out.tolist()) == ([2], [[7, 7]])
+
+
+@pytest.mark.parametrize(
+    ("hooks", "notes"), [([], ""), (HOOKS[1:], " Not attention: the engine's warm-up did not reach it.")]
+)
+def test_the_log_says_when_no_stage_took_effect(engine, caplog, hooks, notes):
+    installed("all", hooks).finish_start_up()
+    assert [(one.levelname, one.getMessage()) for one in caplog.records] == [
+        ("WARNING", f"keysieve serves no stage of this model.{notes}")
+    ]
+
+
 @pytest.mark.parametrize("moved", [Hook("topk", "toy.gone:select", select), Hook("topk", "toy:attend", select)])
-def test_nothing_is_replaced_if_a_hook_point_has_moved(engine, caplog, moved):
-    install("toy", [*HOOKS, moved], "all")
-    assert engine[0].select(0) == "theirs"
+def test_nothing_of_a_stage_is_replaced_if_one_of_its_hook_points_has_moved(engine, caplog, moved):
+    installed("all", [*HOOKS, moved])
+    assert (engine[0].select(0), engine[0].attend(0)) == ("theirs", "ours")
     (message,) = caplog.messages
-    assert message.startswith(f"keysieve replaced nothing, as this toy has moved {moved.target}")
+    assert message.startswith(f"keysieve leaves the topk stage to the engine: this toy has moved {moved.target}")
 
 
-def test_an_unknown_stage_is_refused(engine):
+def test_nothing_is_replaced_on_another_gpu(engine, caplog, monkeypatch):
+    for name, answer in (("is_initialized", True), ("get_device_capability", (8, 0)), ("get_device_name", "an A100")):
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    installed("topk")
+    assert engine[0].select(0) == "theirs"
+    assert caplog.messages == [
+        "keysieve leaves the topk stage to the engine: the GPU is an A100, and the plugins serve only Hopper"
+    ]
+
+
+def test_an_extension_point_gets_a_subclass_and_the_class_stays(engine):
+    engine[0].Layer, registered = type("Layer", (), {"forward": lambda self: "theirs"}), []
+    hook = Hook("attention", "toy:Layer.forward", lambda self: "ours", register=lambda _, ours: registered.append(ours))
+    installed("all", [hook])
+    assert [kind().forward() for kind in (engine[0].Layer, *registered)] == ["theirs", "ours"]
+
+
+def test_start_up_is_followed_once_however_often_the_plugin_loads(engine, caplog):
+    engine[0].Worker, seen = type("Worker", (), {"start": lambda self, n: n + 1}), []
+    for target in ("toy:Worker.start", "toy:Worker.start", "toy:Worker.gone"):
+        after(Plugin("toy", "all"), target, seen.append)
+    worker = engine[0].Worker()
+    assert (worker.start(1), seen) == (2, [worker])
+    assert [message.partition(",")[0] for message in caplog.messages] == ["keysieve cannot follow start-up"]
+
+
+def test_an_unknown_stage_is_refused():
     with pytest.raises(
         ValueError, match="KEYSIEVE_PLUGIN names top-k; it takes all, or some of topk,indexer,attention"
     ):
-        install("toy", HOOKS, "top-k")
+        Plugin("toy", "top-k")
 
 
 def test_without_the_variable_the_entry_points_import_nothing():

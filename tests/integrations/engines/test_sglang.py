@@ -2,34 +2,46 @@
 
 import importlib
 import importlib.util
-import math
+import logging
+import os
 import sys
+import types
 from unittest import mock
 
 import pytest
 import torch
 
-from keysieve.compat import deep_gemm, flash_mla, sglang
-from keysieve.integrations.engines.sglang import HOOKS
+import keysieve as ks
+from keysieve.compat import deep_gemm, sglang
+from keysieve.integrations.engines import plugin
 from tests.compat import problems
-from tests.helpers import ints
-from tests.integrations.engines.loading import load_plugin
+from tests.helpers import filled, ints
+from tests.integrations.engines.vllm import compiled
 
 
 @pytest.fixture(scope="module")
 def replaced():
-    def load():
-        if not importlib.util.find_spec("flash_mla"):  # a wheel of GPU code, which SGLang's wrappers import
-            sys.modules["flash_mla"] = sys.modules["flash_mla.flash_mla_interface"] = mock.MagicMock(
-                FlashMLASchedMeta=int
-            )
-        importlib.import_module("sglang.srt.plugins").load_plugins()
+    """The plugin, after the engine's loader and a model runner's start. Its changes last, so this runs on request."""
+    if not os.environ.get("KEYSIEVE_TEST_ENGINES"):
+        pytest.skip("`make test-engines` installs the engines and runs this")
+    if not importlib.util.find_spec("flash_mla"):  # a wheel of GPU code, which SGLang's wrappers import
+        sys.modules["flash_mla"] = sys.modules["flash_mla.flash_mla_interface"] = mock.MagicMock(FlashMLASchedMeta=int)
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.plugins import load_plugins
 
-    return load_plugin("sglang", load)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("KEYSIEVE_PLUGIN", "all")
+        patches.setattr(ModelRunner, "init_torch_distributed", lambda _: None)
+        patches.setattr(Scheduler, "get_init_info", lambda _: {})
+        load_plugins()
+        assert plugin.active is None
+        ModelRunner.init_torch_distributed(None)
+        yield plugin.active
 
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
-    assert replaced == [f"keysieve replaced {hook.target} ({hook.stage})" for hook in HOOKS]
+    assert (replaced.stages, replaced.given_up) == ({"topk", "indexer", "attention"}, {})
 
 
 def test_top_k(replaced):
@@ -59,16 +71,72 @@ def test_indexers(replaced):
         assert torch.equal(theirs(**options)[1], getattr(sglang, theirs.__name__)(**options)[1])
 
 
-def test_attention_through_sglangs_backend(replaced):
-    from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend as Backend
+def backend(**fields):
+    """The engine's own class, with the fields that its three attention methods read, over stand-ins for its kernels."""
+    from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
-    options = problems.decode_options(656, heads=8) | {"tile_scheduler_metadata": None}
-    got = Backend._call_flash_mla_with_kvcache(None, **options, kv_format="V32")
-    assert torch.equal(got[0], flash_mla.flash_mla_with_kvcache(**options)[0])
-    options = problems.prefill_options(True, heads=8)
-    (out, _, lse), wanted = (
-        Backend._call_flash_mla_sparse_fwd(None, **options),
-        flash_mla.flash_mla_sparse_fwd(**options),
+    made = object.__new__(DeepseekSparseAttnBackend)
+    defaults = {"num_splits": 0, "dsa_index_kpool": 1, "dsa_index_topk": 8, "physical_page_size": 64}
+    defaults |= {"sparse_prefill_small_heads": False, "flashmla_sparse_head_padding": 64, "_sink_pad_cache": {}}
+    defaults |= {"kv_cache_dim": 656, "dsa_kv_cache_store_fp8": True, "flashmla_kv_format": "V32"}
+    vars(made).update(
+        defaults | fields,
+        _call_flash_mla_sparse_fwd=compiled.flash_mla_sparse_fwd,
+        _call_flash_mla_with_kvcache=compiled.flash_mla_with_kvcache,
     )
-    assert torch.equal(out, wanted[0])
-    torch.testing.assert_close(lse * math.log(2), wanted[2])
+    return made
+
+
+def both_ways(replaced, call, outcome="served"):
+    before = replaced.calls["attention", outcome]
+    with plugin.suspended():
+        theirs = call()
+    assert torch.equal(call(), theirs)
+    assert replaced.calls["attention", outcome] == before + 1
+
+
+def lists(rows):
+    counts = torch.randint(1, 9, (rows,), dtype=torch.int32)
+    return torch.randint(128, (rows, 8), dtype=torch.int32).masked_fill(torch.arange(8) >= counts[:, None], -1), counts
+
+
+def test_attention_in_place_of_flash_attention(replaced, monkeypatch):
+    def stand_in(q, k_cache, v_cache, qv, page_table, cache_seqlens, **options):
+        pages = {"block_table": page_table, "seqused_k": cache_seqlens}
+        return compiled.flash_attn_varlen_func(q, k_cache, v_cache, q_v=qv, **pages, **options)
+
+    monkeypatch.setattr("sglang.srt.layers.attention.dsa_backend.flash_attn_with_kvcache", stand_in)
+    q, keys, (slots, counts) = torch.randn(3, 16, 576).bfloat16(), torch.randn(128, 1, 576).bfloat16(), lists(3)
+    starts = torch.arange(4)
+    arguments = q[..., 512:], keys, 512, q[..., :512], slots, counts, starts, starts, 1, 0.04, 0.0, 1
+    both_ways(replaced, lambda: backend()._forward_fa3(*arguments))
+    both_ways(replaced, lambda: backend(dsa_index_kpool=4)._forward_fa3(*arguments), "refused")
+
+
+@pytest.mark.parametrize(("rows", "heads", "outcome"), [(3, 16, "served"), (300, 16, "served"), (300, 64, "left")])
+def test_attention_in_place_of_flashmlas_prefill(replaced, rows, heads, outcome):
+    q, keys, (slots, counts) = (
+        torch.randn(rows, heads, 576).bfloat16(),
+        torch.randn(128, 1, 576).bfloat16(),
+        lists(rows),
+    )
+    sinks = torch.randn(heads)
+    both_ways(replaced, lambda: backend()._forward_flashmla_sparse(q, keys, 512, slots, 0.04, counts, sinks), outcome)
+
+
+@pytest.mark.parametrize(("padded_heads", "covered_rows"), [(8, 3), (64, 3), (8, 2)])
+def test_attention_in_place_of_flashmlas_decode(replaced, padded_heads, covered_rows):
+    q, (slots, counts) = torch.randn(3, padded_heads, 576).bfloat16(), lists(3)
+    keys = filled(ks.LatentCache.empty(2, 64)).buffer.view(128, 1, 656)
+    layer = types.SimpleNamespace(tp_q_head_num=8, head_dim=576)
+    metadata = types.SimpleNamespace(dsa_cache_seqlens_int32=counts[:covered_rows], flashmla_metadata=mock.Mock())
+    both_ways(replaced, lambda: backend()._forward_flashmla_kv(q, keys, 512, 0.04, layer, metadata, slots, None))
+
+
+def test_the_end_of_start_up_is_logged(replaced, caplog):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    test_top_k(replaced)
+    with caplog.at_level(logging.INFO):
+        Scheduler.get_init_info(None)
+    assert "topk" in caplog.messages[-1].removeprefix("keysieve serves these stages of this model: ").partition(".")[0]

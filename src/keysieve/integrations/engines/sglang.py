@@ -1,13 +1,16 @@
 """Where keysieve enters SGLang 1.0."""
 
-import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from keysieve.compat import deep_gemm, flash_mla, sglang
+import keysieve as ks
+from keysieve.compat import deep_gemm, sglang
 from keysieve.compat._shared import only
-from keysieve.integrations.engines.hooks import Hook
+from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
+from keysieve.integrations.engines.hooks import Hook, after, install
+from keysieve.integrations.engines.plugin import EnginesTurn, Plugin
 
 
 def _paged_mqa_logits(
@@ -26,75 +29,85 @@ def _paged_mqa_logits(
     )
 
 
-def _decode(
-    q: Tensor,
-    k_cache: Tensor,
-    block_table: Any,
-    cache_seqlens: Any,
-    head_dim_v: int,
-    tile_scheduler_metadata: Any,
-    num_splits: Any = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    descale_q: Any = None,
-    descale_k: Any = None,
-    is_fp8_kvcache: bool = False,
-    indices: Tensor | None = None,
-    attn_sink: Tensor | None = None,
-    extra_k_cache: Tensor | None = None,
-    extra_indices_in_kvcache: Tensor | None = None,
-    topk_length: Tensor | None = None,
-    extra_topk_length: Tensor | None = None,
-    kv_format: str | None = None,
-    *,
-    use_legacy: bool = True,
-    heads_per_group: int = 0,
-) -> tuple[Tensor, Tensor]:
-    only("descale_q", descale_q, None)
-    only("descale_k", descale_k, None)
-    only("kv_format", kv_format, None, "V32")
-    only("use_legacy", use_legacy, True)  # the other layouts have the same sizes
-    only("heads_per_group", heads_per_group, 0)
-    return flash_mla.flash_mla_with_kvcache(
-        q,
-        k_cache,
-        None,
-        None,
-        head_dim_v,
-        None,
-        None,
-        softmax_scale,
-        causal,
-        is_fp8_kvcache,
-        indices,
-        attn_sink,
-        extra_k_cache,
-        extra_indices_in_kvcache,
-        topk_length,
-        extra_topk_length,
-    )
+def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+    """The engine's lists end in -1, so their lengths are not needed. It asks for one split to be deterministic."""
+    only("the queries' dtype", q.dtype, torch.bfloat16)
+    options = {"scale": scale, "batch_invariant": backend.num_splits == 1}
+    return ks.sparse_attention(q, ks.LatentCache(keys), slots, sinks=sinks, **options).out
 
 
-def _prefill(
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
+def _leave_if_slower(q: Tensor, keys: Tensor, v_head_dim: int) -> None:
+    only("v_head_dim", v_head_dim, 512)
+    only("the cache's dtype", keys.dtype, torch.bfloat16)
+    if loses_to_prefill_kernels(*q.shape[:2]):
+        raise EnginesTurn(f"its prefill kernel is the faster at {q.shape[1]} heads")
+
+
+def _forward_fa3(
+    self: Any,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    v_head_dim: int,
+    q_nope: Tensor,
+    page_table: Tensor,
+    cache_seqlens: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
     sm_scale: float,
-    d_v: int = 512,
-    attn_sink: Tensor | None = None,
+    logit_cap: float,
+    page_size: int,
+) -> Tensor:
+    """Each row is a sequence of one query, whose pages are its selected keys."""
+    only("max_seqlen_q", max_seqlen_q, 1)
+    only("page_size", page_size, 1)
+    only("logit_cap", logit_cap, 0, None)
+    only("dsa_index_kpool", self.dsa_index_kpool, 1)
+    _leave_if_slower(q_nope, kv_cache, v_head_dim)
+    return _attend(self, torch.cat([q_nope, q_rope], -1), kv_cache, page_table, sm_scale)
+
+
+def _forward_flashmla_sparse(
+    self: Any,
+    q_all: Tensor,
+    kv_cache: Tensor,
+    v_head_dim: int,
+    page_table_1: Tensor,
+    sm_scale: float,
     topk_length: Tensor | None = None,
-    *,
-    use_legacy: bool = True,
-) -> tuple[Tensor, None, Tensor]:
-    """SGLang asks for `lse` in base 2, and never reads the largest logits."""
-    only("use_legacy", use_legacy, True)
-    out, _, lse = flash_mla.flash_mla_sparse_fwd(
-        q, kv, indices, sm_scale, d_v, attn_sink, topk_length, return_max_logits=False
-    )
-    return out, None, lse.div_(math.log(2))
+    attn_sink: Tensor | None = None,
+    allow_small_heads: bool = False,
+) -> Tensor:
+    _leave_if_slower(q_all, kv_cache, v_head_dim)
+    return _attend(self, q_all, kv_cache, page_table_1, sm_scale, attn_sink)
+
+
+def _forward_flashmla_kv(
+    self: Any,
+    q_all: Tensor,
+    kv_cache: Tensor,
+    v_head_dim: int,
+    sm_scale: float,
+    layer: Any,
+    metadata: Any,
+    page_table_1: Tensor,
+    forward_batch: Any,
+    dcp_partial: bool = False,
+) -> Tensor:
+    """The queries may come with padding heads, and with padding rows that the metadata does not cover."""
+    only("dcp_partial", dcp_partial, False)
+    only("v_head_dim", v_head_dim, 512)
+    only("flashmla_kv_format", self.flashmla_kv_format, "V32")
+    only("dsa_kv_cache_store_fp8", self.dsa_kv_cache_store_fp8, True)
+    q = q_all if q_all.dim() == 3 else q_all.view(-1, layer.tp_q_head_num, layer.head_dim)
+    live = min(len(q), len(metadata.dsa_cache_seqlens_int32))
+    pages = kv_cache.view(-1, self.physical_page_size, 1, self.kv_cache_dim).view(torch.uint8)
+    out = _attend(self, q[:live, : layer.tp_q_head_num], pages, page_table_1[:live], sm_scale)[:, None]
+    return out if live == len(q) else torch.cat([out, out.new_zeros(len(q) - live, *out.shape[1:])])
 
 
 _OPS = "sglang.kernels.ops.attention"
+_BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
 HOOKS = [
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_paged_v2", sglang.topk_transform_paged_v2),
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_ragged_v2", sglang.topk_transform_ragged_v2),
@@ -110,6 +123,15 @@ HOOKS = [
         f"{_OPS}.minimax_sparse.decode.flash_with_topk_idx:flash_decode_with_topk_idx",
         sglang.flash_decode_with_topk_idx,
     ),
-    Hook("attention", f"{_OPS}.flash_mla_interface:flash_mla_with_kvcache", _decode),
-    Hook("attention", f"{_OPS}.flash_mla_interface:flash_mla_sparse_fwd", _prefill),
+    *(
+        Hook("attention", f"{_BACKEND}.{ours.__name__}", ours)
+        for ours in (_forward_fa3, _forward_flashmla_sparse, _forward_flashmla_kv)
+    ),
 ]
+
+
+def start(setting: str) -> None:
+    plugin = Plugin("sglang", setting)
+    runner = "sglang.srt.model_executor.model_runner:ModelRunner"
+    after(plugin, f"{runner}.init_torch_distributed", lambda _: install(plugin, HOOKS))
+    after(plugin, "sglang.srt.managers.scheduler:Scheduler.get_init_info", lambda _: plugin.finish_start_up())

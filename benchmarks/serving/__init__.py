@@ -1,0 +1,1 @@
+"""A running vLLM, stock against the plugin."""

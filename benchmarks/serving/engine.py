@@ -1,0 +1,119 @@
+"""One vLLM engine in this process, and what is measured on it."""
+
+import collections
+import dataclasses
+import random
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+
+from benchmarks.serving import models
+from benchmarks.serving.shadow import shadowing
+from keysieve.integrations.engines import plugin
+from keysieve.runtime import compiler
+
+PROMPTS = (4096, 32768, 131072)
+TURNS = ((0, 256), (0, 1024), (32768, 128), (32768, 512))  # cached and new tokens
+DECODES = ((1, 32768), (8, 32768), (32, 16384), (1, 131072))  # requests and their length
+SHADOWED = (300, 2500, 5000, 9000, 33000, 131072)
+
+
+def layer_microseconds(kernels: Sequence[tuple[float, str]], layers: int, steps: int) -> float:
+    """The GPU's time from one layer to the next, from the start and name of every kernel in some decode steps.
+
+    A kernel that runs once in every layer marks them. Gaps between the steps are the host's, and do not count.
+    """
+    counts = collections.Counter(name for _, name in sorted(kernels))
+    marker = next((name for name, count in counts.items() if count == layers * steps), None)
+    if marker is None or layers < 2:
+        raise ValueError(
+            f"no kernel ran once in each of {layers} layers and {steps} steps; it takes two layers or more"
+        )
+    starts = sorted(start for start, name in kernels if name == marker)
+    spans = [starts[first + layers - 1] - starts[first] for first in range(0, len(starts), layers)]
+    return statistics.median(spans) / (layers - 1)
+
+
+class Engine:
+    """`options` are vLLM's. The plugin is on if the environment says so."""
+
+    def __init__(self, model: str, **options: object) -> None:
+        from vllm import LLM
+
+        models.register_loader()
+        self.llm, self._requests = LLM(model, skip_tokenizer_init=True, **options), 0
+        self._engine, self._compiled_at_start = self.llm.llm_engine, len(compiler.binaries)
+        self.config = self._engine.vllm_config.model_config.hf_text_config
+        if plugin.active is not None:
+            plugin.active.calls.clear()
+
+    def prompt(self, length: int, seed: int) -> list[int]:
+        return random.Random(seed).choices(range(3, min(models.VOCABULARY, self.config.vocab_size)), k=length)
+
+    def add(self, prompt: list[int], new_tokens: int) -> None:
+        from vllm import SamplingParams
+
+        self._requests += 1
+        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+        self._engine.add_request(str(self._requests), {"prompt_token_ids": prompt}, sampling)
+
+    def finish(self) -> float:
+        """Runs what was added. Returns the milliseconds that it took."""
+        began = time.perf_counter()
+        while self._engine.has_unfinished_requests():
+            self._engine.step()
+        return (time.perf_counter() - began) * 1e3
+
+    def first_token_ms(self, cached: int, new: int, repeats: int) -> float:
+        """The median. One more run goes before, in which the engine may compile kernels of its own."""
+        prefix, times = self.prompt(cached, 0), []
+        self.llm.reset_prefix_cache()
+        for seed in range(1, repeats + 2):
+            self.add(prefix + self.prompt(new, seed), 1)
+            times.append(self.finish())
+        return statistics.median(times[1:])
+
+    def decode_layer_us(self, requests: int, length: int, steps: int = 8) -> float:
+        prompts = [self.prompt(length, seed) for seed in range(requests)]
+        for prompt in prompts:  # into the prefix cache, so that all then start to decode together
+            self.add(prompt, 1)
+        self.finish()
+        for prompt in prompts:
+            self.add(prompt, 16 * steps)
+        for _ in range(steps):
+            self._engine.step()
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(steps):
+                self._engine.step()
+            torch.cuda.synchronize()
+        self.finish()
+        events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        kernels = [(event.time_range.start, event.name) for event in events]
+        return layer_microseconds(kernels, self.config.num_hidden_layers, steps)
+
+    def traffic_ms(self, requests: int = 40, longest: int = 65536) -> float:
+        """Requests of log-uniform lengths arrive while others run, and then one of twice the longest."""
+        rng, began = random.Random(0), time.perf_counter()
+        for seed in range(requests):
+            self.add(self.prompt(round(longest ** rng.uniform(0.3, 1)), seed), rng.randint(8, 64))
+            for _ in range(rng.randrange(6)):
+                self._engine.step()
+        self.add(self.prompt(2 * longest, requests), 8)
+        self.finish()
+        return (time.perf_counter() - began) * 1e3
+
+    def agreement(self, lengths: Sequence[int] = SHADOWED, new_tokens: int = 16, queries: bool = True) -> dict:
+        self.llm.reset_prefix_cache()
+        with shadowing(queries) as agreement:
+            for length in lengths:
+                self.add(self.prompt(length, length), new_tokens)
+            self.finish()
+        return dataclasses.asdict(agreement)
+
+    def plugin_facts(self) -> dict:
+        calls = {f"{stage} {outcome}": count for (stage, outcome), count in sorted(plugin.active.calls.items())}
+        later = len(compiler.binaries) - self._compiled_at_start
+        return {"calls": calls, "given_up": plugin.active.given_up, "compiled_after_start_up": later}

@@ -1,0 +1,77 @@
+"""Where keysieve enters vLLM 0.35. Only a worker imports the engine's kernels, and only those of its model."""
+
+import functools
+from typing import Any
+
+from keysieve.integrations.engines.hooks import Hook, after, install
+from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.vllm import blocks, compressed, latent, queries, registry, tokens
+
+_LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends.mla"
+_TOPK, _INDEXER = f"{_LAYERS}.indexer_topk:SparseIndexerTopk", f"{_LAYERS}.sparse_attn_indexer"
+_M3 = "vllm.models.minimax_m3.common"
+
+_TOP_K = [
+    Hook("topk", f"{_TOPK}.forward", tokens.topk_decode),
+    Hook("topk", f"{_TOPK}.forward_prefill", tokens.topk_prefill),
+]
+_V32 = [
+    Hook(
+        "indexer",
+        f"{_INDEXER}:sparse_attn_indexer",
+        tokens.sparse_attn_indexer,
+        decorator="vllm.compilation.breakable_cudagraph:eager_break_during_capture",
+    ),
+    *(
+        Hook(
+            "attention",
+            f"{_BACKENDS}.{impl}.forward_mqa",
+            latent.forward_mqa,
+            register=functools.partial(registry.as_backend, name),
+            around_theirs=latent.converting_anew,
+        )
+        for name, impl in (
+            ("FLASH_ATTN_MLA_SPARSE", "flashattn_mla_sparse:FlashAttnMLASparseImpl"),
+            ("FLASHMLA_SPARSE", "flashmla_sparse:FlashMLASparseImpl"),
+        )
+    ),
+]
+_QUERIES = [Hook("queries", "vllm.models.deepseek_v32.common.kernels:fused_q", queries.fused_q)]
+_V4 = [
+    Hook("indexer", f"{_INDEXER}:SparseAttnIndexer.forward_cuda", tokens.forward_cuda, register=registry.as_custom_op),
+    Hook(
+        "attention",
+        "vllm.models.deepseek_v4.nvidia.flashmla:DeepseekV4FlashMLAAttention.forward_mqa",
+        compressed.forward_mqa,
+    ),
+]
+_MINIMAX = [
+    Hook("indexer", f"{_M3}.indexer:MiniMaxM3IndexerTritonImpl.forward", blocks.select),
+    Hook("indexer", f"{_M3}.indexer:MiniMaxM3IndexerTritonImpl.reserve_workspace", blocks.reserve_workspace),
+    Hook("attention", f"{_M3}.sparse_attention:MiniMaxM3SparseTritonImpl.forward", blocks.attend),
+]
+HOOKS = [*_TOP_K, *_V32, *_QUERIES, *_V4, *_MINIMAX]
+
+
+def hooks_for(config: Any) -> list[Hook]:
+    """For a model's text configuration."""
+    if config.model_type.startswith("minimax_m3"):
+        return _MINIMAX
+    if config.model_type == "deepseek_v4":
+        return _TOP_K + _V4
+    return _TOP_K + _V32 + _QUERIES if hasattr(config, "index_topk") else []
+
+
+def start(setting: str) -> None:
+    plugin = Plugin("vllm", setting)
+
+    def enter(wrapper: Any) -> None:
+        from vllm.config import set_current_vllm_config
+
+        with set_current_vllm_config(wrapper.vllm_config):
+            install(plugin, hooks_for(wrapper.vllm_config.model_config.hf_text_config))
+        worker = type(wrapper.worker)
+        warm_up = f"{worker.__module__}:{worker.__name__}.compile_or_warm_up_model"
+        after(plugin, warm_up, lambda _: plugin.finish_start_up())
+
+    after(plugin, "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", enter)

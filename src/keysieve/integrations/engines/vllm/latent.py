@@ -1,0 +1,105 @@
+"""The attention of DeepSeek-V3.2 and GLM-5, in place of FlashAttention-3's and FlashMLA's."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import keysieve as ks
+from keysieve.compat._shared import only
+from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
+from keysieve.integrations.engines.plugin import EnginesTurn, Function, rehearse
+from keysieve.integrations.engines.vllm import step as steps
+
+
+def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    from vllm import _custom_ops
+
+    if isinstance(q, Tensor):
+        return q
+    content, rope = q
+    joined = content.new_empty(*content.shape[:2], content.shape[2] + rope.shape[2])
+    _custom_ops.concat_mla_q(content, rope, joined)
+    return joined
+
+
+def _slots(impl: Any, metadata: Any, layer: Any, rows: int, page_size: int) -> Tensor:
+    """Our indexer's own slots where they fit. Else the engine's positions are mapped, once for all that share them."""
+    from vllm.v1.attention.backends.mla.sparse_utils import triton_convert_req_index_to_global_index
+
+    step, table, start = steps.current()[1], metadata.block_table, metadata.topk_start
+    if impl.index_group_index == 0:
+        step.group = impl.index_group
+    key = (start, rows, table.data_ptr(), page_size)
+    if impl.index_group_index and step.group is impl.index_group and key in step.group_slots:
+        return step.group_slots[key]
+    # A draft step that reuses an earlier selection may have moved its rows.
+    slots = None if getattr(layer, "skip_topk", True) else step.slots_from(layer.indexer, table, page_size)
+    if slots is not None and start + rows <= len(slots):
+        slots = slots[start : start + rows]
+    else:
+        positions = impl.topk_indices_buffer[start : start + rows]
+        slots = triton_convert_req_index_to_global_index(
+            metadata.req_id_per_token[:rows], table, positions, BLOCK_SIZE=page_size, NUM_TOPK_TOKENS=positions.shape[1]
+        )
+    if step.group is impl.index_group:
+        step.group_slots[key] = slots
+    return slots
+
+
+def forward_mqa(
+    self: Any,
+    q: Tensor | tuple[Tensor, Tensor],
+    kv_c_and_k_pe_cache: Tensor,
+    attn_metadata: Any,
+    layer: Any,
+) -> tuple[Tensor, None]:
+    """With sharded queries a layer calls twice: for its decode rows, and for its share of the others."""
+    step = steps.current()[1]
+    if self.index_group_index == 0 and (attn_metadata.topk_start == 0 or step.group is not self.index_group):
+        step.group, step.group_slots = None, {}
+    first = q if isinstance(q, Tensor) else q[0]
+    only("dcp_world_size", self.dcp_world_size, 1)
+    only("pcp_world_size", self.pcp_world_size, 1)
+    only("the index group", type(self.index_group).__name__, "SparseMLAIndexGroup")  # not one in host memory
+    only("kv_cache_dtype", self.kv_cache_dtype, "auto", "bfloat16", "fp8_ds_mla")
+    only("kv_lora_rank", self.kv_lora_rank, 512)
+    only("qk_rope_head_dim", self.qk_rope_head_dim, 64)
+    only("the queries' dtype", first.dtype, torch.bfloat16)
+    rows, heads, _ = first.shape
+    packed = self.kv_cache_dtype == "fp8_ds_mla"
+    # From an FP8 cache, the engine has a prefill kernel only where it first widens the keys.
+    has_prefill_kernel = not packed or (rows > attn_metadata.num_decode_tokens and not self.fp8_use_mixed_batch)
+    cache = ks.LatentCache(kv_c_and_k_pe_cache.view(torch.uint8) if packed else kv_c_and_k_pe_cache)
+    only("block_size", attn_metadata.block_size, cache.page_size)
+    attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale)
+    rehearse(lambda: _every_kind(self, layer, attend, first))
+    if has_prefill_kernel and loses_to_prefill_kernels(rows, heads):
+        raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
+    return attend(_joined(q), slots=_slots(self, attn_metadata, layer, rows, cache.page_size)).out, None
+
+
+def _every_kind(impl: Any, layer: Any, attend: Function, like: Tensor) -> None:
+    """This rank's heads, and all of them for sharded queries."""
+    from vllm.distributed import get_tensor_model_parallel_world_size
+
+    slots = like.new_empty(1, impl.topk_indices_buffer.shape[1], dtype=torch.int32)
+    for ranks in {1, get_tensor_model_parallel_world_size() if layer.use_shardq else 1}:
+        attend(like.new_empty(1, ranks * impl.num_heads, impl.head_size), slots=slots)
+
+
+def converting_anew(theirs: Function) -> Function:
+    """The engine maps positions in the first layer of a group, for all. If that layer was ours, it has not."""
+
+    @functools.wraps(theirs)
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        place = self.index_group_index
+        if place and steps.current()[1].group is self.index_group:
+            self.index_group_index = 0
+        try:
+            return theirs(self, *arguments, **keywords)
+        finally:
+            self.index_group_index = place
+
+    return call

@@ -1,0 +1,30 @@
+"""vLLM's extension points, which take our subclasses of its own classes."""
+
+from typing import Any
+
+from keysieve.integrations.engines.plugin import Plugin
+
+
+def as_backend(name: str, plugin: Plugin, impl: type) -> None:
+    """Takes over a built-in name, since the cache's layout and the default choice both go by it."""
+    from vllm.config import get_current_vllm_config
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    attention = get_current_vllm_config().attention_config
+    if chosen := [backend.name for backend in (attention.backend, *attention.backend_per_kind.values()) if backend]:
+        plugin.give_up("attention", f"the attention back end {chosen[0]} was asked for")
+        return
+    theirs = AttentionBackendEnum[name].get_class()
+    members = {"get_impl_cls": staticmethod(lambda: impl), "__module__": __name__}
+    ours = globals()[name] = type(name, (theirs,), members)  # the engine finds it again by its qualified name
+    register_backend(AttentionBackendEnum[name], f"{__name__}.{ours.__name__}")
+
+
+def as_custom_op(plugin: Plugin, ours: Any) -> None:
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    theirs = ours.__base__
+    if other := op_registry_oot.get(theirs.__name__):
+        plugin.give_up("indexer", f"another plugin has replaced {theirs.__name__} with {other.__name__}")
+    else:
+        theirs.register_oot(ours)

@@ -1,0 +1,186 @@
+"""The token indexer of DeepSeek-V3.2, GLM-5 and DeepSeek-V4, and the engine's top-k on its own."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import keysieve as ks
+from keysieve.compat._shared import only
+from keysieve.integrations.engines.plugin import EnginesTurn, is_on, rehearse
+from keysieve.integrations.engines.vllm import step as steps
+from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
+from keysieve.runtime.sizes import ceil_div
+
+Part = tuple[slice, ks.Batch]  # some rows, and the keys that they see
+
+
+def _leave_if_chosen(topk_backend: str) -> None:
+    if topk_backend != "auto":
+        raise EnginesTurn(f"the top-k back end {topk_backend} was asked for")
+
+
+def topk_decode(
+    self: Any,
+    logits: Tensor,
+    seq_lens: Tensor,
+    next_n: int,
+    topk_indices: Tensor,
+    topk_tokens: int,
+    max_seq_len: int,
+) -> None:
+    _leave_if_chosen(self._backend)
+    ks.topk(logits, topk_tokens, lengths=self._row_ends(seq_lens, next_n, len(logits)), out=ks.Selection(topk_indices))
+
+
+def topk_prefill(
+    self: Any,
+    logits: Tensor,
+    row_starts: Tensor | None,
+    row_ends: Tensor,
+    topk_indices: Tensor,
+    topk_tokens: int,
+) -> None:
+    _leave_if_chosen(self._backend)
+    lengths = row_ends if row_starts is None else row_ends - row_starts
+    ks.topk(logits, topk_tokens, lengths=lengths, starts=row_starts, out=ks.Selection(topk_indices))
+
+
+def _decode_part(metadata: Any) -> Part:
+    """`seq_lens` [requests, rows of each] counts keys, so it is already compressed."""
+    decode, rows = metadata.decode, metadata.num_decode_tokens
+    seen = decode.seq_lens.flatten()
+    if decode.requires_padding or len(seen) != rows:
+        raise EnginesTurn("the decode rows are ragged")
+    requests = len(decode.seq_lens)
+    return slice(0, rows), ks.Batch(decode.block_table, seen[:requests], visible=None if rows == requests else seen)
+
+
+def _prefill_part(chunk: Any, page_size: int) -> Part:
+    """A chunk gives each row's [start, end) among its requests' keys, as if those were gathered end to end."""
+    bounds = chunk.cu_seq_lens
+    starts = torch.searchsorted(chunk.cu_seqlen_ks, bounds, out_int32=True)
+    table = chunk.block_table[: len(bounds) - 1, : ceil_div(chunk.max_seqlen_k, page_size)]
+    batch = ks.Batch(table, bounds[1:], starts, visible=chunk.cu_seqlen_ke - chunk.cu_seqlen_ks)
+    return slice(chunk.token_start, chunk.token_end), batch
+
+
+def _parts(metadata: Any, page_size: int) -> list[Part]:
+    chunks = () if metadata.prefill is None else metadata.prefill.chunks
+    decodes = [_decode_part(metadata)] if metadata.num_decodes else []
+    return decodes + [_prefill_part(chunk, page_size) for chunk in chunks]
+
+
+def _every_kind(q: Tensor, weights: Tensor, cache: ks.IndexCache, positions: Tensor, slots: Tensor | None) -> None:
+    """Decode, drafts and prefill, for one row."""
+    new = functools.partial(q.new_empty, dtype=torch.int32)
+    out = ks.Selection(positions[:1], None if slots is None else slots[:1])
+    for starts, visible in ((None, None), (None, new(1)), (new(2), new(1))):
+        batch = ks.Batch(new(1, 1), new(1), starts, visible=visible)
+        ks.select_tokens(q[:1], weights[:1], cache, batch, positions.shape[1], out=out)
+
+
+def _select(name: str, pages: Tensor, q: Tensor, weights: Tensor, buffer: Tensor, k: int, to_clear: int) -> Tensor:
+    """Fills the engine's `buffer` with positions, and leaves their slots for our attention.
+
+    Args:
+        to_clear: this many leading rows of the buffer may hold anything, and must end up as -1 if they select nothing.
+    """
+    context, step = steps.current()
+    steps.leave_if_profiling(context, q, DEFAULT_SCRATCH_BYTES + 2 * 4 * len(q) * k)  # two layers' slots
+    metadata, cache = context.attn_metadata[name], ks.IndexCache(pages.unsqueeze(-2))
+    parts = step.once(id(metadata), lambda: _parts(metadata, cache.page_size))
+    # With sharded queries, the decode rows stay in place and this rank's share of the others follows them.
+    share = None if metadata.prefill is None else metadata.prefill.shardq_gather_indices
+    if share is not None and len(share) != len(q):
+        q, weights = q[share], weights[share]
+    live = sum(rows.stop - rows.start for rows, _ in parts)
+    if to_clear > live or (to_clear and buffer.shape[1] > k):
+        buffer[:to_clear] = -1
+    # Chunks without a key are left out, and then the rows have gaps.
+    whole = live == max((rows.stop for rows, _ in parts), default=0)
+    positions = buffer[:, :k]
+    slots = buffer.new_empty(len(q), k) if is_on("attention") else None
+    rehearse(lambda: _every_kind(q, weights, cache, positions, slots))
+    for rows, batch in parts:
+        out = ks.Selection(positions[rows], None if slots is None else slots[rows])
+        ks.select_tokens(q[rows], weights[rows], cache, batch, k, out=out)
+    if slots is not None and whole and buffer.shape[1] == k and metadata.block_table is not None:
+        step.selected = steps.Selected(name, metadata.block_table, cache.page_size, slots[:live])
+    return buffer
+
+
+def _begin(topk_backend: str, **options: tuple[object, object]) -> None:
+    """Forgets the last selection, whoever makes this one. Each option is its value, and the one that we serve."""
+    steps.current()[1].selected = None
+    _leave_if_chosen(topk_backend)
+    for name, (value, served) in options.items():
+        only(name, value, served)
+
+
+def sparse_attn_indexer(
+    hidden_states: Tensor,
+    k_cache_prefix: Any,
+    kv_cache: Tensor,
+    q_quant: Tensor,
+    q_scale: Any,
+    k: Any,
+    weights: Tensor,
+    quant_block_size: int,
+    scale_fmt: Any,
+    topk_tokens: int,
+    head_dim: int,
+    max_model_len: int,
+    total_seq_lens: int,
+    topk_indices_buffer: Tensor,
+    skip_k_cache_insert: bool,
+    use_pcp: bool,
+    pcp_shard_decode_requests: bool,
+    dense_mha_metadata_layer_name: Any,
+    use_fp4_cache: bool = False,
+    dcp_rank: int = 0,
+    dcp_world_size: int = 1,
+    cp_kv_cache_interleave_size: int = 1,
+    skip_topk_buffer_clear: bool = False,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 0,
+    candidate_write: bool = False,
+    topk_backend: str = "auto",
+    logits_dtype: torch.dtype = torch.float32,
+    dcp_direct_topk_max_rows: int = 0,
+) -> Tensor:
+    """The function that DeepSeek-V3.2 and GLM-5 call. Their layer has written the keys."""
+    from vllm.model_executor.layers.sparse_attn_indexer import _resolve_layer_name, should_skip_indexer_scoring
+
+    _begin(
+        topk_backend,
+        use_pcp=(use_pcp, False),
+        dcp_world_size=(dcp_world_size, 1),
+        use_fp4_cache=(use_fp4_cache, False),
+        candidate_blocks=(candidate_blocks, None),
+        logits_dtype=(logits_dtype, torch.float32),
+        skip_k_cache_insert=(skip_k_cache_insert, True),
+    )
+    context, dense = steps.current()[0], _resolve_layer_name(dense_mha_metadata_layer_name)
+    attention = context.attn_metadata.get(dense) if isinstance(context.attn_metadata, dict) else None
+    if attention is not None and should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
+        return topk_indices_buffer  # prompts within k get dense attention
+    name, to_clear = _resolve_layer_name(k_cache_prefix), 0 if skip_topk_buffer_clear else len(hidden_states)
+    return _select(name, kv_cache, q_quant, weights, topk_indices_buffer, topk_tokens, to_clear)
+
+
+def forward_cuda(self: Any, hidden_states: Tensor, q_quant: Any, k: Any, weights: Tensor) -> Tensor:
+    """The layer that DeepSeek-V4 calls. Its compressor has written the keys."""
+    _begin(
+        self.topk_backend,
+        use_pcp=(self.use_pcp, False),
+        dcp_world_size=(self.dcp_world_size, 1),
+        use_fp4_cache=(self.use_fp4_cache, False),
+        candidate_blocks=(self.candidate_blocks, None),
+        logits_dtype=(self.logits_dtype, torch.float32),
+        skip_k_cache_insert=(self.skip_k_cache_insert, True),
+    )
+    name, pages, buffer = self.k_cache.prefix, self.k_cache.kv_cache, self.topk_indices_buffer
+    to_clear = 0 if self.skip_topk_buffer_clear else len(hidden_states)
+    return _select(name, pages, q_quant, weights, buffer, self.topk_tokens, to_clear)

@@ -1,0 +1,28 @@
+"""How vLLM's metadata is read, in the states that only a replayed CUDA graph reaches. These need no engine."""
+
+from types import SimpleNamespace
+
+import torch
+
+from keysieve.integrations.engines.vllm import compressed
+from keysieve.integrations.engines.vllm.step import Selected, Step
+from tests.helpers import ints
+
+
+def test_stale_slots_beyond_a_rows_length_are_dropped():
+    listed = torch.tensor([[4, 5, 90, 91], [70, 71, 72, 73]], dtype=torch.int32)[:, None]
+    metadata = SimpleNamespace(c128a_global_decode_topk_indices=listed, c128a_decode_topk_lens=ints(2, 0))
+    assert compressed._all_visible(metadata, None, slice(0, 2), True, 2).tolist() == [[4, 5, -1, -1], [-1] * 4]
+
+
+def test_every_width_of_list_up_to_the_models_length_is_rehearsed():
+    assert compressed._list_widths(SimpleNamespace(compress_ratio=128, max_model_len=80_000)) == {128, 256, 512, 640}
+
+
+def test_slots_are_taken_only_from_the_layers_own_indexer_and_for_the_same_pages():
+    step, table, slots = Step(), ints(3, 1)[None], ints(192)[None]
+    step.selected = Selected("own", table, 64, slots)
+    own, other = (SimpleNamespace(k_cache=SimpleNamespace(prefix=name)) for name in ("own", "other"))
+    assert step.slots_from(own, table[:1], 64) is slots
+    for arguments in ((other, table, 64), (None, table, 64), (own, table.clone(), 64), (own, table, 128)):
+        assert step.slots_from(*arguments) is None

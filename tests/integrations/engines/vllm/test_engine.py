@@ -1,0 +1,203 @@
+"""The plugin inside the released vLLM, through its own loader, scheduler and models. `make test-engines` runs it."""
+
+import inspect
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.serving.shadow import take_one_share
+from keysieve.errors import CompileError
+from keysieve.integrations.engines import plugin
+from keysieve.integrations.engines import vllm as entry
+from keysieve.integrations.engines.vllm import latent
+from keysieve.runtime import operation
+from tests.integrations.engines.vllm.scenario import forked, shadowed, start
+
+BOTH = "keysieve serves these stages of this model: attention, indexer."
+ALL_THREE = "keysieve serves these stages of this model: attention, indexer, queries."
+SHARDED = {"attention_config": {"sparse_mla_shard_q_min_tokens": 8}}
+DRAFTS = {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 3}}
+
+
+def assert_agrees(result, error=0.0):
+    """Our reference and the stand-ins both work in fp64, so only the engine's Triton kernels leave an error."""
+    assert result["lists"] > 100
+    assert result["rows"] > 100
+    assert result["lists_that_differ"] == 0
+    assert result["worst_error"] <= error
+
+
+def assert_nothing_fell_back(result):
+    assert {call for call in result["calls"] if "queries" not in call} == {"attention served", "indexer served"}
+
+
+def assert_served_all(result):
+    assert_nothing_fell_back(result)
+    assert result["late_kinds"] == []
+
+
+def test_every_hook_point_is_where_we_expect_it():
+    assert [hook.locate()[1] for hook in entry.HOOKS] == [
+        hook.target.replace(":", ".").split(".")[-1] for hook in entry.HOOKS
+    ]
+
+
+def test_the_adapters_have_vllms_signatures():
+    from vllm import _custom_ops
+    from vllm.utils import deep_gemm
+
+    from keysieve.compat import deep_gemm as our_deep_gemm
+    from keysieve.compat import vllm as our_ops
+
+    pairs = [(deep_gemm, our_deep_gemm, name) for name in ("fp8_fp4_mqa_logits", "get_paged_mqa_logits_metadata")]
+    for theirs, ours, name in [*pairs, (_custom_ops, our_ops, "top_k_per_row_prefill")]:
+        wanted = list(inspect.signature(getattr(theirs, name)).parameters)
+        assert list(inspect.signature(getattr(ours, name)).parameters)[: len(wanted)] == wanted
+
+
+def without_remapping(*arguments, **options):
+    """The engine's mapping from positions to slots is counted where we would call it."""
+    from vllm.v1.attention.backends.mla import flashattn_mla_sparse, flashmla_sparse, sparse_utils  # noqa: F401
+
+    name = "triton_convert_req_index_to_global_index"
+    with mock.patch.object(sparse_utils, name, wraps=getattr(sparse_utils, name)) as remap:
+        return shadowed(*arguments, **options) | {"remapped": remap.call_count}
+
+
+@pytest.mark.parametrize(("model", "cache"), [("deepseek-v3.2", "auto"), ("deepseek-v3.2", "fp8"), ("glm-5", "auto")])
+def test_latent_models(model, cache):
+    result = forked(without_remapping, model, (9, 170), kv_cache_dtype=cache)
+    assert_agrees(result)
+    assert_served_all(result)
+    assert result["log"] == [ALL_THREE]
+    assert result["remapped"] == 0
+    tuned = {("select_tokens", "sm90"), ("sparse_attention_latent", "sm90")}
+    assert result["hopper"] == {*tuned, ("prepare_queries", "portable")}
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5"])
+def test_prepared_queries(model):
+    """The engine multiplies the weights by two scales in turn, and we by their product."""
+    result = forked(shadowed, model, (20,), queries=True, config={"index_n_heads": 3})
+    assert result["prepared_rows"] == 2 * 25
+    assert result["worst_error_of_prepared_queries"] < 2**-22
+
+
+def with_a_long_warm_up_step(*arguments, **options):
+    """As on default flags, where it sizes the cache. DeepSeek-V4 does not select in shorter ones."""
+    from vllm.v1.worker.gpu.warmup import run_mixed_prefill_decode_warmup
+
+    def step(worker):
+        steps = worker.execute_model, worker.sample_tokens
+        run_mixed_prefill_decode_warmup(worker.model_runner, *steps, 80, prefill_only_fallback=True)
+
+    with mock.patch("vllm.v1.worker.gpu_worker.kernel_warmup", torch.inference_mode()(step)):
+        return shadowed(*arguments, **options)
+
+
+def test_deepseek_v4():
+    result = forked(with_a_long_warm_up_step, "deepseek-v4", (3, 170), kv_cache_dtype="fp8")
+    assert_agrees(result)
+    assert_served_all(result)
+    assert result["log"] == [BOTH]
+    by_a_stand_in = ("write_latent", "portable")
+    assert result["hopper"] == {("select_tokens", "sm90"), ("sparse_attention_latent", "sm90"), by_a_stand_in}
+
+
+@pytest.mark.parametrize(("cache", "attention"), [("auto", "sm90"), ("fp8", "portable")])
+def test_minimax_m3(cache, attention):
+    result = forked(shadowed, "minimax-m3", (3, 300), kv_cache_dtype=cache)
+    assert_agrees(result, error=6e-3)
+    assert_served_all(result)
+    assert result["log"] == [BOTH]
+    assert result["hopper"] == {("select_blocks", "portable"), ("paged_attention", attention)}
+
+
+def test_draft_rows():
+    result = forked(shadowed, "deepseek-v3.2", (9, 170), **DRAFTS)
+    assert_agrees(result)
+    assert_served_all(result)
+
+
+def with_one_share(*arguments, **options):
+    take_one_share(rank=1, ranks=2)
+    return shadowed(*arguments, **options)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_one_ranks_share_of_the_queries(cache):
+    result = forked(with_one_share, "glm-5", (9, 200), kv_cache_dtype=cache, **SHARDED)
+    assert_agrees(result)
+    assert_nothing_fell_back(result)
+
+
+def generated(stages, **options):
+    from vllm import SamplingParams
+
+    engine, _ = start("glm-5", stages, {"index_n_heads": 2}, **options)
+    sampling = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, detokenize=False, logprobs=0)
+    outputs = engine.llm.generate([{"prompt_token_ids": engine.prompt(n, n)} for n in (9, 200)], sampling)
+    calls = engine.llm.collective_rpc(lambda _: dict(plugin.active.calls) if plugin.active else {})
+    engine.llm.llm_engine.engine_core.shutdown()
+    return [(one.outputs[0].token_ids, one.outputs[0].cumulative_logprob) for one in outputs], calls
+
+
+def test_two_ranks_with_sharded_queries_generate_what_stock_does():
+    (stock, _), (ours, calls) = (forked(generated, on, tensor_parallel_size=2, **SHARDED) for on in ("", "all"))
+    assert ours == stock
+    assert [{stage for stage, outcome in rank if outcome == "served"} for rank in calls] == [
+        {"indexer", "attention"}
+    ] * 2
+    assert not [key for rank in calls for key in rank if key[1] == "refused"]
+
+
+@pytest.mark.parametrize(("stages", "served"), [("topk", {"topk"}), ("topk,attention", {"topk", "attention"})])
+def test_some_stages_alone(stages, served):
+    result = forked(shadowed, "glm-5", (9, 170), stages=f"{stages},queries")
+    assert_agrees(result)
+    assert {call for call in result["calls"] if "queries" not in call} == {f"{stage} served" for stage in served}
+
+
+def test_a_chosen_back_end_is_respected():
+    log = forked(start_up_log, attention_backend="FLASHMLA_SPARSE", kv_cache_dtype="fp8")
+    assert log[-1] == (
+        "keysieve serves these stages of this model: indexer. "
+        "Not attention: the attention back end FLASHMLA_SPARSE was asked for."
+    )
+
+
+def start_up_log(**options):
+    return start("deepseek-v3.2", "all", {"index_n_heads": 2}, **options)[1]
+
+
+def with_a_broken_compiler(*arguments, **options):
+    operation.OPERATIONS["sparse_attention_latent"].run = mock.Mock(side_effect=CompileError("no NVRTC\nat length"))
+    return shadowed(*arguments, **options)
+
+
+def test_a_failed_compile_leaves_that_stage_to_the_engine():
+    result = forked(with_a_broken_compiler, "glm-5", (9, 170))
+    assert_agrees(result)
+    assert result["log"] == [
+        "keysieve leaves the attention stage to the engine: no NVRTC\nat length",
+        "keysieve serves these stages of this model: indexer, queries. Not attention: no NVRTC.",
+    ]
+
+
+def with_a_follower_that_refuses(stages):
+    """The engine would then use the slots that its group's first layer mapped, had that not been ours."""
+    only = latent.only
+
+    def refusing(name, value, *served):
+        only(name, value, *served)
+        only("index_group_index", inspect.currentframe().f_back.f_locals["self"].index_group_index, 0)
+
+    with mock.patch.object(latent, "only", refusing):
+        return generated(stages)
+
+
+def test_a_layer_that_shares_our_selection_may_fall_back():
+    (stock, _), (ours, (calls,)) = (forked(with_a_follower_that_refuses, stages) for stages in ("", "all"))
+    assert ours == stock
+    assert calls["attention", "refused"] > 0
