@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attention, blocks, eager, gqa, indexer, layer, topk, topk_inputs
+from benchmarks import adapters, attention, blocks, eager, gqa, indexer, layer, topk, topk_inputs
 from benchmarks.timing import Case, write_rows
 
 SUITES = {
@@ -26,6 +26,8 @@ SUITES = {
     "indexer": lambda _: indexer.cases(),
     "indexer-trace": indexer.trace_cases,
     "indexer-gating": indexer.gating_cases,
+    "adapters": lambda _: adapters.cases(),
+    "adapters-memory": lambda _: adapters.memory_cases(),
 }
 
 

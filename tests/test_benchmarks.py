@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import keysieve as ks
-from benchmarks import blocks, gqa, models, timing
+from benchmarks import adapters, blocks, gqa, models, timing
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
 from keysieve.testing.outcome import Outcome
@@ -33,6 +33,25 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
     for case in cases:
         with pytest.raises(AssertionError, match="wrong result"):
             case.check()
+
+
+@pytest.mark.parametrize(
+    ("make", "module", "operation"),
+    [
+        (lambda: adapters.ragged_topk(2, 3000), ks, "topk"),
+        (lambda: adapters.paged_logits(2, 128), adapters.deep_gemm, "index_scores"),
+        (lambda: adapters.contiguous_logits(2, 60, 3), adapters.deep_gemm, "index_scores"),
+        (lambda: adapters.decode(1, 656, heads=2), adapters.flash_mla, "sparse_attention"),
+        (lambda: adapters.decode(1, 584, heads=2), adapters.flash_mla, "sparse_attention"),
+        (lambda: adapters.prefill(2, True, heads=2), adapters.flash_mla, "sparse_attention"),
+    ],
+)
+def test_so_does_an_adapters_case(real_device, monkeypatch, make, module, operation):
+    case, right = make(), getattr(ks, operation)
+    case.check()
+    monkeypatch.setattr(module, operation, lambda q, *rest, **more: right((-q.float()).to(q.dtype), *rest, **more))
+    with pytest.raises(AssertionError, match="wrong result"):
+        case.check()
 
 
 def test_a_check_that_compared_nothing_fails():

@@ -90,8 +90,7 @@ def main(
             models.write_config(Path(folder), model, layers)
             settings["load_format"] = "dummy" if serve else models.LOAD_FORMAT
         if serve:
-            flags = [f"--{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in settings.items()]
-            rich.print(server.answer(path, stages, flags))
+            rich.print(server.answer(path, stages, settings))
             return
         # The fraction is then only what must be free at start-up.
         settings |= {"kv_cache_memory_bytes": cache_gib << 30, "gpu_memory_utilization": 0.02}

@@ -1,5 +1,6 @@
 """`vllm serve` as a user starts it: in several processes, with the cache sized by the engine."""
 
+import itertools
 import json
 import os
 import socket
@@ -8,7 +9,6 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
 
 
 def _free_port() -> int:
@@ -16,11 +16,18 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def answer(model: str, stages: str, flags: Sequence[str], prompt_tokens: int = 8192) -> dict:
+def _flag(name: str, value: object) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def answer(model: str, stages: str, options: dict, prompt_tokens: int = 8192) -> dict:
     """Starts a server on loopback, and asks it for one completion. The server's log goes to our own output."""
-    port = _free_port()
+    port, flags = _free_port(), itertools.starmap(_flag, options.items())
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--skip-tokenizer-init", *flags]
-    body = {"prompt": [3 + n % 1000 for n in range(prompt_tokens)], "max_tokens": 16, "ignore_eos": True}
+    body = {"prompt": [3 + n % 250 for n in range(prompt_tokens)], "max_tokens": 16, "ignore_eos": True}
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )

@@ -237,6 +237,10 @@ def install_libraries(patches):
             "supports_fused_moe_finalize": lambda _: False,
         },
     }
+    passes = types.SimpleNamespace(
+        PostGradPassManager=None
+    )  # a drafter imports it, and it names every compiled operator
+    patches.setitem(sys.modules, "vllm.compilation.passes.pass_manager", passes)
     for name, members in in_cute_dsl.items():
         patches.setitem(sys.modules, f"vllm.models.{name}", types.SimpleNamespace(**members))
     patches.setattr("vllm.models.minimax_m3.nvidia.model.MiniMAXGemmaRMSNorm.forward", gemma_norm)

@@ -34,13 +34,17 @@ OPTIONS = {
 }
 
 
+def config_of(model):
+    return _COMMON | SMALL[model]
+
+
 def start(model, stages="all,queries", config=None, **options):
     """The engine, and what the plugin logs. Interpreting the engine's own query kernel would take most of the time."""
     os.environ["KEYSIEVE_PLUGIN"] = stages
     log = []
     logging.getLogger("vllm.keysieve").addFilter(lambda record: log.append(record.getMessage()))  # it resets handlers
     folder = tempfile.TemporaryDirectory()
-    models.write_config(Path(folder.name), model, **_COMMON | SMALL[model] | (config or {}))
+    models.write_config(Path(folder.name), model, **config_of(model) | (config or {}))
     with folder:
         return Engine(folder.name, **OPTIONS | options), log
 

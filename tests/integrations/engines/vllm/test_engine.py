@@ -6,13 +6,15 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.serving import models, server
 from benchmarks.serving.shadow import take_one_share
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import plugin
 from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.vllm import latent
 from keysieve.runtime import operation
-from tests.integrations.engines.vllm.scenario import forked, shadowed, start
+from tests.integrations.engines.vllm.scenario import OPTIONS, config_of, forked, shadowed, start
+from tests.processes import ROOT
 
 BOTH = "keysieve serves these stages of this model: attention, indexer."
 ALL_THREE = "keysieve serves these stages of this model: attention, indexer, queries."
@@ -120,6 +122,14 @@ def test_draft_rows():
     assert_served_all(result)
 
 
+def test_a_drafter_that_reuses_its_selection():
+    config = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
+    drafter = {"method": "mtp", "num_speculative_tokens": 2}
+    result = forked(shadowed, "glm-5", (9, 150), config=config, speculative_config=drafter)
+    assert_agrees(result)
+    assert_served_all(result)
+
+
 def with_one_share(*arguments, **options):
     take_one_share(rank=1, ranks=2)
     return shadowed(*arguments, **options)
@@ -201,3 +211,29 @@ def test_a_layer_that_shares_our_selection_may_fall_back():
     (stock, _), (ours, (calls,)) = (forked(with_a_follower_that_refuses, stages) for stages in ("", "all"))
     assert ours == stock
     assert calls["attention", "refused"] > 0
+
+
+def test_vllm_serve_answers_on_loopback(tmp_path, monkeypatch, capfd):
+    """Its processes are spawned, so each must pretend for itself."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if not any('resource_tracker' in word for word in sys.orig_argv):\n"
+        "    from tests.integrations.engines.vllm import hopper\n"
+        "    hopper.pretend()\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    models.write_config(tmp_path, "deepseek-v3.2", **config_of("deepseek-v3.2") | {"index_n_heads": 2})
+    usage = server.answer(str(tmp_path), "all", OPTIONS | {"load_format": "dummy"}, prompt_tokens=140)
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (140, 16)
+    assert "".join(capfd.readouterr()).count(BOTH) == 1
+
+
+def timed():
+    engine, _ = start("deepseek-v3.2")
+    return engine.first_token_ms(64, 8, 1), engine.traffic_ms(requests=2, longest=70), engine.plugin_facts()
+
+
+def test_the_benchmarks_requests_run():
+    first_token, traffic, facts = forked(timed)
+    assert min(first_token, traffic) > 0
+    assert_nothing_fell_back(facts)
