@@ -26,8 +26,8 @@ test-oldest: .venv/installed-dev .venv/oldest
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: .venv/engines/installed
-	for tests in vllm test_sglang.py; do \
-	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/$$tests || exit; \
+	for engine in vllm sglang; do \
+	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/$$engine || exit; \
 	done
 
 lint: .venv/installed-dev

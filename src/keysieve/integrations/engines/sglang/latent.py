@@ -1,4 +1,4 @@
-"""Where keysieve enters SGLang 1.0."""
+"""The attention of DeepSeek-V3.2 and GLM-5, entered before the engine pads the heads."""
 
 from typing import Any
 
@@ -6,27 +6,9 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.compat import deep_gemm, sglang
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
-from keysieve.integrations.engines.hooks import Hook, after, install
-from keysieve.integrations.engines.plugin import EnginesTurn, Plugin
-
-
-def _paged_mqa_logits(
-    self: Any,
-    q_fp8: Tensor,
-    kv_cache_fp8: Tensor,
-    weights: Tensor,
-    context_lens: Tensor,
-    block_table: Tensor,
-    schedule_metadata: Tensor,
-    max_len: int,
-    clean_logits: bool = False,
-) -> Tensor:
-    return deep_gemm.fp8_paged_mqa_logits(
-        q_fp8, kv_cache_fp8, weights, context_lens, block_table, None, max_len, clean_logits
-    )
+from keysieve.integrations.engines.plugin import EnginesTurn
 
 
 def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
@@ -43,7 +25,7 @@ def _leave_if_slower(q: Tensor, keys: Tensor, v_head_dim: int) -> None:
         raise EnginesTurn(f"its prefill kernel is the faster at {q.shape[1]} heads")
 
 
-def _forward_fa3(
+def forward_fa3(
     self: Any,
     q_rope: Tensor,
     kv_cache: Tensor,
@@ -67,7 +49,7 @@ def _forward_fa3(
     return _attend(self, torch.cat([q_nope, q_rope], -1), kv_cache, page_table, sm_scale)
 
 
-def _forward_flashmla_sparse(
+def forward_flashmla_sparse(
     self: Any,
     q_all: Tensor,
     kv_cache: Tensor,
@@ -82,7 +64,7 @@ def _forward_flashmla_sparse(
     return _attend(self, q_all, kv_cache, page_table_1, sm_scale, attn_sink)
 
 
-def _forward_flashmla_kv(
+def forward_flashmla_kv(
     self: Any,
     q_all: Tensor,
     kv_cache: Tensor,
@@ -104,34 +86,3 @@ def _forward_flashmla_kv(
     pages = kv_cache.view(-1, self.physical_page_size, 1, self.kv_cache_dim).view(torch.uint8)
     out = _attend(self, q[:live, : layer.tp_q_head_num], pages, page_table_1[:live], sm_scale)[:, None]
     return out if live == len(q) else torch.cat([out, out.new_zeros(len(q) - live, *out.shape[1:])])
-
-
-_OPS = "sglang.kernels.ops.attention"
-_BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
-HOOKS = [
-    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_paged_v2", sglang.topk_transform_paged_v2),
-    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_ragged_v2", sglang.topk_transform_ragged_v2),
-    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_packed_v2", sglang.topk_transform_packed_v2),
-    Hook("indexer", "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer._paged_mqa_logits", _paged_mqa_logits),
-    Hook(
-        "indexer",
-        f"{_OPS}.minimax_sparse.prefill.flash_with_topk_idx:flash_prefill_with_topk_index",
-        sglang.flash_prefill_with_topk_index,
-    ),
-    Hook(
-        "indexer",
-        f"{_OPS}.minimax_sparse.decode.flash_with_topk_idx:flash_decode_with_topk_idx",
-        sglang.flash_decode_with_topk_idx,
-    ),
-    *(
-        Hook("attention", f"{_BACKEND}.{ours.__name__}", ours)
-        for ours in (_forward_fa3, _forward_flashmla_sparse, _forward_flashmla_kv)
-    ),
-]
-
-
-def start(setting: str) -> None:
-    plugin = Plugin("sglang", setting)
-    runner = "sglang.srt.model_executor.model_runner:ModelRunner"
-    after(plugin, f"{runner}.init_torch_distributed", lambda _: install(plugin, HOOKS))
-    after(plugin, "sglang.srt.managers.scheduler:Scheduler.get_init_info", lambda _: plugin.finish_start_up())

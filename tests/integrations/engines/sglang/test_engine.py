@@ -1,10 +1,6 @@
 """The plugin inside the released SGLang, through its own loader, on CPU tensors. `make test-engines` runs it."""
 
-import importlib
-import importlib.util
 import logging
-import os
-import sys
 import types
 from unittest import mock
 
@@ -17,27 +13,6 @@ from keysieve.integrations.engines import plugin
 from tests.compat import problems
 from tests.helpers import filled, ints
 from tests.integrations.engines.vllm import compiled
-
-
-@pytest.fixture(scope="module")
-def replaced():
-    """The plugin, after the engine's loader and a model runner's start. Its changes last, so this runs on request."""
-    if not os.environ.get("KEYSIEVE_TEST_ENGINES"):
-        pytest.skip("`make test-engines` installs the engines and runs this")
-    if not importlib.util.find_spec("flash_mla"):  # a wheel of GPU code, which SGLang's wrappers import
-        sys.modules["flash_mla"] = sys.modules["flash_mla.flash_mla_interface"] = mock.MagicMock(FlashMLASchedMeta=int)
-    from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.plugins import load_plugins
-
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setenv("KEYSIEVE_PLUGIN", "all")
-        patches.setattr(ModelRunner, "init_torch_distributed", lambda _: None)
-        patches.setattr(Scheduler, "get_init_info", lambda _: {})
-        load_plugins()
-        assert plugin.active is None
-        ModelRunner.init_torch_distributed(None)
-        yield plugin.active
 
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
@@ -64,7 +39,7 @@ def test_indexers(replaced):
     from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
     arguments, longest = problems.paged_logits()
-    got = Indexer._paged_mqa_logits(None, *arguments, None, longest, clean_logits=True)
+    got = Indexer._paged_mqa_logits(types.SimpleNamespace(index_topk=8), *arguments, None, longest, clean_logits=True)
     assert torch.equal(got, deep_gemm.fp8_paged_mqa_logits(*arguments, None, longest, True))
     for theirs, decode in ((flash_decode_with_topk_idx, True), (flash_prefill_with_topk_index, False)):
         options = problems.minimax_options(128, decode)

@@ -1,0 +1,38 @@
+"""Where keysieve enters SGLang 1.0."""
+
+from keysieve.compat import sglang
+from keysieve.integrations.engines.hooks import Hook, after, install
+from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.sglang import latent, tokens
+
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
+_OPS = "sglang.kernels.ops.attention"
+_BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
+HOOKS = [
+    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_paged_v2", sglang.topk_transform_paged_v2),
+    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_ragged_v2", sglang.topk_transform_ragged_v2),
+    Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_packed_v2", sglang.topk_transform_packed_v2),
+    Hook("indexer", f"{_INDEXER}._paged_mqa_logits", tokens.paged_mqa_logits),
+    Hook("indexer", f"{_INDEXER}._get_topk_ragged", tokens.get_topk_ragged),
+    Hook(
+        "indexer",
+        f"{_OPS}.minimax_sparse.prefill.flash_with_topk_idx:flash_prefill_with_topk_index",
+        sglang.flash_prefill_with_topk_index,
+    ),
+    Hook(
+        "indexer",
+        f"{_OPS}.minimax_sparse.decode.flash_with_topk_idx:flash_decode_with_topk_idx",
+        sglang.flash_decode_with_topk_idx,
+    ),
+    *(
+        Hook("attention", f"{_BACKEND}._{ours.__name__}", ours)
+        for ours in (latent.forward_fa3, latent.forward_flashmla_sparse, latent.forward_flashmla_kv)
+    ),
+]
+
+
+def start(setting: str) -> None:
+    plugin = Plugin("sglang", setting)
+    runner = "sglang.srt.model_executor.model_runner:ModelRunner"
+    after(plugin, f"{runner}.init_torch_distributed", lambda _: install(plugin, HOOKS))
+    after(plugin, "sglang.srt.managers.scheduler:Scheduler.get_init_info", lambda _: plugin.finish_start_up())

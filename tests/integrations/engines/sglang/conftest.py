@@ -1,0 +1,29 @@
+import importlib.util
+import os
+import sys
+from unittest import mock
+
+import pytest
+
+from keysieve.integrations.engines import plugin
+
+
+@pytest.fixture(scope="package")
+def replaced():
+    """The plugin, after the engine's loader and a model runner's start. Its changes last, so this runs on request."""
+    if not os.environ.get("KEYSIEVE_TEST_ENGINES"):
+        pytest.skip("`make test-engines` installs the engines and runs this")
+    if not importlib.util.find_spec("flash_mla"):  # a wheel of GPU code, which SGLang's wrappers import
+        sys.modules["flash_mla"] = sys.modules["flash_mla.flash_mla_interface"] = mock.MagicMock(FlashMLASchedMeta=int)
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.plugins import load_plugins
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("KEYSIEVE_PLUGIN", "all")
+        patches.setattr(ModelRunner, "init_torch_distributed", lambda _: None)
+        patches.setattr(Scheduler, "get_init_info", lambda _: {})
+        load_plugins()
+        assert plugin.active is None
+        ModelRunner.init_torch_distributed(None)
+        yield plugin.active
