@@ -34,6 +34,12 @@ GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-port
 KERNELS = ["emulated", "emulated-portable", *GPU]
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that no worker is left alone with one at the end."""
+    long = {"test_compile.py", "test_torch.py", "test_distributed.py", "test_docs.py"}
+    items.sort(key=lambda item: item.path.name not in long)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_operations():
     """A prepared launch holds on to the driver and the plans that a test may have replaced."""

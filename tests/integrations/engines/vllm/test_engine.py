@@ -9,7 +9,7 @@ import torch
 from benchmarks.serving import models, server
 from benchmarks.serving.shadow import take_one_share
 from keysieve.errors import CompileError
-from keysieve.integrations.engines import plugin
+from keysieve.integrations.engines import crossover, plugin
 from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.vllm import latent
 from keysieve.runtime import operation
@@ -114,6 +114,21 @@ def test_minimax_m3(cache, attention):
     assert_served_all(result)
     assert result["log"] == [BOTH]
     assert result["hopper"] == {("select_blocks", "portable"), ("paged_attention", attention)}
+
+
+def with_every_prefill_too_wide(*arguments, **options):
+    with mock.patch.multiple(crossover, _MOST_NARROW_HEADS=0, _MOST_DECODE_ROWS=8):
+        return shadowed(*arguments, **options)
+
+
+@pytest.mark.parametrize(("model", "cache"), [("glm-5", "auto"), ("deepseek-v4", "fp8")])
+def test_wide_prefill_is_the_engines_beside_our_decode(model, cache):
+    """DeepSeek-V4's layer hands back only its prefill rows, within a call of ours."""
+    result = forked(with_every_prefill_too_wide, model, (3, 140), kv_cache_dtype=cache, config={"index_n_heads": 4})
+    assert_agrees(result)
+    assert ("attention left" in result["calls"]) == (model == "glm-5")
+    assert result["calls"]["attention served"] > 0
+    assert not [call for call in result["calls"] if "refused" in call]
 
 
 def test_draft_rows():
