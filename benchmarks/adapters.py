@@ -11,6 +11,7 @@ import torch
 import keysieve as ks
 from benchmarks import attention
 from benchmarks.timing import Calls, Case, filled, full_batch, require, require_within_limits
+from keysieve import reference
 from keysieve.compat import deep_gemm, flash_mla, sglang
 from keysieve.testing.outcome import Outcome, check_attention, relative_error
 
@@ -41,7 +42,7 @@ def require_scores(got: torch.Tensor, q: torch.Tensor, weights: torch.Tensor, ke
 def paged_logits(requests: int, length: int) -> Case:
     batch, (q, weights) = full_batch(requests, length), index_queries(requests)
     cache, lengths = filled(ks.IndexCache.empty(batch.page_table.numel())), batch.lengths[:, None]
-    last_slots = (batch.page_table[-1, :, None] * cache.page_size + torch.arange(cache.page_size)).flatten()
+    last_slots = reference.slots_of(batch.page_table[-1], cache.page_size, torch.arange(length))
 
     def bind(library: ModuleType) -> Callable:
         plan = library.get_paged_mqa_logits_metadata(lengths, cache.page_size, library.get_num_sms())

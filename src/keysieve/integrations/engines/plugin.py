@@ -34,7 +34,6 @@ def parse_stages(setting: str) -> set[str]:
 
 class _Thread(threading.local):
     suspended: tuple[str, ...] = ()
-    starting = False
 
 
 _thread = _Thread()
@@ -46,23 +45,18 @@ def is_on(stage: str) -> bool:
 
 
 @contextlib.contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
-    before = getattr(_thread, name)
-    setattr(_thread, name, value)
+def suspended(*stages: str) -> Iterator[None]:
+    """Inside, this thread's calls of these stages, or of all, go to the engine."""
+    before, _thread.suspended = _thread.suspended, stages or STAGES + UNPROVEN_STAGES
     try:
         yield
     finally:
-        setattr(_thread, name, before)
-
-
-def suspended(*stages: str) -> contextlib.AbstractContextManager[None]:
-    """Inside, this thread's calls of these stages, or of all, go to the engine."""
-    return _setting("suspended", stages or STAGES + UNPROVEN_STAGES)
+        _thread.suspended = before
 
 
 def rehearse(calls: Callable[[], object]) -> None:
     """During start-up, compiles for `calls` without running them. They are the kinds that a warm-up step may miss."""
-    if _thread.starting:
+    if active is not None and active.starting:
         with without_launching():
             calls()
 
@@ -131,7 +125,7 @@ class Plugin:
     def _run(self, stage: str, ours: Function, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not self.starting:
             return ours(*arguments, **keywords)
-        with _setting("starting", True), warm_up(progress=functools.partial(self._compiled, stage)):
+        with warm_up(progress=functools.partial(self._compiled, stage)):
             return ours(*arguments, **keywords)
 
     def _compiled(self, stage: str, done: int, total: int) -> None:

@@ -10,10 +10,9 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
 from keysieve.integrations.engines.vllm import step as steps
+from keysieve.integrations.engines.vllm.step import Part
 from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.runtime.sizes import ceil_div
-
-Part = tuple[slice, ks.Batch]
 
 
 def _parts(metadata: Any, page_size: int) -> tuple[Part | None, Part | None]:

@@ -11,6 +11,7 @@ from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import rehearse
 from keysieve.integrations.engines.vllm import step as steps
+from keysieve.runtime.sizes import ceil_div
 
 _SELECTED, _ALL_VISIBLE = 4, 128  # the compression of the layers that attend to such keys
 _NARROWEST_LIST = 128  # the engine's lists of all visible keys double from here
@@ -44,10 +45,16 @@ def _selected(layer: Any, step: steps.Step, metadata: Any, window: Any, rows: sl
     return torch.where(valid[:, None], slots, -1)
 
 
-def _list_widths(layer: Any) -> set[int]:
+def _widest_list(layer: Any) -> int:
     if layer.compress_ratio == _SELECTED:
-        return {layer.topk_indices_buffer.shape[1]}
-    most = -(-layer.max_model_len // (_ALL_VISIBLE * _NARROWEST_LIST)) * _NARROWEST_LIST
+        return int(layer.topk_indices_buffer.shape[1])
+    return ceil_div(layer.max_model_len, _ALL_VISIBLE * _NARROWEST_LIST) * _NARROWEST_LIST
+
+
+def _list_widths(layer: Any) -> set[int]:
+    most = _widest_list(layer)
+    if layer.compress_ratio == _SELECTED:
+        return {most}
     return {min(_NARROWEST_LIST << doublings, most) for doublings in range(most.bit_length())}
 
 
@@ -56,7 +63,7 @@ def forward_mqa(self: Any, q: Tensor, kv: Tensor, positions: Tensor, output: Ten
     heads, ratio = self.n_local_heads, max(self.compress_ratio, 1)
     only("compress_ratio", ratio, 1, _SELECTED, _ALL_VISIBLE)
     only("the queries' dtype", q.dtype, torch.bfloat16)
-    steps.leave_if_profiling(context, q, 0 if ratio == 1 else (4 + 4 + 1) * len(q) * max(_list_widths(self)))
+    steps.leave_if_profiling(context, q, 0 if ratio == 1 else (4 + 4 + 1) * len(q) * _widest_list(self))
     window, metadata = context.attn_metadata[self.swa_cache_layer.prefix], context.attn_metadata.get(self.prefix)
     only("the window's cache_slot_mapping", window.cache_slot_mapping, None)  # context parallelism
     cache = ks.LatentCache(self.swa_cache_layer.kv_cache)

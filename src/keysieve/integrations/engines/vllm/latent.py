@@ -24,11 +24,11 @@ def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
     return joined
 
 
-def _slots(impl: Any, metadata: Any, layer: Any, rows: int, page_size: int) -> Tensor:
+def _slots(impl: Any, step: steps.Step, metadata: Any, layer: Any, rows: int, page_size: int) -> Tensor:
     """Our indexer's own slots where they fit. Else the engine's positions are mapped, once for all that share them."""
     from vllm.v1.attention.backends.mla.sparse_utils import triton_convert_req_index_to_global_index
 
-    step, table, start = steps.current()[1], metadata.block_table, metadata.topk_start
+    table, start = metadata.block_table, metadata.topk_start
     if impl.index_group_index == 0:
         step.group = impl.index_group
     key = (start, rows, table.data_ptr(), page_size)
@@ -77,7 +77,7 @@ def forward_mqa(
     rehearse(lambda: _every_kind(self, layer, attend, first))
     if has_prefill_kernel and loses_to_prefill_kernels(rows, heads):
         raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
-    return attend(_joined(q), slots=_slots(self, attn_metadata, layer, rows, cache.page_size)).out, None
+    return attend(_joined(q), slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
 
 
 def _every_kind(impl: Any, layer: Any, attend: Function, like: Tensor) -> None:

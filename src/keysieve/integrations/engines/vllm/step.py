@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from keysieve import Batch
 from keysieve.integrations.engines.plugin import EnginesTurn
 
 Made = TypeVar("Made")
+Part = tuple[slice, Batch]  # some rows, and the keys that they see
 
 
 class Selected(NamedTuple):

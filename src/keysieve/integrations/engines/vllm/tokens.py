@@ -1,6 +1,7 @@
 """The token indexer of DeepSeek-V3.2, GLM-5 and DeepSeek-V4, and the engine's top-k on its own."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn, is_on, rehearse
 from keysieve.integrations.engines.vllm import step as steps
+from keysieve.integrations.engines.vllm.step import Part
 from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.runtime.sizes import ceil_div
-
-Part = tuple[slice, ks.Batch]  # some rows, and the keys that they see
 
 
 def _leave_if_chosen(topk_backend: str) -> None:
@@ -111,12 +111,22 @@ def _select(name: str, pages: Tensor, q: Tensor, weights: Tensor, buffer: Tensor
     return buffer
 
 
-def _begin(topk_backend: str, **options: tuple[object, object]) -> None:
-    """Forgets the last selection, whoever makes this one. Each option is its value, and the one that we serve."""
+_SERVED = {
+    "use_pcp": False,
+    "dcp_world_size": 1,
+    "use_fp4_cache": False,
+    "candidate_blocks": None,
+    "logits_dtype": torch.float32,
+    "skip_k_cache_insert": True,
+}
+
+
+def _begin(options: Mapping[str, Any]) -> None:
+    """Forgets the last selection, whoever makes this one. The engine's function and layer name their options alike."""
     steps.current()[1].selected = None
-    _leave_if_chosen(topk_backend)
-    for name, (value, served) in options.items():
-        only(name, value, served)
+    _leave_if_chosen(options["topk_backend"])
+    for name, served in _SERVED.items():
+        only(name, options[name], served)
 
 
 def sparse_attn_indexer(
@@ -153,15 +163,7 @@ def sparse_attn_indexer(
     """The function that DeepSeek-V3.2 and GLM-5 call. Their layer has written the keys."""
     from vllm.model_executor.layers.sparse_attn_indexer import _resolve_layer_name, should_skip_indexer_scoring
 
-    _begin(
-        topk_backend,
-        use_pcp=(use_pcp, False),
-        dcp_world_size=(dcp_world_size, 1),
-        use_fp4_cache=(use_fp4_cache, False),
-        candidate_blocks=(candidate_blocks, None),
-        logits_dtype=(logits_dtype, torch.float32),
-        skip_k_cache_insert=(skip_k_cache_insert, True),
-    )
+    _begin(locals())
     context, dense = steps.current()[0], _resolve_layer_name(dense_mha_metadata_layer_name)
     attention = context.attn_metadata.get(dense) if isinstance(context.attn_metadata, dict) else None
     if attention is not None and should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
@@ -172,15 +174,7 @@ def sparse_attn_indexer(
 
 def forward_cuda(self: Any, hidden_states: Tensor, q_quant: Any, k: Any, weights: Tensor) -> Tensor:
     """The layer that DeepSeek-V4 calls. Its compressor has written the keys."""
-    _begin(
-        self.topk_backend,
-        use_pcp=(self.use_pcp, False),
-        dcp_world_size=(self.dcp_world_size, 1),
-        use_fp4_cache=(self.use_fp4_cache, False),
-        candidate_blocks=(self.candidate_blocks, None),
-        logits_dtype=(self.logits_dtype, torch.float32),
-        skip_k_cache_insert=(self.skip_k_cache_insert, True),
-    )
+    _begin(vars(self))
     name, pages, buffer = self.k_cache.prefix, self.k_cache.kv_cache, self.topk_indices_buffer
     to_clear = 0 if self.skip_topk_buffer_clear else len(hidden_states)
     return _select(name, pages, q_quant, weights, buffer, self.topk_tokens, to_clear)
