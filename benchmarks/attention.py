@@ -19,6 +19,7 @@ DECODE = [
     (128, 128, 2048),
 ]
 DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
+DECODE_BF16 = [(1, 16), (8, 16), (32, 16), (128, 16), (32, 64), (128, 128)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
 PADDING = [(1, 256), (32, 256), (128, 256)]  # rows, live slots
 WINDOW = 128
@@ -85,15 +86,39 @@ class Problem:
         joined = (torch.cat(keys)[:, None], torch.cat(lists, 1)[:, None])
         return [lambda: peer.flash_mla_sparse_fwd(self.q, *joined, self.scale, attn_sink=self.sinks)]
 
-    def case(self, name: str, floor: float, peer) -> Case:
-        return Case(name, each(self.run, self.copies), self.check, floor, {"flashmla": peer})
+    def flash_attention(self) -> Calls:
+        """As the engines call it: each row is a sequence, whose pages hold one key."""
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        (rows, k), content, rope = self.copies[0][0][1].shape, self.q[..., :512], self.q[..., 512:]
+        options = {"max_seqlen_q": 1, "cu_seqlens_q": torch.arange(rows + 1, dtype=torch.int32), "max_seqlen_k": k}
+        options |= {"seqused_k": torch.full((rows,), k, dtype=torch.int32), "causal": True, "fa_version": 3}
+
+        def run(sources: list) -> None:
+            ((cache, slots),) = sources
+            values, keys = cache.buffer.view(-1, 1, 1, 576).split([512, 64], -1)
+            flash_attn_varlen_func(
+                rope, keys, values, q_v=content, block_table=slots, softmax_scale=self.scale, **options
+            )
+
+        return each(run, self.copies)
+
+    def case(self, name: str, floor: float, **peers) -> Case:
+        return Case(name, each(self.run, self.copies), self.check, floor, peers)
 
 
 def decode_case(rows: int, heads: int, k: int) -> Case:
     slots = picks(rows, 8192, k)
     problem = Problem(rows, heads, [[(cache_of(rows * 8192, 656), slots)] for _ in rotation(rows * k * 656)], True)
     floor = rows * k * max(656 / BYTES, 2 * heads * (576 + 512) / BF16_FLOP)
-    return problem.case(f"decode fp8 {rows} h={heads} k={k}", floor, problem.flashmla_decode)
+    return problem.case(f"decode fp8 {rows} h={heads} k={k}", floor, flashmla=problem.flashmla_decode)
+
+
+def bf16_case(rows: int, heads: int, k: int = 2048) -> Case:
+    slots = picks(rows, 8192, k)
+    problem = Problem(rows, heads, [[(cache_of(rows * 8192, 576), slots)] for _ in rotation(rows * k * 1152)], False)
+    floor = rows * k * max(1152 / BYTES, 2 * heads * (576 + 512) / BF16_FLOP)
+    return problem.case(f"decode bf16 {rows} h={heads} k={k}", floor, flash_attention=problem.flash_attention)
 
 
 def v4_case(rows: int, heads: int, k: int) -> Case:
@@ -103,18 +128,19 @@ def v4_case(rows: int, heads: int, k: int) -> Case:
         [(cache_of(rows * WINDOW, 584), window), (cache_of(rows * 4096, 584), slots)] for _ in rotation(keys * 584)
     ]
     problem, floor = Problem(rows, heads, copies, True), keys * max(584 / BYTES, 2 * heads * (512 + 512) / BF16_FLOP)
-    return problem.case(f"decode v4 {rows} h={heads} k={WINDOW}+{k}", floor, problem.flashmla_decode)
+    return problem.case(f"decode v4 {rows} h={heads} k={WINDOW}+{k}", floor, flashmla=problem.flashmla_decode)
 
 
 def prefill_case(rows: int, heads: int, k: int, width: int = 576) -> Case:
     problem = Problem(rows, heads, [[(cache_of(32768, width), picks(rows, 32768, k, shared=True))]], False)
     floor = 2 * rows * heads * k * (576 + 512) / BF16_FLOP
-    kind = "bf16" if width == 576 else "fp8"
-    return problem.case(f"prefill {kind} {rows} h={heads} k={k}", floor, problem.flashmla_prefill)
+    kind, more = ("bf16", {"flash_attention": problem.flash_attention}) if width == 576 else ("fp8", {})
+    return problem.case(f"prefill {kind} {rows} h={heads} k={k}", floor, flashmla=problem.flashmla_prefill, **more)
 
 
 def cases() -> Iterator[Case]:
-    for make, shapes in ((decode_case, DECODE), (v4_case, DECODE_V4), (prefill_case, PREFILL)):
+    decodes = (decode_case, DECODE), (bf16_case, DECODE_BF16), (v4_case, DECODE_V4)
+    for make, shapes in (*decodes, (prefill_case, PREFILL)):
         yield from (make(*shape) for shape in shapes)
 
 

@@ -8,7 +8,7 @@ import torch
 import keysieve as ks
 from keysieve.compat import deep_gemm, flash_mla, flashinfer, sglang, vllm
 from tests.compat import problems
-from tests.helpers import ints, relative_error
+from tests.helpers import FP8, ints, relative_error
 
 SCORES = [[1.0, 9.0, 3.0, 7.0, 5.0, 8.0], [4.0, 2.0, 6.0, 0.0, 9.0, 9.0]]
 
@@ -36,19 +36,39 @@ def test_paged_logits(real_device, lengths):
         assert cleaned[row].tolist() == got[row, :count].tolist() + [-math.inf] * (longest + 9 - count)
 
 
-def test_contiguous_logits(real_device):
-    q, (keys, scales), weights, starts, ends = arguments = problems.ragged_logits()
-    in_place, from_zero = (
-        deep_gemm.fp8_mqa_logits(*arguments),
-        deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments[1:], 300),
-    )
-    assert from_zero.shape == (4, 300)
-    for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        wanted = scored(q[row], weights[row], keys[start:end].float() * scales[start:end, None])
-        assert relative_error(from_zero[row, : end - start], wanted) < 2**-11
-        assert in_place[row].tolist() == [-math.inf] * start + from_zero[row, : end - start].tolist() + [-math.inf] * (
-            512 - end
+@pytest.mark.parametrize(("heads", "rows"), [(32, 4), (64, 11), (5, 3)])
+def test_contiguous_logits(device, heads, rows):
+    """Spans start and end within tiles, and the keys end within one. Some are empty, too long or out of bounds."""
+    q, weights = torch.randn(rows, heads, 128).to(FP8), torch.randn(rows, heads)
+    keys, scales = torch.randn(330, 128).to(FP8), torch.rand(330) + 0.5
+    spans = [(200, 330), (70, 129), (-4, 2), (129, 999), (90, 90), (300, 10), *((64, 128 + n) for n in range(5))][:rows]
+    arguments = (keys, scales), weights, *ints(*sum(spans, ())).view(-1, 2).T.contiguous()
+    in_place, cleaned = (deep_gemm.fp8_mqa_logits(q, *arguments, max_seqlen_k=width) for width in (0, 150))
+    from_zero = deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments, 150)
+    assert (in_place.shape, from_zero.shape) == ((rows, 330), (rows, 150))
+    for row, span in enumerate(spans):
+        seen = [key for key in range(330) if span[0] <= key < span[1]]
+        got, first = in_place[row, seen], in_place[row, seen[:150]].tolist()
+        assert (
+            not seen
+            or relative_error(got, scored(q[row], weights[row], keys.float()[seen] * scales[seen, None])) < 2**-11
         )
+        assert (in_place[row] != -math.inf).nonzero().flatten().tolist() == seen
+        assert from_zero[row, : len(first)].tolist() == first
+        assert cleaned[row].tolist() == first + [-math.inf] * (150 - len(first))
+
+
+def test_contiguous_logits_of_many_requests(real_device):
+    rows, each = torch.arange(600 if real_device != "reference" else 30), 13
+    q, weights = torch.randn(len(rows), 64, 128).bfloat16(), torch.randn(len(rows), 64).half()
+    keys, scales = torch.randn(50_001, 128).to(FP8), torch.rand(2 * 50_001)[::2]
+    starts = rows // each * 1003
+    ends = starts + 990 + rows % each
+    got = deep_gemm.fp8_mqa_logits(q, (keys, scales), weights, starts, ends)
+    for row, (codes, folded) in enumerate(zip(*ks.quantize_index_queries(q, weights), strict=True)):
+        some = slice(starts[row], ends[row])
+        assert relative_error(got[row, some], scored(codes, folded, keys[some].float() * scales[some, None])) < 2**-11
+    assert torch.equal(got.isfinite().sum(1), ends - starts)
 
 
 def attended(q, keys, scale, sink):
@@ -65,7 +85,7 @@ def assert_near(got, wanted):
 
 
 @pytest.mark.parametrize("width", [656, 584])
-def test_flashmla_decode(real_device, width):
+def test_flashmla_decode(device, width):
     options, out = problems.decode_options(width, heads=5), torch.empty(3, 2, 5, 512).bfloat16()
     got, lse = flash_mla.flash_mla_with_kvcache(
         tile_scheduler_metadata=flash_mla.get_mla_metadata()[0], out=out, **options
@@ -88,7 +108,7 @@ def test_flashmla_decode(real_device, width):
 
 
 @pytest.mark.parametrize("with_sink", [False, True])
-def test_flashmla_prefill(real_device, with_sink):
+def test_flashmla_prefill(device, with_sink):
     options = problems.prefill_options(with_sink, heads=5)
     got = flash_mla.flash_mla_sparse_fwd(**options)
     for row in range(3):
@@ -97,6 +117,17 @@ def test_flashmla_prefill(real_device, with_sink):
         for ours, wanted in zip(got, attended(options["q"][row], keys, 0.05, options.get("attn_sink")), strict=True):
             assert_near(ours[row], wanted)
     assert flash_mla.flash_mla_sparse_fwd(**options, return_max_logits=False)[1] is None
+
+
+def test_flashmlas_conventions_hold_however_a_long_list_is_split(device):
+    """Without the largest logits the parts are merged by a second kernel, and with them inside a cluster."""
+    q, kv, sink = torch.randn(2, 3, 576).bfloat16(), torch.randn(64, 1, 576).bfloat16(), 4 + torch.randn(3)
+    indices, lengths = torch.randint(64, (2, 1, 640)), torch.tensor([600, -1])
+    wanted = [attended(q[0], kv[indices[0, 0, :600], 0], 0.05, sink), attended(q[1], kv[:0, 0], 0.05, sink)]
+    for tops in (False, True):
+        got = flash_mla.flash_mla_sparse_fwd(q, kv, indices, 0.05, 512, sink, lengths, return_max_logits=tops)
+        for part in (0, 1, 2) if tops else (0, 2):
+            assert_near(got[part], torch.stack([one[part].double() for one in wanted]))
 
 
 def test_flashinfers_top_k(real_device):
@@ -137,7 +168,7 @@ def test_vllms_top_k(real_device):
     assert out.tolist() == [[1, 2, 3], [-77] * 3]
 
 
-def test_sglangs_top_k(real_device):
+def test_sglangs_top_k(device):
     scores, lengths, table = torch.tensor(SCORES), ints(4, 2), ints(7, 3, 5, 1).view(2, 2)
     sglang.topk_transform_paged_v2(
         scores, lengths, table, out := poisoned(), 2, sglang.plan_topk_v2(lengths), raw := poisoned()

@@ -21,7 +21,7 @@ from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
 
 H100 = Gpu((9, 0), 132)
-MODES = ("all", "sample", "gated")
+MODES = ("all", "sample", "gated", "spans")
 V32, V4, BF16 = Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.layout), Entries(9, 8, True)
 
 
@@ -75,6 +75,7 @@ def test_redoing_rows(tmp_path, heads, page_size, integer):
         *((V32, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((1, 16), (8, 16), (128, 16), (32, 64))),
         *((V4, Lookup("slots", 64, 2), rows, heads, 1) for rows, heads in ((32, 8), (128, 16), (128, 64))),
         *((BF16, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((32, 16), (4096, 32), (4096, 128))),
+        (V4, Lookup("slots", 64, 2, flash_mla=True), 128, 16, 1),
         *((Entries(2, 2), Lookup("blocks", 128, 0, 128), rows, 16, 1) for rows in (1, 32, 4096)),
         (Entries(1, 1, dense_heads=True), Lookup("window", 1), 32, 64, 8),
         (Entries(4, 4), Lookup("window", 16, integer="i64", even_rows=False), 8, 64, 2),

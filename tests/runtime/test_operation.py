@@ -113,7 +113,7 @@ def test_each_operator_passes_opcheck(real_device, monkeypatch, name):
     with monkeypatch.context() as patch:
         patch.setattr(target, "run", lambda *arguments: (calls.append(arguments), run(*arguments)))
         inputs = layer.inputs(2)
-        layer(*inputs)
+        layer(*inputs), layer.through_adapters(*inputs)
     allclose = torch.allclose  # opcheck finds mutations with it, but it has no e4m3
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     results = torch.library.opcheck(target.operator, target.signature.flatten(calls[0]))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve.compat import deep_gemm, flash_mla, flashinfer
 from keysieve.ops.prepare_queries.api import prepare_queries
-from tests.helpers import captured, filled, ints, same_bits, shuffled_table
+from tests.helpers import FP8, captured, filled, ints, same_bits, shuffled_table
 
 
 class Layer:
@@ -41,6 +42,13 @@ class Layer:
         rotated, _, folded = prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
         tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
         return [*tokens, block_values, blocks, *three, *four, rotated, folded]
+
+    def through_adapters(self, index_q, weights, q, keys, lengths):
+        """The operations that only they reach."""
+        codes, ends = index_q.to(FP8), lengths.clamp(max=32)
+        logits = deep_gemm.fp8_mqa_logits(codes, (codes[0], weights[0].float()), weights, ends // 2, ends)
+        chosen = flashinfer.top_k_ragged_transform(logits, ends, ends, 4)
+        return flash_mla.flash_mla_sparse_fwd(q, keys[:, None], chosen[:, None] % 2, 0.04, topk_length=ends)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
+from keysieve.ops.topk.resolve import OFFSET_TOPK
+from keysieve.results import Selection
 from keysieve.runtime import checks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -58,9 +60,10 @@ def pair(name: str, value: object, parts: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def offset_positions(positions: Tensor, offsets: Tensor) -> Tensor:
-    """Adds each row's offset in place, except to the padding."""
-    return positions.addcmul_(offsets[:, None], (positions >= 0).to(offsets.dtype))
+def offset_topk(scores: Tensor, lengths: Tensor, starts: Tensor | None, offsets: Tensor, out: Tensor) -> Tensor:
+    """Fills `out` with positions plus each row's offset, and then -1."""
+    OFFSET_TOPK.run(scores, out.shape[1], lengths, starts, None, 1, None, None, None, 0, Selection(out), offsets)
+    return out
 
 
 def check_offsets(name: str, offsets: Tensor, scores_name: str, scores: Tensor) -> None:

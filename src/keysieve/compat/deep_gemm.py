@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from keysieve import Batch, IndexCache, index_scores
+from keysieve import Batch, IndexCache, index_scores, quantize_index_queries
 from keysieve.compat._shared import drop_in, only, pair
+from keysieve.ops.span_scores.resolve import SPAN_SCORES
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
@@ -106,16 +107,12 @@ def fp8_mqa_logits(
     checks.integer("max_seqlen_k", max_seqlen_k, 0, limit=checks.MAX_KEYS)
     if not len(keys):
         return q.new_full((len(q), max_seqlen_k), -math.inf, dtype=torch.float32)
-    table = torch.arange(len(keys), dtype=torch.int32, device=keys.device)[None]  # a page for each key
-    batch = Batch(table, table[:, 0], visible=cu_seq_len_k_end)
-    logits = index_scores(q, weights, IndexCache(keys[:, None]), batch, fill=False)
-    logits *= scales
-    starts, ends = cu_seq_len_k_start[:, None], cu_seq_len_k_end[:, None]
-    columns = torch.arange(max_seqlen_k or len(keys), device=keys.device)
-    if max_seqlen_k:
-        columns = columns + starts
-        logits = logits.gather(1, columns.clamp(0, len(keys) - 1))
-    return logits.masked_fill_((columns < starts) | (columns >= ends), -math.inf) if clean_logits else logits
+    if q.dtype != checks.FP8:
+        q, weights = quantize_index_queries(q, weights)
+    logits = q.new_empty(len(q), max_seqlen_k or len(keys), dtype=torch.float32)
+    spans = cu_seq_len_k_start, cu_seq_len_k_end
+    SPAN_SCORES.run(q, weights, keys, scales, *spans, max_seqlen_k > 0, clean_logits, logits)
+    return logits
 
 
 def _values_of(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:

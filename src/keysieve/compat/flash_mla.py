@@ -1,21 +1,20 @@
 """FlashMLA's sparse attention. Its `lse` leaves the sink out, and is +inf for a row with no keys."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keysieve import AttentionState, LatentCache, merge_states, sparse_attention
+from keysieve import AttentionState, LatentCache
 from keysieve.caches.latent import VALUE_DIM
 from keysieve.compat._shared import drop_in, only
 from keysieve.errors import UnsupportedValue
+from keysieve.ops.attention.resolve import FLASH_MLA
+from keysieve.ops.attention.sources import FlashMla
 from keysieve.runtime import checks
 from keysieve.runtime.overlap import check_outputs
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
-
-_SHARP = 2.0**24  # at this multiple of the scale, the lse over it is the largest logit to within 1e-6
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -23,33 +22,16 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
     return None, None
 
 
-def _slots(name: str, indices: Tensor, lengths: Tensor | None) -> Tensor:
-    """[rows, k] from [B, n, k], of which the first `lengths` [B] count."""
-    if lengths is not None:
-        checks.tensor(name, lengths, (len(indices),), checks.INTEGERS, indices.device)
-        indices = torch.where(
-            torch.arange(indices.shape[2], device=indices.device) < lengths[:, None, None], indices, -1
-        )
-    return indices.flatten(0, 1)
+def _lengths(name: str, lengths: Tensor | None, indices: Tensor) -> Tensor | None:
+    """For each row of `indices` [B, n, k], from `lengths` [B]."""
+    requests, each, _ = indices.shape
+    checks.optional_tensor(name, lengths, (requests,), checks.INTEGERS, indices.device)
+    return lengths if lengths is None or each == 1 else lengths[:, None].expand(requests, each).flatten()
 
 
-def _attend(
-    q: Tensor,
-    sources: list[tuple[LatentCache, Tensor]],
-    scale: float,
-    sinks: Tensor | None,
-    out: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """The sinks join in a merge of one part, so that the part's own lse is free of them."""
-    shape = (*q.shape[:2], VALUE_DIM)
-    whole = AttentionState(q.new_empty(shape) if out is None else out, q.new_empty(shape[:2], dtype=torch.float32))
-    part = whole if sinks is None else AttentionState(whole.lse.new_empty(shape), torch.empty_like(whole.lse))
-    extra = sources[1] if len(sources) > 1 else None
-    sparse_attention(q, *sources[0], scale=scale, extra=extra, out=part, **options)
-    if sinks is not None:
-        merge_states(part.out[None], part.lse[None], sinks=sinks, out=whole)
-    return whole.out, part.lse.nan_to_num_(math.nan, math.inf, math.inf)
+def _state(q: Tensor, out: Tensor | None) -> AttentionState:
+    values = q.new_empty(*q.shape[:2], VALUE_DIM) if out is None else out
+    return AttentionState(values, q.new_empty(q.shape[:2], dtype=torch.float32))
 
 
 def _packed(name: str, buffer: Tensor, q: Tensor) -> LatentCache:
@@ -91,14 +73,15 @@ def flash_mla_with_kvcache(
     requests, each, heads, _ = q.shape
     checks.tensor("indices", indices, (requests, each, "k"), checks.INTEGERS, q.device)
     checks.optional_tensor("out", out, (requests, each, heads, VALUE_DIM), (q.dtype,), q.device)
-    sources = [(_packed("k_cache", k_cache, q), _slots("topk_length", indices, topk_length))]
+    cache, extra_cache, extra_slots, extra_lengths = _packed("k_cache", k_cache, q), None, None, None
+    lengths = _lengths("topk_length", topk_length, indices)
     if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
         raise ValueError("only one of extra_k_cache and extra_indices_in_kvcache is given; it takes both or neither")
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         more = extra_indices_in_kvcache
         checks.tensor("extra_indices_in_kvcache", more, (requests, each, "k"), checks.INTEGERS, q.device)
-        cache = _packed("extra_k_cache", extra_k_cache, q)
-        sources.append((cache, _slots("extra_topk_length", more, extra_topk_length)))
+        extra_cache, extra_slots = _packed("extra_k_cache", extra_k_cache, q), more.flatten(0, 1)
+        extra_lengths = _lengths("extra_topk_length", extra_topk_length, more)
     checks.optional_tensor("attn_sink", attn_sink, (heads,), checks.FLOATS, q.device)
     if out is not None:
         if not out.is_contiguous():
@@ -106,18 +89,17 @@ def flash_mla_with_kvcache(
         inputs = {"q": q, "k_cache": k_cache, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
         extras = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
         check_outputs({"out": out}, {**inputs, **extras, "extra_topk_length": extra_topk_length})
-    values, lse = _attend(
-        q.flatten(0, 1),
-        sources,
-        sources[0][0].dim ** -0.5 if softmax_scale is None else softmax_scale,
-        attn_sink,
-        None if out is None else out.flatten(0, 1),
-        batch_invariant=enable_batch_invariant,
+    rows, scale = q.flatten(0, 1), cache.dim**-0.5 if softmax_scale is None else softmax_scale
+    values, lse = state = _state(rows, None if out is None else out.flatten(0, 1))
+    sources, options = (
+        (cache, indices.flatten(0, 1), extra_cache, extra_slots),
+        (scale, attn_sink, None, enable_batch_invariant),
     )
+    FLASH_MLA.run(rows, None, *sources, *options, state, FlashMla(lengths, extra_lengths))
     return values.view(requests, each, heads, VALUE_DIM), lse.view(requests, each, heads).mT
 
 
-@drop_in({"buffer": "kv"})
+@drop_in({"buffer": "kv", "scale": "sm_scale"})
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -132,23 +114,20 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Sparse prefill over bf16 `kv` [keys, 1, dim]. Returns the output, each head's largest logit, and `lse`.
 
-    The largest logits take a second pass. `return_max_logits=False` spares it, and gives None for them.
+    `return_max_logits=False` gives None for the largest logits, and lets a few rows be split more finely.
     """
     only("d_v", d_v, VALUE_DIM)
     checks.tensor("q", q, ("rows", "heads", "dim"), (torch.bfloat16,))
     checks.tensor("kv", kv, ("keys", 1, "dim"), (torch.bfloat16,), q.device)
     checks.tensor("indices", indices, (len(q), 1, "k"), checks.INTEGERS, q.device)
-    source = (LatentCache(kv), _slots("topk_length", indices, topk_length))
+    cache, lengths = LatentCache(kv), _lengths("topk_length", topk_length, indices)
     checks.flag("return_max_logits", return_max_logits)
-    checks.number("sm_scale", sm_scale, most=checks.FP32.max / _SHARP)
     checks.optional_tensor("attn_sink", attn_sink, (q.shape[1],), checks.FLOATS, q.device)
     if out is not None:
         checks.tensor("out", out, (*q.shape[:2], VALUE_DIM), (q.dtype,), q.device)
         inputs = {"q": q, "kv": kv, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
         check_outputs({"out": out}, inputs)
-    values, lse = _attend(q, [source], sm_scale, attn_sink, out)
-    return (
-        values,
-        sparse_attention(q, *source, scale=_SHARP * sm_scale).lse / _SHARP if return_max_logits else None,
-        lse,
-    )
+    state = _state(q, out)
+    more = FlashMla(lengths, None, torch.empty_like(state.lse) if return_max_logits else None)
+    FLASH_MLA.run(q, None, cache, indices[:, 0], None, None, sm_scale, attn_sink, None, False, state, more)
+    return state.out, more.max_logits, state.lse

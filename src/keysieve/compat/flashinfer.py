@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.compat._shared import check_offsets, drop_in, offset_positions, only
+from keysieve.compat._shared import check_offsets, drop_in, offset_topk, only
 from keysieve.runtime import checks
 from keysieve.runtime.overlap import check_outputs
 
@@ -135,9 +135,8 @@ def top_k_ragged_transform(
     """The positions of each row's best plus its offset, then -1."""
     only("tie_break", tie_break, *_TIE_BREAKS)
     check_offsets("offsets", offsets, "input", input)
-    positions = ks.topk(input, k, lengths=lengths, starts=row_starts).positions
-    assert positions is not None
-    return offset_positions(positions, offsets)
+    checks.integer("k", k, 0, limit=checks.MAX_K)
+    return offset_topk(input, lengths, row_starts, offsets, offsets.new_empty(len(input), k))
 
 
 @drop_in({"outs": "v"})

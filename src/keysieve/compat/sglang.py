@@ -8,9 +8,8 @@ from torch import Tensor
 import keysieve as ks
 from keysieve import formats
 from keysieve.caches.base import check_scale
-from keysieve.compat._shared import check_offsets, drop_in, offset_positions, only
+from keysieve.compat._shared import check_offsets, drop_in, offset_topk, only
 from keysieve.runtime import checks
-from keysieve.runtime.overlap import check_outputs
 
 __all__ = [
     "flash_decode_with_topk_idx",
@@ -64,7 +63,7 @@ def topk_transform_paged_v2(
     ks.topk(scores, k, lengths=seq_lens, page_table=page_tables, page_size=page_size, out=out)
 
 
-@drop_in(_TOPK_NAMES | {"out.positions": "out_indices"})
+@drop_in(_TOPK_NAMES | {"out.positions": "out_indices", "offsets": "out_offsets"})
 def topk_transform_ragged_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -76,10 +75,8 @@ def topk_transform_ragged_v2(
 ) -> None:
     """Writes positions plus each row's offset."""
     check_offsets("out_offsets", out_offsets, "scores", scores)
-    k = _width("out_indices", out_indices, scores)
-    check_outputs({"out_indices": out_indices}, {"out_offsets": out_offsets})
-    ks.topk(scores, k, lengths=seq_lens, starts=row_starts, out=ks.Selection(out_indices))
-    offset_positions(out_indices, out_offsets)
+    _width("out_indices", out_indices, scores)
+    offset_topk(scores, seq_lens, row_starts, out_offsets, out_indices)
 
 
 @drop_in(_TOPK_NAMES)

@@ -51,6 +51,24 @@ def constant_cache(kind, value):
     return cache
 
 
+@pytest.mark.parametrize(("kind", "heads"), [("576", 16), ("584", 3)])
+def test_queries_in_two_parts_give_the_same_bits(device, kind, heads):
+    q, cache, slots = problem(kind, 2, heads, 40)
+    content, rope = q[..., :-64].transpose(0, 1).contiguous().transpose(0, 1), q[..., -64:].clone()
+    assert all(map(same_bits, attend(content, cache, slots, q_rope=rope), checked(q, cache, slots)))
+
+
+def test_queries_in_two_parts_must_add_up_to_a_latent():
+    q, cache, slots = problem("576", 2, 4, 8)
+    with pytest.raises(ValueError, match=r"q, for the cache and beside q_rope, has shape \[2, 4, 576\].*512"):
+        attend(q, cache, slots, q_rope=q[..., :64])
+    with pytest.raises(ValueError, match=r"q_rope has shape \[2, 4, 32\]"):
+        attend(q[..., :512], cache, slots, q_rope=q[..., :32])
+    q, cache, slots = problem("kv e4m3", 2, 4, 8)
+    with pytest.raises(ks.Unsupported, match="q_rope is given with a KVCache"):
+        attend(q[..., :64], cache, slots, q_rope=q[..., 64:])
+
+
 def test_the_reference_agrees_with_torchs_attention():
     q, cache, slots = problem("kv bf16", 1, 6, 50)
     keys, values = (part[0].transpose(0, 1).double() for part in cache.read(slots))

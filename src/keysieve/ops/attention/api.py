@@ -5,7 +5,9 @@ from torch import Tensor
 from keysieve.batch.host import Batch
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.ops.attention.resolve import AXES, PAGED, SPARSE_KV, SPARSE_LATENT
+from keysieve.ops.attention.checks import AXES
+from keysieve.ops.attention.resolve import SPARSE_KV, SPARSE_LATENT
+from keysieve.ops.attention.resolve_paged import PAGED
 from keysieve.ops.merge.states import new_state
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
@@ -19,6 +21,7 @@ def sparse_attention(
     slots: Tensor,
     *,
     scale: float,
+    q_rope: Tensor | None = None,
     sinks: Tensor | None = None,
     extra: tuple[LatentCache | KVCache, Tensor] | None = None,
     num_splits: int | None = None,
@@ -32,6 +35,7 @@ def sparse_attention(
         cache: the keys and values.
         slots: [rows, k], shared by all heads. -1 and any slot outside the cache are ignored; a repeat counts twice.
         scale: multiplies `q . key`.
+        q_rope: [rows, heads, 64], the last dims of a latent's queries, if they lie apart. `q` then has the others.
         sinks: [heads], an unscaled logit that joins the softmax's denominator.
         extra: a second cache of the same kind and dims, and its slots, in the same softmax.
         num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
@@ -47,7 +51,7 @@ def sparse_attention(
         extra_cache, extra_slots = extra
         checks.instance("extra's cache", extra_cache, kind)
     out = _new_state(q, cache) if out is None else out
-    operation.run(q, cache, slots, extra_cache, extra_slots, scale, sinks, num_splits, batch_invariant, out)
+    operation.run(q, q_rope, cache, slots, extra_cache, extra_slots, scale, sinks, num_splits, batch_invariant, out)
     return out
 
 

@@ -25,17 +25,21 @@ def _keys_and_values(cache: LatentCache | KVCache, slots: Tensor) -> tuple[Tenso
     return keys, keys[..., : cache.value_dim]
 
 
-def attend(q: Tensor, sources: Sequence[Source], scale: float, sinks: Tensor | None = None) -> AttentionState:
-    """One row: `q` [heads, dim] against the keys at each source's slots [k], in one softmax."""
+def logits_and_values(q: Tensor, sources: Sequence[Source], scale: float) -> tuple[Tensor, Tensor]:
+    """One row's, as [heads, n] and [n, kv_heads, dim]."""
     parts = [_keys_and_values(cache, slots) for cache, slots in sources]
     keys, values = (torch.cat(part).double() for part in zip(*parts, strict=True))
-    grouped = q.double().unflatten(0, (keys.shape[1], -1))
-    logits = scale * torch.einsum("ghd,ngd->ghn", grouped, keys).flatten(0, 1)
+    logits = scale * torch.einsum("ghd,ngd->ghn", q.double().unflatten(0, (keys.shape[1], -1)), keys).flatten(0, 1)
     # A logit beyond fp32 spoils its head, as in the kernels. An lse of +inf would read as an empty part.
-    weights, lse = weigh(logits.masked_fill(logits.float() == math.inf, math.nan), sinks)
-    return AttentionState(
-        torch.einsum("ghn,ngd->ghd", weights.unflatten(0, grouped.shape[:2]), values).flatten(0, 1), lse
-    )
+    return logits.masked_fill(logits.float() == math.inf, math.nan), values
+
+
+def attend(q: Tensor, sources: Sequence[Source], scale: float, sinks: Tensor | None = None) -> AttentionState:
+    """One row: `q` [heads, dim] against the keys at each source's slots [k], in one softmax."""
+    logits, values = logits_and_values(q, sources, scale)
+    weights, lse = weigh(logits, sinks)
+    grouped = weights.unflatten(0, (values.shape[1], len(q) // values.shape[1]))
+    return AttentionState(torch.einsum("ghn,ngd->ghd", grouped, values).flatten(0, 1), lse)
 
 
 def sparse_attention(q: Tensor, sources: Sequence[Source], scale: float, sinks: Tensor | None = None) -> AttentionState:

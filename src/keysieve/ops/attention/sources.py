@@ -1,11 +1,29 @@
 """A cache of either class and a list of what to read from it, in the one form that the back ends take."""
 
+import dataclasses
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from keysieve import formats
 from keysieve.caches.latent import VALUE_DIM
 from keysieve.runtime.backends import Call
 from keysieve.runtime.symbols import Operand
+
+ROPE_DIM = 64
+
+
+class FlashMla(NamedTuple):
+    """What its adapters add to a call, and have checked. `lse` then leaves the sink out, and is +inf for no keys.
+
+    Attributes:
+        lengths: [rows], how many of a list's entries count.
+        max_logits: fp32 [rows, heads], to write. It takes a 16-bit cache, and leaves `num_splits` to the plan.
+    """
+
+    lengths: Tensor | None = None
+    extra_lengths: Tensor | None = None
+    max_logits: Tensor | None = None
 
 
 class Source(NamedTuple):
@@ -17,6 +35,7 @@ class Source(NamedTuple):
     listed: Operand | None
     key_scale: float
     value_scale: float = 1.0
+    lengths: Operand | None = None
 
     @property
     def page_size(self) -> int:
@@ -50,5 +69,21 @@ def sources_of(call: Call) -> list[Source]:
     """One, or for `sparse_attention` with `extra`, two."""
     if hasattr(call, "batch"):
         return [_source(call.cache, call.blocks)]
-    pairs = ((call.cache, call.slots), (call.extra_cache, call.extra_slots))
-    return [_source(cache, slots) for cache, slots in pairs if cache is not None]
+    more: Any = call.flash_mla if is_flash_mla(call) else FlashMla()
+    lists = ((call.cache, call.slots, more.lengths), (call.extra_cache, call.extra_slots, more.extra_lengths))
+    return [_source(cache, slots)._replace(lengths=lengths) for cache, slots, lengths in lists if cache is not None]
+
+
+def is_flash_mla(call: Call) -> bool:
+    return hasattr(call, "flash_mla")
+
+
+def max_logits_of(call: Call) -> Operand | None:
+    """A kernel that writes them must leave one part."""
+    wanted: Operand | None = call.flash_mla.max_logits if is_flash_mla(call) else None
+    return wanted
+
+
+def rope_of(q: Operand, q_rope: Operand | None) -> Operand:
+    """The last dims of a latent's queries."""
+    return q_rope or dataclasses.replace(q, address=q.address + (q.shape[2] - ROPE_DIM) * q.byte_strides[2])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from keysieve.ops.attention.sources import is_flash_mla
 from keysieve.ops.merge.portable import merger, split_block
 from keysieve.ops.passes import passes
 from keysieve.runtime.backends import Call
@@ -48,7 +49,9 @@ class Reduction:
         self._whole = Targets(out.permute(0, 1, None, 2), lse.permute(0, 1, None), call.sinks)
         self._partial = Targets(outs, lses, None)
         parts = (outs.permute(2, 0, 1, 3), lses.permute(2, 0, 1))
-        self._merger = functools.cache(lambda block: merger(call, COUNT, block, parts, call.sinks, math.e, (out, lse)))
+        self._merger = functools.cache(
+            lambda block: merger(call, COUNT, block, parts, call.sinks, math.e, (out, lse), is_flash_mla(call))
+        )
 
     def targets(self, in_parts: bool) -> Targets:
         return self._partial if in_parts else self._whole

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from keysieve.ops.merge.softmax import finish
+from keysieve.ops.merge.softmax import finish, flash_mla_lse
 from keysieve.runtime.launch import Launch, Target
 from keysieve.runtime.pdl import pdl_wait_and_launch_dependents
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
@@ -36,6 +36,7 @@ def merge_kernel(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
+    FLASH_MLA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (rows × heads, blocks of dims). The order of the sums depends on the splits alone."""
@@ -63,6 +64,8 @@ def merge_kernel(
         weighted = weighted * decay + tl.sum(tl.where(empty[:, None], 0.0, values.to(tl.float32)) * weights[:, None], 0)
 
     factor, log_total = finish(top, total, sink)
+    if FLASH_MLA:
+        log_total = flash_mla_lse(top, total)
     tl.store(out + row * out_strides[0] + head * out_strides[1] + dim * out_strides[2], weighted * factor, dim < DIM)
     tl.store(lse + row * lse_strides[0] + head * lse_strides[1], log_total, tl.program_id(1) == 0)
 
@@ -79,6 +82,7 @@ def merger(
     sinks: Operand | None,
     base: float,
     whole: tuple[Operand, Operand],
+    flash_mla: bool = False,
 ) -> Launch:
     """`parts` and `whole` each hold an output and an lse. `splits_at_once` comes from `split_block`."""
     (outs, lses), (out, lse), pdl = parts, whole, target.gpu.tuned
@@ -100,6 +104,7 @@ def merger(
         "DIM": dim,
         "DIM_BLOCK": dim_block,
         "SPLIT_BLOCK": splits_at_once,
+        "FLASH_MLA": flash_mla,
         "PDL": pdl,
     }
     grid = (rows * heads, ceil_div(dim, dim_block))

@@ -19,3 +19,10 @@ def finish(top: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor
     rescale = tl.where(top == peak, 1.0, tl.exp(top - peak))
     denominator = total * rescale + tl.where(sink == peak, 1.0, tl.exp(sink - peak))
     return tl.where(nothing, 0.0, rescale / denominator), peak + tl.log(denominator)
+
+
+@triton.jit
+def flash_mla_lse(top: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Without the sink, and +inf for no keys."""
+    lse = top + tl.log(total)
+    return tl.where(lse == float("-inf"), float("inf"), lse)

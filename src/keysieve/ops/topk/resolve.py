@@ -32,6 +32,7 @@ def _check(
     hint_shifts: Tensor | None,
     hint_shift: int,
     out: Selection,
+    offsets: Tensor | None = None,
 ) -> None:
     checks.tensor("scores", scores, AXES, checks.FLOATS)
     rows, device = scores.shape[0], scores.device
@@ -57,6 +58,7 @@ def _check_sizes(call: Call, sizes: Sizes) -> None:
 class _Kernel:
     def __init__(self, call: Call) -> None:
         per_row = {"lengths": call.lengths, "starts": call.starts, "requests": call.requests}
+        per_row["offsets"] = getattr(call, "offsets", None)
         rows = Rows.of(call, call.copies.dense(call.scores), call.page_table, page_size=call.page_size, **per_row)
         self._call, self._scratch = call, Scratch(call.device)
         self._selector = Selector(call, rows, self._scratch)
@@ -86,26 +88,28 @@ def _by_reference(
     hint_shifts: Tensor | None,
     hint_shift: int,
     out: Selection,
+    offsets: Tensor | None = None,
 ) -> None:
     result = definition.topk(
         scores, k, lengths=lengths, starts=starts, page_table=page_table, page_size=page_size, requests=requests
     )
+    if offsets is not None and result.positions is not None:
+        result.positions.add_(offsets[:, None] * (result.positions >= 0))
     outputs.copy_into(out, result)
 
 
-TOPK = Operation(
-    "topk",
-    {
-        "scores": Array("rows width"),
-        "k": Option(int),
-        "lengths": Array("rows", optional=True),
-        "starts": Array("rows", optional=True),
-        "page_table": Array("lines columns", optional=True),
-        "page_size": Option(int),
-        "requests": Array("rows", optional=True),
-        **outputs.PARAMETERS,
-    },
-    _check,
-    [Backend("sm90", "hopper", _Kernel), Backend("portable", "gpu", _Kernel), reference(_by_reference)],
-    _check_sizes,
-)
+_PARAMETERS = {
+    "scores": Array("rows width"),
+    "k": Option(int),
+    "lengths": Array("rows", optional=True),
+    "starts": Array("rows", optional=True),
+    "page_table": Array("lines columns", optional=True),
+    "page_size": Option(int),
+    "requests": Array("rows", optional=True),
+    **outputs.PARAMETERS,
+}
+_BACKENDS = [Backend("sm90", "hopper", _Kernel), Backend("portable", "gpu", _Kernel), reference(_by_reference)]
+
+TOPK = Operation("topk", _PARAMETERS, _check, _BACKENDS, _check_sizes)
+# For the adapters, which check the int32 `offsets` that it adds to each row's positions.
+OFFSET_TOPK = Operation("offset_topk", _PARAMETERS | {"offsets": Array("rows")}, _check, _BACKENDS, _check_sizes)

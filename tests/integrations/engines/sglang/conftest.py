@@ -4,6 +4,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 
 from keysieve.integrations.engines import plugin
 
@@ -27,3 +28,11 @@ def replaced():
         assert plugin.active is None
         ModelRunner.init_torch_distributed(None)
         yield plugin.active
+
+
+@pytest.fixture(autouse=True)
+def on_gpu(replaced):
+    """Where there is a GPU, the tensors go there, and our kernels run."""
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield torch.cuda.is_available()

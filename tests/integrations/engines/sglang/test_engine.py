@@ -1,4 +1,4 @@
-"""The plugin inside the released SGLang, through its own loader, on CPU tensors. `make test-engines` runs it."""
+"""The plugin inside the released SGLang, through its own loader. `make test-engines` runs it."""
 
 import logging
 import types
@@ -11,8 +11,9 @@ import keysieve as ks
 from keysieve.compat import deep_gemm, sglang
 from keysieve.integrations.engines import plugin
 from tests.compat import problems
-from tests.helpers import filled, ints
+from tests.helpers import filled, ints, relative_error
 from tests.integrations.engines.vllm import compiled
+from tests.ops.attention.checks import TOLERANCE
 
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
@@ -66,7 +67,9 @@ def both_ways(replaced, call, outcome="served"):
     before = replaced.calls["attention", outcome]
     with plugin.suspended():
         theirs = call()
-    assert torch.equal(call(), theirs)
+    ours = call()
+    assert ours.shape == theirs.shape
+    assert relative_error(ours, theirs) <= (TOLERANCE if ours.is_cuda else 0)  # on a CPU both work in fp64
     assert replaced.calls["attention", outcome] == before + 1
 
 

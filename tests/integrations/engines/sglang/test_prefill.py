@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve.compat import deep_gemm
 from keysieve.integrations.engines import plugin
 from tests.helpers import FP8, batch_of, filled
 from tests.integrations.engines.vllm.compiled import cp_gather_indexer_k_quant_cache, scores
@@ -39,6 +40,8 @@ def indexer_of(split, **fields):
     from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
     def logits(q, kv, weights, starts, ends):
+        if q.is_cuda:  # scores from fp64 would break near ties the other way
+            return deep_gemm.fp8_mqa_logits(q, kv, weights, starts, ends)
         return torch.stack([scores(*row, kv[0].float() * kv[1][:, None]) for row in zip(q, weights, strict=True)])
 
     made = object.__new__(Indexer)
@@ -55,10 +58,14 @@ def step_of(batch, method):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     lengths = batch.lengths.long()
-    forward = types.SimpleNamespace(forward_mode=ForwardMode.EXTEND, batch_size=len(REQUESTS), seq_lens_cpu=lengths)
+    forward = types.SimpleNamespace(
+        forward_mode=ForwardMode.EXTEND, batch_size=len(REQUESTS), seq_lens_cpu=lengths.cpu()
+    )
     forward.extend_seq_lens_cpu = [new for _, new in REQUESTS]
     backend = types.SimpleNamespace(device="cpu", dsa_fp4_index_k=False)
-    (starts, ends), requests, _ = DeepseekSparseAttnBackend._cal_indexer_k_start_end(backend, forward)
+    with torch.device("cpu"):
+        bounds, requests, _ = DeepseekSparseAttnBackend._cal_indexer_k_start_end(backend, forward)
+    starts, ends, requests = (tensor.to(lengths.device) for tensor in (*bounds, requests))
     step = types.SimpleNamespace(
         **dict.fromkeys(("indexer_logical_page_table", "indexer_k_start_cpu", "shard_q_bounds")),
         real_page_table=batch.page_table,
@@ -67,7 +74,7 @@ def step_of(batch, method):
         cu_seqlens_q=batch.query_starts,
         indexer_k_start_end=(starts, ends),
         indexer_seq_lens=lengths,
-        indexer_seq_lens_cpu=lengths,
+        indexer_seq_lens_cpu=lengths.cpu(),
         dsa_seqlens_expanded=ends - starts,
         token_to_batch_idx=requests,
         topk_indices_offset=starts if method == "RAGGED" else None,
@@ -83,8 +90,8 @@ def gather_own_rows(chosen, sizes, output):
     ("method", "share", "forced"),
     [*itertools.product(("PAGED", "RAGGED"), (None, "gathered", "kept"), (0,)), ("PAGED", None, 2)],
 )
-def test_it_selects_what_the_engine_does(replaced, monkeypatch, method, share, forced):
-    """The engine's method ends in its top-k, which is our `topk` stage: its own needs a GPU."""
+def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, share, forced):
+    """The engine's method ends in its top-k, which leaves a row unordered. Without a GPU, our `topk` stage stands in."""
     from sglang.srt.layers.attention.dsa.dsa_indexer import _IndexerTpSplit
 
     (batch, rows), cache = batch_of(REQUESTS, 64), filled(ks.IndexCache.empty(12, 64))
@@ -96,10 +103,11 @@ def test_it_selects_what_the_engine_does(replaced, monkeypatch, method, share, f
     indexer, (forward, metadata) = indexer_of(split, num_local_tokens=forced), step_of(batch, method)
     q, weights = torch.randn(rows + 2, 32, 128).to(FP8), torch.randn(rows + 2, 32, 1)  # with two rows of padding
 
-    with plugin.suspended("indexer"):
-        theirs = indexer._get_topk_ragged(forward, 0, q.as_subclass(OnDeviceZero), weights, metadata)
+    their_q = q if on_gpu else q.as_subclass(OnDeviceZero)
+    with plugin.suspended("indexer", *["topk"] * on_gpu):
+        theirs = indexer._get_topk_ragged(forward, 0, their_q, weights, metadata)
     before = replaced.calls.copy()
-    ours = indexer._get_topk_ragged(forward, 0, q.as_subclass(OnDeviceZero) if forced else q, weights, metadata)
-    assert torch.equal(ours, theirs)
+    ours = indexer._get_topk_ragged(forward, 0, their_q if forced else q, weights, metadata)
+    assert torch.equal(ours.sort().values, theirs.sort().values)
     assert (theirs[27] >= 0).all()
     assert (replaced.calls - before)["indexer", "refused" if forced else "served"] == 1

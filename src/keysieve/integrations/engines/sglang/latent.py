@@ -11,11 +11,11 @@ from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import EnginesTurn
 
 
-def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, **more: Any) -> Tensor:
     """The engine's lists end in -1, so their lengths are not needed. It asks for one split to be deterministic."""
     only("the queries' dtype", q.dtype, torch.bfloat16)
     options = {"scale": scale, "batch_invariant": backend.num_splits == 1}
-    return ks.sparse_attention(q, ks.LatentCache(keys), slots, sinks=sinks, **options).out
+    return ks.sparse_attention(q, ks.LatentCache(keys), slots, **options, **more).out
 
 
 def _leave_if_slower(q: Tensor, keys: Tensor, v_head_dim: int) -> None:
@@ -46,7 +46,7 @@ def forward_fa3(
     only("logit_cap", logit_cap, 0, None)
     only("dsa_index_kpool", self.dsa_index_kpool, 1)
     _leave_if_slower(q_nope, kv_cache, v_head_dim)
-    return _attend(self, torch.cat([q_nope, q_rope], -1), kv_cache, page_table, sm_scale)
+    return _attend(self, q_nope, kv_cache, page_table, sm_scale, q_rope=q_rope)
 
 
 def forward_flashmla_sparse(
@@ -61,7 +61,7 @@ def forward_flashmla_sparse(
     allow_small_heads: bool = False,
 ) -> Tensor:
     _leave_if_slower(q_all, kv_cache, v_head_dim)
-    return _attend(self, q_all, kv_cache, page_table_1, sm_scale, attn_sink)
+    return _attend(self, q_all, kv_cache, page_table_1, sm_scale, sinks=attn_sink)
 
 
 def forward_flashmla_kv(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat import deep_gemm
-from keysieve.compat._shared import offset_positions, only
+from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
 from keysieve.runtime.sizes import ceil_div
 
@@ -94,7 +94,7 @@ def get_topk_ragged(
     out = ks.Selection(positions=chosen) if in_gathered_keys else ks.Selection(slots=chosen)
     ks.select_tokens(q_fp8[own], weights[own, :, 0], cache, batch, k, out=out)
     if in_gathered_keys:
-        offset_positions(chosen, step.topk_indices_offset[own])
+        chosen.addcmul_(step.topk_indices_offset[own, None], (chosen >= 0).to(chosen.dtype))
     if gathers:
         split.group.all_gatherv(chosen, sizes=split.rows_per_rank, output=topk_result[:rows])
     return topk_result

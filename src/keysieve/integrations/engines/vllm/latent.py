@@ -13,17 +13,6 @@ from keysieve.integrations.engines.plugin import EnginesTurn, Function, rehearse
 from keysieve.integrations.engines.vllm import step as steps
 
 
-def _joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-    from vllm import _custom_ops
-
-    if isinstance(q, Tensor):
-        return q
-    content, rope = q
-    joined = content.new_empty(*content.shape[:2], content.shape[2] + rope.shape[2])
-    _custom_ops.concat_mla_q(content, rope, joined)
-    return joined
-
-
 def _slots(impl: Any, step: steps.Step, metadata: Any, layer: Any, rows: int, page_size: int) -> Tensor:
     """Our indexer's own slots where they fit. Else the engine's positions are mapped, once for all that share them."""
     from vllm.v1.attention.backends.mla.sparse_utils import triton_convert_req_index_to_global_index
@@ -59,25 +48,25 @@ def forward_mqa(
     step = steps.current()[1]
     if self.index_group_index == 0 and (attn_metadata.topk_start == 0 or step.group is not self.index_group):
         step.group, step.group_slots = None, {}
-    first = q if isinstance(q, Tensor) else q[0]
+    q, rope = (q, None) if isinstance(q, Tensor) else q
     only("dcp_world_size", self.dcp_world_size, 1)
     only("pcp_world_size", self.pcp_world_size, 1)
     only("the index group", type(self.index_group).__name__, "SparseMLAIndexGroup")  # not one in host memory
     only("kv_cache_dtype", self.kv_cache_dtype, "auto", "bfloat16", "fp8_ds_mla")
     only("kv_lora_rank", self.kv_lora_rank, 512)
     only("qk_rope_head_dim", self.qk_rope_head_dim, 64)
-    only("the queries' dtype", first.dtype, torch.bfloat16)
-    rows, heads, _ = first.shape
+    only("the queries' dtype", q.dtype, torch.bfloat16)
+    rows, heads, _ = q.shape
     packed = self.kv_cache_dtype == "fp8_ds_mla"
     # From an FP8 cache, the engine has a prefill kernel only where it first widens the keys.
     has_prefill_kernel = not packed or (rows > attn_metadata.num_decode_tokens and not self.fp8_use_mixed_batch)
     cache = ks.LatentCache(kv_c_and_k_pe_cache.view(torch.uint8) if packed else kv_c_and_k_pe_cache)
     only("block_size", attn_metadata.block_size, cache.page_size)
     attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale)
-    rehearse(lambda: _every_kind(self, layer, attend, first))
+    rehearse(lambda: _every_kind(self, layer, attend, q))
     if has_prefill_kernel and loses_to_prefill_kernels(rows, heads):
         raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
-    return attend(_joined(q), slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
+    return attend(q, q_rope=rope, slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
 
 
 def _every_kind(impl: Any, layer: Any, attend: Function, like: Tensor) -> None:

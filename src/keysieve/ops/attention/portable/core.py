@@ -62,18 +62,28 @@ def _load_packed(
 
 
 @triton.jit
-def begin(q: tl.tensor, dim_stride: tl.tensor, real: tl.tensor, SHAPE: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """The queries that start at `q` [head_block, 1], and the state of a softmax over no keys."""
-    dim = tl.arange(0, SHAPE.main_block).to(tl.int64)[None, :]
-    q_main = tl.load(q + dim * dim_stride, real[:, None] & (dim < SHAPE.main), 0.0)
-    q_tail, tail_sum = 0.0, 0.0
-    if SHAPE.tail > 0:
-        tail_dim = SHAPE.main + tl.arange(0, SHAPE.tail).to(tl.int64)[None, :]
-        q_tail = tl.load(q + tail_dim * dim_stride, real[:, None], 0.0)
+def load_queries(
+    q: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    head: tl.tensor,
+    real: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    dim = tl.arange(0, BLOCK).to(tl.int64)[None, :]
+    lines = q + (row * strides[0] + head * strides[1])[:, None]
+    return tl.load(lines + dim * strides[2], real[:, None] & (dim < DIM), 0.0)
+
+
+@triton.jit
+def begin(real: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The state of a softmax over no keys."""
+    tail_sum = 0.0
     if SHAPE.tail_is_value:
         tail_sum = tl.full((SHAPE.head_block, SHAPE.tail), 0.0, tl.float32)
     top, total = tl.full(real.shape, float("-inf"), tl.float32), tl.zeros(real.shape, tl.float32)
-    return (q_main, q_tail), (top, total, tl.full((SHAPE.head_block, SHAPE.value_block), 0.0, tl.float32), tail_sum)
+    return top, total, tl.full((SHAPE.head_block, SHAPE.value_block), 0.0, tl.float32), tail_sum
 
 
 @triton.jit

@@ -2,14 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from keysieve.ops.attention.sources import Source, sources_of
+from keysieve.ops.attention.sources import ROPE_DIM, Source, sources_of
 from keysieve.ops.attention.splits import Targets
 from keysieve.runtime.backends import Call
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import power_of_two_above
 from keysieve.runtime.triton_kernels import strides, with_stride
 
-_LATENT_TAIL = 64
 _LEAST_DOT = 16  # `tl.dot` takes no shorter side
 
 
@@ -31,13 +30,13 @@ def declines(call: Call) -> str | None:
     """The core reads plain tensors, and latents of grouped e4m3 with a bf16 tail."""
     for source in sources_of(call):
         layout = source.format.layout
-        if source.format.width is not None and (layout is None or layout.tail != _LATENT_TAIL):
+        if source.format.width is not None and (layout is None or layout.tail != ROPE_DIM):
             return f"it does not read the format {source.format.name}"
     return None
 
 
 def shape_of(gpu: Gpu, source: Source, heads: int, head_block: int, keys: int) -> Shape:
-    tail = _LATENT_TAIL if source.values is None else 0
+    tail = ROPE_DIM if source.values is None else 0
     main = source.dim - tail
     value = min(main, source.value_dim) if tail else source.value_dim
     return Shape(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from keysieve.batch.device import find_pages, find_tile, share_of
-from keysieve.ops.attention.portable.core import attend_tile, begin, normalise, store_values
+from keysieve.ops.attention.portable.core import attend_tile, begin, load_queries, normalise, store_values
 from keysieve.ops.merge.softmax import LOG2_E
 from keysieve.runtime.pdl import pdl_wait_and_launch_dependents
 
@@ -76,7 +76,7 @@ def paged_attention_kernel(
         first, last = share_of(tl.where(end > 0, k * ((BLOCK_SIZE + SHAPE.keys - 1) // SHAPE.keys), 0))
 
     head, real = kv_head * SHAPE.group + member, real & (member < SHAPE.group)
-    query, state = begin(q + (row * q_strides[0] + head * q_strides[1])[:, None], q_strides[2], real, SHAPE)
+    query, state = (load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0), begin(real, SHAPE)
     line = table + request.to(tl.int64) * table_strides[0]
     scale *= LOG2_E * keys[5]
     for step in range(first, last):

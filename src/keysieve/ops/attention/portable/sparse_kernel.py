@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from keysieve.ops.attention.portable.core import attend_tile, begin, normalise, store_values
-from keysieve.ops.merge.softmax import LOG2_E
+from keysieve.ops.attention.portable.core import attend_tile, begin, load_queries, normalise, store_values
+from keysieve.ops.merge.softmax import LN_2, LOG2_E, flash_mla_lse
 
 
 @triton.jit
@@ -14,6 +14,7 @@ def _accumulate(
     keys: tl.tuple,
     values: tl.tuple,
     picks: tl.tuple,
+    counts: tl.tuple,
     row: tl.tensor,
     kv_head: tl.tensor,
     first: tl.tensor,
@@ -25,6 +26,8 @@ def _accumulate(
 ) -> tl.tuple:
     """Adds tiles [first, last) of a source to the running softmax."""
     slots, row_stride, column_stride, width, slot_count = picks
+    if counts is not None:
+        width = tl.maximum(tl.minimum(tl.load(counts[0] + row * counts[1]), width), 0).to(tl.int32)
     scale *= keys[5]
     slots += row * row_stride
     for start in range(first * SHAPE.keys, tl.minimum(last * SHAPE.keys, width), SHAPE.keys):
@@ -43,12 +46,16 @@ def _accumulate(
 def attention_kernel(
     q: tl.tensor,
     q_strides: tl.tuple,
+    rope: tl.tensor,
+    rope_strides: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
     picks: tl.tuple,
+    counts: tl.tuple,
     extra_keys: tl.tuple,
     extra_values: tl.tuple,
     extra_picks: tl.tuple,
+    extra_counts: tl.tuple,
     sinks: tl.tensor,
     sink_stride: tl.tensor,
     scale: tl.tensor,
@@ -57,15 +64,18 @@ def attention_kernel(
     out_strides: tl.tuple,
     lse: tl.tensor,
     lse_strides: tl.tuple,
+    max_logits: tl.tuple,
     SHAPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     LAYOUT: tl.constexpr,
     EXTRA_PAGE_SIZE: tl.constexpr,
     EXTRA_LAYOUT: tl.constexpr,
+    FLASH_MLA: tl.constexpr,
 ) -> None:
     """The grid is (rows × KV heads × head blocks, splits), and `out` and `lse` have a leading split axis.
 
     The extra source's tiles follow the first source's. Picks come as (slots, two strides, k, slots in the cache).
+    `counts` and `max_logits` are None, or a pointer and its strides.
     """
     blocks = (SHAPE.group + SHAPE.head_block - 1) // SHAPE.head_block
     program, split = tl.program_id(0), tl.program_id(1)
@@ -73,11 +83,14 @@ def attention_kernel(
     member = program % blocks * SHAPE.head_block + tl.arange(0, SHAPE.head_block)
     head, real = kv_head * SHAPE.group + member, member < SHAPE.group
 
-    query, state = begin(q + (row * q_strides[0] + head[:, None] * q_strides[1]), q_strides[2], real, SHAPE)
+    q_main, q_tail = load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0
+    if rope is not None:
+        q_tail = load_queries(rope, rope_strides, row, head, real, SHAPE.tail, SHAPE.tail)
+    query, state = (q_main, q_tail), begin(real, SHAPE)
     first = split * steps
     scale *= LOG2_E
     state = _accumulate(
-        state, query, keys, values, picks, row, kv_head, first, first + steps, scale, PAGE_SIZE, LAYOUT, SHAPE
+        state, query, keys, values, picks, counts, row, kv_head, first, first + steps, scale, PAGE_SIZE, LAYOUT, SHAPE
     )
     if extra_keys is not None:
         first -= tl.cdiv(picks[3], SHAPE.keys)
@@ -87,6 +100,7 @@ def attention_kernel(
             extra_keys,
             extra_values,
             extra_picks,
+            extra_counts,
             row,
             kv_head,
             tl.maximum(first, 0),
@@ -98,6 +112,10 @@ def attention_kernel(
         )
 
     factor, log_total = normalise(state, sinks, sink_stride, head, real)
+    if FLASH_MLA:
+        log_total = flash_mla_lse(state[0] * LN_2, state[1])
+    if max_logits is not None:
+        tl.store(max_logits[0] + row * max_logits[1] + head * max_logits[2], state[0] * LN_2, real)
     part = split.to(tl.int64)
     tl.store(lse + part * lse_strides[0] + row * lse_strides[1] + head * lse_strides[2], log_total, real)
     out += part * out_strides[0] + row * out_strides[1] + head[:, None] * out_strides[2]

@@ -26,6 +26,7 @@ constexpr bool EXPONENT_SCALES = KS_EXPONENT_SCALES;
 
 constexpr u32 PAGE_SIZE = KS_PAGE_SIZE, EXTRA_PAGE_SIZE = KS_EXTRA_PAGE_SIZE;  // the latter is 0 with one source
 constexpr u32 BLOCK_SIZE = KS_BLOCK_SIZE;
+constexpr bool FLASH_MLA = KS_FLASH_MLA;  // the conventions of `FlashMla`, in sources.py
 
 constexpr bool WIDE = LINES == 64;
 constexpr int MATH_THREADS = WIDE ? 2 * WARPGROUP : WARPGROUP;

@@ -43,7 +43,11 @@ struct Finisher {
     const float common = peak == minus_infinity() ? 0.0f * total : __fdividef(rescale, denominator);
 #pragma unroll
     for (float& factor : factors) factor *= common;
-    return peak + __logf(denominator);
+    if (!FLASH_MLA) return peak + __logf(denominator);
+    if (p.max_logits.data && first_vector == 0)
+      *reinterpret_cast<float*>(p.max_logits.at(unit.row, unit.first_head + line)) = natural;
+    const float lse = natural + __logf(total);
+    return lse == minus_infinity() ? -lse : lse;
   }
 
   template <class Store>

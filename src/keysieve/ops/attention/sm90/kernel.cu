@@ -20,11 +20,12 @@ KS_INLINE void request_queries(const Params& p, const Unit& unit) {
   const int chunk = threadIdx.x % 8;
 #pragma unroll 1
   for (int line = threadIdx.x / 8; line < LINES; line += MATH_THREADS / 8) {
-    const char* from = p.q.at(unit.row, unit.first_head + line) + 16 * chunk;
+    const char* from = p.q.at(unit.row, unit.first_head + line);
+    const char* last = KS_LATENT ? p.rope.at(unit.row, unit.first_head + line) : from + 128 * (KEY_PANELS - 1);
 #pragma unroll
     for (int panel = 0; panel < KEY_PANELS; ++panel) {
       const u32 to = shared().queries[panel].address() + Panel<LINES>::offset(line, chunk);
-      ptx::cp_async_16(to, from + 128 * panel, line < unit.lines);
+      ptx::cp_async_16(to, (panel + 1 < KEY_PANELS ? from + 128 * panel : last) + 16 * chunk, line < unit.lines);
     }
   }
 }

@@ -11,14 +11,22 @@ struct Key {
 };
 
 struct KeyFinder {
+  static constexpr int LISTS = EXTRA_PAGE_SIZE ? 2 : 1;
+
   const Params& p;
   const Unit& unit;
   int request = 0, seen = 0;
+  Integer lengths[LISTS];
 
   KS_INLINE KeyFinder(const Params& p_, const Unit& unit_) : p(p_), unit(unit_) {
     if constexpr (REACH != Reach::slots) {
       request = p.batch.request_of(unit.row);
       seen = p.batch.keys_seen(unit.row, request);
+    }
+#pragma unroll
+    for (int list = 0; list < LISTS; ++list) {
+      const Source& source = p.sources[list];
+      lengths[list] = FLASH_MLA && source.lengths.data ? source.lengths(unit.row) : Integer(source.k);
     }
   }
 
@@ -26,13 +34,13 @@ struct KeyFinder {
   KS_INLINE Key find(int tile, int index) const {
     const u32 start = (tile * p.splits + unit.split) * KEYS, n = start + index;
     if constexpr (REACH == Reach::slots) {
-      if (LISTS == 1 || start < extra_start()) return at_slot<PAGE_SIZE>(p.sources[0], n);
-      return at_slot<LISTS == 1 ? 1 : EXTRA_PAGE_SIZE>(p.sources[1], n - extra_start());
+      if (LISTS == 1 || start < extra_start()) return at_slot<PAGE_SIZE>(0, n);
+      return at_slot<LISTS == 1 ? 1 : EXTRA_PAGE_SIZE>(LISTS - 1, n - extra_start());
     } else {
       const Source& source = p.sources[0];
       u32 position = seen - min(seen, int(p.window)) + n;
       if constexpr (REACH == Reach::blocks) {
-        const Integer block = entry(source, n / BLOCK_SIZE);
+        const Integer block = entry(0, n / BLOCK_SIZE);
         position = is_below(block, limit(0)) ? u32(block) * BLOCK_SIZE + n % BLOCK_SIZE : ~0u;
       }
       if (position >= u32(seen)) return {};
@@ -52,7 +60,7 @@ struct KeyFinder {
       const auto column = [&](int n) { return base + n % AT_ONCE * MATH_THREADS; };
       Integer entries[LISTS * AT_ONCE];  // all loads go out before the first is used
 #pragma unroll
-      for (int n = 0; n < LISTS * AT_ONCE; ++n) entries[n] = entry(p.sources[n / AT_ONCE], column(n));
+      for (int n = 0; n < LISTS * AT_ONCE; ++n) entries[n] = entry(n / AT_ONCE, column(n));
 #pragma unroll
       for (int n = 0; n < LISTS * AT_ONCE; ++n) {
         if (is_below(entries[n], limit(n / AT_ONCE))) end = max(end, (n < AT_ONCE ? 0 : extra_start()) + column(n) + 1);
@@ -73,13 +81,14 @@ struct KeyFinder {
   }
 
  private:
-  static constexpr int LISTS = EXTRA_PAGE_SIZE ? 2 : 1;
-
   KS_INLINE u32 extra_start() const { return (u32(p.sources[0].k) + KEYS - 1) / KEYS * KEYS; }
 
-  KS_INLINE Integer entry(const Source& source, u32 column) const {
+  // The entry's load does not wait for the length's.
+  KS_INLINE Integer entry(int list, u32 column) const {
+    const Source& source = p.sources[list];
     if (column >= u32(source.k)) return -1;
-    return REACH == Reach::slots ? source.list(unit.row, column) : source.list(unit.row, unit.kv_head, column);
+    if (REACH != Reach::slots) return source.list(unit.row, unit.kv_head, column);
+    return source.list(unit.row, column) | -Integer(FLASH_MLA && Integer(column) >= lengths[list]);
   }
 
   // A list's entries from this on are padding.
@@ -89,8 +98,9 @@ struct KeyFinder {
   }
 
   template <u32 SIZE>
-  KS_INLINE Key at_slot(const Source& source, u32 column) const {
-    const Integer slot = entry(source, column);
+  KS_INLINE Key at_slot(int list, u32 column) const {
+    const Source& source = p.sources[list];
+    const Integer slot = entry(list, column);
     return is_below(slot, u32(source.pages) * SIZE) ? key_at(source, u32(slot) / SIZE, u32(slot) % SIZE) : Key{};
   }
 

@@ -11,7 +11,7 @@ from keysieve.batch import parameter as batches
 from keysieve.ops.attention.reach import Reach
 from keysieve.ops.attention.sm90 import plan as plans
 from keysieve.ops.attention.sm90.plan import KEYS, PANEL_DIMS, Entries, HopperPlan, Tiling
-from keysieve.ops.attention.sources import Source, sources_of
+from keysieve.ops.attention.sources import Source, is_flash_mla, max_logits_of, rope_of, sources_of
 from keysieve.ops.attention.splits import Reduction
 from keysieve.runtime import params
 from keysieve.runtime.backends import Call
@@ -29,15 +29,18 @@ SOURCE = params.Struct(
     keys=STRIDED,  # [pages, page_size, kv_heads]
     second=STRIDED,  # the same, of a KV cache's values or a packed one's scales
     list=params.integers("REACH == Reach::blocks ? 3 : 2"),  # slots [rows, k], or blocks [rows, kv_heads, k]
+    lengths=params.integers(1),
     k=WORD,
     pages=WORD,
 )
 PARAMS = params.Struct(
     "ATTENTION",
     q=STRIDED,
+    rope=STRIDED,  # the last panel of a latent's queries
     sinks=STRIDED,
     out=STRIDED,  # [rows, heads, clusters], and then a dense axis of dims
     lse=STRIDED,
+    max_logits=STRIDED,
     sources=SOURCE.as_field("Source", 2),
     batch=batches.STRUCT.as_field("Batch"),
     offset=WORD,  # the row of `q`, of the lists and of the batch that is the outputs' first
@@ -85,6 +88,7 @@ class Lookup(NamedTuple):
     compression: int = 1
     integer: str = "int"
     even_rows: bool = True
+    flash_mla: bool = False
 
 
 @functools.cache
@@ -123,7 +127,8 @@ def _source_fields(source: Source) -> dict[str, Any]:
         scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
         second = Operand(keys.dtype, scales, keys.shape[:2], (keys.strides[0], layout.scale_stride))
         keys = Operand(keys.dtype, keys.address, keys.shape[:2], (keys.strides[0], layout.record))
-    return {"keys": keys, "second": second, "list": source.listed, "k": source.k, "pages": keys.shape[0]}
+    listed = {"list": source.listed, "lengths": source.lengths, "k": source.k}
+    return {"keys": keys, "second": second, "pages": keys.shape[0], **listed}
 
 
 class HopperAttention:
@@ -134,17 +139,23 @@ class HopperAttention:
         self._call, self._entries = call, _entries(sources[0])
         self._heads, self._kv_heads = call.q.shape[1], sources[0].kv_heads
         self._reduction = Reduction(call, call.copies.in_vectors(call.out.out))
+        q, rope = call.copies.in_vectors(call.q), getattr(call, "q_rope", None)
         self._fields = {
-            "q": call.copies.in_vectors(call.q),
+            "q": q,
+            "rope": rope_of(q, rope and call.copies.in_vectors(rope)) if self._entries.latent else None,
+            "max_logits": max_logits_of(call),
             "sources": [_source_fields(source) for source in sources],
             "offset": OFFSET,
             "splits": given("splits"),
             "scale": call.scale / math.log(2),
         }
-        lists, page_sizes = [source.listed for source in sources], [source.page_size for source in sources]
+        lists = [operand for source in sources for operand in (source.listed, source.lengths)]
+        page_sizes, integer = [source.page_size for source in sources], params.integer_type(*lists)
         self._reach: Reach | None = None
         self._listed_keys = sum(ceil_div(source.k, KEYS) * KEYS for source in sources)
-        self._lookup = Lookup("slots", page_sizes[0], sum(page_sizes[1:]), integer=params.integer_type(*lists))
+        self._lookup = Lookup(
+            "slots", page_sizes[0], sum(page_sizes[1:]), integer=integer, flash_mla=is_flash_mla(call)
+        )
         if hasattr(call, "batch"):
             batch, self._reach = batches.PagedBatch(call.batch, page_sizes[0]), Reach.of(call)
             self._fields |= {"batch": batch.cuda_fields(), "window": self._reach.window}
@@ -160,7 +171,12 @@ class HopperAttention:
     def _plan(self, rows: int, capacity: int) -> HopperPlan:
         call, reach = self._call, self._reach
         keys = self._listed_keys if reach is None else reach.most_keys(capacity, call.batch_invariant)
-        options = (call.num_splits, call.batch_invariant, self._lookup.reach != "blocks")
+        options = (
+            call.num_splits,
+            call.batch_invariant,
+            self._lookup.reach != "blocks",
+            max_logits_of(call) is not None,
+        )
         return plans.plan_hopper(call.gpu, self._entries, rows, self._heads, self._kv_heads, keys, *options)
 
     def _bind(self, tiling: Tiling, cluster: int, in_parts: bool) -> Launch:

@@ -138,10 +138,11 @@ def plan_hopper(
     num_splits: int | None = None,
     batch_invariant: bool = False,
     same_keys: bool = True,
+    one_part: bool = False,
 ) -> HopperPlan:
     """`keys` bounds a row's keys; under `batch_invariant` that bound must not depend on the batch.
 
-    `same_keys` says that all KV heads attend to the same positions.
+    `same_keys` says that all KV heads attend to the same positions. With `one_part`, no reduce may follow.
     """
     group, tiles = heads // kv_heads, max(1, ceil_div(keys, KEYS))
     tiling = _tiling(entries, group, same_keys and kv_heads % 2 == 0)
@@ -158,6 +159,8 @@ def plan_hopper(
     else:
         splits = max(1, min(num_splits or invariant_splits(keys), tiles, MAX_SPLITS))
         cluster = splits if splits <= _PORTABLE_CLUSTER else 1
+    if one_part and splits > cluster:
+        splits = cluster = min(splits, _PORTABLE_CLUSTER)
     return HopperPlan(tiling, splits, cluster)
 
 

@@ -41,6 +41,33 @@ KS_INLINE void request_tiles(const Params& p, Items work) {
   }
 }
 
+// Unpaged keys are one page of the map. Their scales may end within a tile, so the lanes copy those.
+template <class Items>
+KS_INLINE void request_spans(const Params& p, Items work) {
+  Shared& s = shared();
+  u32 turn = work.first_turn;
+#pragma unroll 1
+  for (Item item; work.next(p, item);) {
+#pragma unroll 1
+    for (int tile = item.begin; tile < item.end; ++tile, ++turn) {
+      const u32 stage = s.ring.stage(turn);
+      s.ring.wait_until_empty(turn);
+#pragma unroll
+      for (int key = warp::lane(); key < KEYS; key += 32) {
+        const float* scale = p.span_scales + min(tile * KEYS + key, p.batch.capacity - 1);
+        ptx::cp_async_4(ptx::shared_address(s.scales[stage] + key), scale);
+      }
+      ptx::cp_async_mbarrier_arrive(s.ring.full + stage);
+      __syncwarp();
+      if (warp::lane() == 0) {
+        ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0]);
+        ptx::tma_load_box<READ_ONCE>(s.keys[stage].address(), p.map, 0, tile * KEYS, s.ring.full + stage);
+      }
+    }
+  }
+  ptx::cp_async_wait_all();
+}
+
 // The position that stands for a stratum of a row. It is a fixed hash, so that periodic rows do not fool it.
 KS_INLINE u32 sampled_position(u32 stratum) {
   return stratum * SAMPLE_STRIDE + __umulhi(hash_of(stratum), SAMPLE_STRIDE);

@@ -26,6 +26,21 @@ struct Writer {
   KS_INLINE void empty(const Params&) {}
 };
 
+// Writes each row's span, where it lies or from column 0.
+struct SpanWriter : Writer {
+  int firsts[LANE_ROWS];
+
+  KS_INLINE void open(const Params& p, int n, int row, int) {
+    firsts[n] = first_key(p, row), lines[n] = p.out.at(row) - (p.from_start ? sizeof(float) * firsts[n] : 0);
+  }
+
+  KS_INLINE void keep(const Params&, int n, int position, int limit, float first, float second) {
+    float* to = reinterpret_cast<float*>(lines[n]) + position;
+    if (position >= firsts[n] && position < limit) to[0] = first;
+    if (position + 8 >= firsts[n] && position + 8 < limit) to[8] = second;
+  }
+};
+
 // A score equal to the gate's passes up to the end of that sample's stratum. So what passes is the head of the row's
 // order, and ties cannot flood the list.
 struct Gate {
@@ -117,6 +132,11 @@ struct KeeperOf<Mode::gated> {
   using Type = Sifter;
 };
 
+template <>
+struct KeeperOf<Mode::spans> {
+  using Type = SpanWriter;
+};
+
 // Tells the selection about each row, and clears its count for the gated launch that follows a sample.
 KS_INLINE void report_rows(const Params& p) {
 #pragma unroll 1
@@ -128,16 +148,22 @@ KS_INLINE void report_rows(const Params& p) {
   }
 }
 
-// Writes -inf for the keys that rows do not see. A warp takes a span of one row at a time.
+// Writes -inf for the keys that rows do not see. A warp takes a run of one row at a time.
 KS_INLINE void fill_unseen(const Params& p) {
-  constexpr int SPAN = 4096, WARPS = THREADS / 32;
-  const u32 spans = (u32(p.batch.capacity) + SPAN - 1) / SPAN;
+  constexpr int RUN = 4096, WARPS = THREADS / 32;
+  const int width = SPANS ? p.width : p.batch.capacity;
+  const u32 runs = (u32(width) + RUN - 1) / RUN;
 #pragma unroll 1
-  for (u32 unit = blockIdx.x * WARPS + warp::index(); unit < p.count * spans; unit += gridDim.x * WARPS) {
-    const int row = unit / spans, begin = unit % spans * SPAN, end = min(begin + SPAN, int(p.batch.capacity));
+  for (u32 unit = blockIdx.x * WARPS + warp::index(); unit < p.count * runs; unit += gridDim.x * WARPS) {
+    const int row = unit / runs, begin = unit % runs * RUN, end = min(begin + RUN, width);
+    const int first = first_key(p, row), shift = p.from_start ? first : 0;
     const int seen = p.batch.keys_seen(p.offset + row, p.batch.request_of(p.offset + row));
+    const auto fill = [&](int from, int to) {
 #pragma unroll 1
-    for (int position = max(begin, seen) + warp::lane(); position < end; position += 32)
-      reinterpret_cast<float*>(p.out.at(row))[position] = minus_infinity();
+      for (int column = from + warp::lane(); column < to; column += 32)
+        reinterpret_cast<float*>(p.out.at(row))[column] = minus_infinity();
+    };
+    if (SPANS) fill(begin, min(end, first - shift));
+    fill(max(begin, seen - shift), end);
   }
 }

@@ -12,6 +12,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   if (p.release_early) ptx::pdl_launch_dependents();
 
   const Work work(p, fractions);
-  if (MODE == Mode::all && p.fill) fill_unseen(p);
+  if ((MODE == Mode::all || SPANS) && p.fill) fill_unseen(p);
   score_items(p, work);
 }

@@ -42,6 +42,10 @@ PARAMS = params.Struct(
     skip_up_to=WORD,  # rows that see no more keys than this are not scored
     fill=WORD,
     release_early=WORD,  # whether the next kernel's blocks may start with this one's
+    span_starts=params.integers(1),
+    span_scales=params.pointer("const float"),
+    from_start=WORD,  # whether a span's scores start at column 0
+    width=WORD,  # of `out`, for spans
 )
 
 

@@ -22,7 +22,7 @@ KS_INLINE void score_items(const Params& p, const Items& work) {
   } else {
     if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_dec<LOADER_REGISTERS>();
     if constexpr (WHOLE_TILES) {
-      if (role == 0) request_tiles(p, work);
+      if (role == 0) SPANS ? request_spans(p, work) : request_tiles(p, work);
     } else {
       if (role < LOADERS) gather_tiles(p, work, role);
       if (role == LOADERS) publish_tiles(p, work);

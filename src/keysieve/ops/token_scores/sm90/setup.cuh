@@ -4,12 +4,13 @@
 #include "runtime/pipeline.cuh"
 
 // What a launch scores and keeps: every key; one key in each SAMPLE_STRIDE; of long rows, the keys that pass a gate; or
-// every key of one row at a time, in a line that belongs to the cluster.
-enum class Mode { all, sample, gated, redo };
+// every key of one row at a time, in a line that belongs to the cluster; or each row's own span of unpaged keys.
+enum class Mode { all, sample, gated, redo, spans };
 
 constexpr Mode MODE = Mode::KS_MODE;
-constexpr bool DECODE = KS_EVEN_ROWS;     // also, each request is one group
-constexpr bool READ_ONCE = KS_READ_ONCE;  // whether keys should be the first to leave L2
+constexpr bool SPANS = MODE == Mode::spans;  // all rows are then one request's, and `visible` holds their ends
+constexpr bool DECODE = KS_EVEN_ROWS;        // also, each request is one group
+constexpr bool READ_ONCE = KS_READ_ONCE;     // whether keys should be the first to leave L2
 constexpr int HEADS = KS_HEADS;
 constexpr int PAGE_SIZE = KS_PAGE_SIZE;
 constexpr int STAGES = KS_STAGES;

@@ -5,9 +5,14 @@
 
 constexpr int START_COST = 3;  // what loading a group's queries takes, in tiles
 
-// The keys, or samples, that a row is scored against.
+KS_INLINE int first_key(const Params& p, int row) {
+  return SPANS ? Batch::clamp(p.span_starts(row), p.batch.capacity) : 0;
+}
+
+// The end of the keys, or samples, that a row is scored against.
 KS_INLINE int keys_to_score(const Params& p, int row, int request) {
   const int seen = p.batch.keys_seen(row, request);
+  if (SPANS) return seen > first_key(p, row) ? min(seen, first_key(p, row) + p.width) : 0;
   if (seen <= p.skip_up_to) return 0;
   return MODE == Mode::sample ? seen / SAMPLE_STRIDE : seen;
 }
@@ -20,7 +25,7 @@ KS_INLINE int places(const Params& p) {
 }
 
 struct Group {
-  int request = 0, first_row = 0, rows = 0, keys = 0;
+  int request = 0, first_row = 0, rows = 0, keys = 0, first_tile = 0;
 
   Group() = default;
 
@@ -44,9 +49,16 @@ struct Group {
     if (!p.batch.has_visible()) return;  // the last row sees the most
 #pragma unroll 1
     for (int row = 0; row < rows - 1; ++row) keys = max(keys, keys_to_score(p, first_row + row, request));
+    if constexpr (SPANS) {
+      first_tile = keys / KEYS;
+#pragma unroll 1
+      for (int row = first_row; row < first_row + rows; ++row) {
+        if (keys_to_score(p, row, request)) first_tile = min(first_tile, first_key(p, row) / KEYS);
+      }
+    }
   }
 
-  KS_INLINE u32 cost() const { return keys ? START_COST + (u32(keys) + KEYS - 1) / KEYS : 0; }
+  KS_INLINE u32 cost() const { return keys ? START_COST + (u32(keys) + KEYS - 1) / KEYS - first_tile : 0; }
 };
 
 // Tiles [begin, end) of a group.
@@ -105,10 +117,11 @@ struct Work {
       Group& group = item.group;
       group.request = warp::from_lane(mine.request, lane), group.first_row = warp::from_lane(mine.first_row, lane);
       group.rows = warp::from_lane(mine.rows, lane), group.keys = warp::from_lane(mine.keys, lane);
+      group.first_tile = SPANS ? warp::from_lane(mine.first_tile, lane) : 0;
       place += lane + 1, cost_before = warp::from_lane(mine_ends, lane);
       if (!reached) continue;
-      const u32 first_tile = cost_before - group.cost() + START_COST, until = min(cost_before, end);
-      item.begin = max(int(begin - first_tile), 0), item.end = until - first_tile, begin = until;
+      const u32 tile_0 = cost_before - group.cost() + START_COST - group.first_tile, until = min(cost_before, end);
+      item.begin = max(int(begin - tile_0), group.first_tile), item.end = until - tile_0, begin = until;
       if (item.begin < item.end) return true;
     }
     return false;

@@ -53,6 +53,7 @@ PARAMS = params.Struct(
     hint_lines=WORD,
     hint_shift=WORD,
     rows_per_hint=WORD,  # 0 if `requests` names the hint's line
+    offsets=_PER_ROW,  # added to the positions
 )
 
 
@@ -63,6 +64,7 @@ class TopkVariant(NamedTuple):
     outputs: tuple[bool, ...] = (True, True, False)
     wide_table: bool = False
     plain_rows: bool = True
+    offsets: bool = False
 
 
 def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset: int = 0) -> dict[str, int | str]:
@@ -78,6 +80,7 @@ def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset
         "SAMPLE": plan.sample_vectors,
         "GUESS": plan.guess,
         "PLAIN_ROWS": variant.plain_rows,
+        "OFFSETS": variant.offsets,
         "HINTED": plan.hinted,
         "HINT_FROM_LENGTH_PER_K": plans.HINT_FROM_LENGTH_PER_K,
         "ROOM_PER_SAMPLE": plans.ROOM_PER_SAMPLE,
@@ -124,6 +127,7 @@ class Rows(NamedTuple):
     hint_shift: int = 0
     to_redo: Operand | None = None
     list_room: int = 0
+    offsets: Operand | None = None
 
     @classmethod
     def of(cls, call: Call, scores: Operand, table: Operand | None, **others: Any) -> "Rows":
@@ -146,7 +150,9 @@ class Rows(NamedTuple):
         narrow = all(one is None or one.dtype == torch.int32 for one in (self.lengths, self.requests))
         wide_table = self.table is not None and self.table.dtype == torch.int64
         outputs = tuple(output is not None for output in self.out)
-        return TopkVariant(self.scores.dtype, outputs, wide_table, narrow and self.starts is None)
+        return TopkVariant(
+            self.scores.dtype, outputs, wide_table, narrow and self.starts is None, self.offsets is not None
+        )
 
     def fields(self, hinted: bool) -> dict[str, Any]:
         """For `PARAMS`."""
@@ -158,6 +164,7 @@ class Rows(NamedTuple):
             "lengths": self.lengths,
             "starts": self.starts,
             "requests": self.requests,
+            "offsets": self.offsets,
             "rows": COUNT,
             "width": self.scores.shape[1],
             "k": self.k,

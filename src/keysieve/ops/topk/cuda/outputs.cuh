@@ -6,6 +6,7 @@ struct Outputs {
   const Params& p;
   const Row& row;
   const PageId* table;
+  const u32 shift = OFFSETS ? p.offsets.as(row.index, 0) : 0;
 
   // What is read for one selected position. Nothing waits for the reads until it is written.
   struct Record {
@@ -29,7 +30,8 @@ struct Outputs {
     const bool has_slots =
         sizeof(PageId) == 4 ? u32(record.id) <= u32(p.last_page) : u64(record.id) <= u64(p.last_page);
     const int slot = has_slots ? int((u32(record.id) - record.page) * p.page_size + record.position) : -1;
-    if constexpr (WRITE_POSITIONS) ptx::store_if(wanted, p.positions.line(row.index) + index, record.position);
+    const int position = record.position + (record.position < 0 ? 0 : shift);
+    if constexpr (WRITE_POSITIONS) ptx::store_if(wanted, p.positions.line(row.index) + index, position);
     if constexpr (WRITE_SLOTS) ptx::store_if(wanted, p.slots.line(row.index) + index, slot);
     if (WRITE_SCORES && wanted) p.selected_scores.line(row.index)[index] = record.score;
   }

@@ -1,0 +1,62 @@
+"""The parameters and checks that all kinds of attention share."""
+
+import torch
+from torch import Tensor
+
+from keysieve import formats
+from keysieve.caches.kv import KVCache
+from keysieve.caches.latent import LatentCache
+from keysieve.ops.merge.states import SINKS, STATE, check_state
+from keysieve.results import AttentionState
+from keysieve.runtime import checks
+from keysieve.runtime.signature import Array, Group, Leaf, Option
+
+Cache = LatentCache | KVCache
+AXES = ("rows", "heads", "dim")
+
+QUERIES = Array("rows _ _", vectors=True)
+OPTIONS: dict[str, Leaf | Group] = {
+    "scale": Option(float),
+    "sinks": SINKS,
+    "num_splits": Option(int, optional=True),
+    "batch_invariant": Option(bool),
+    "out": STATE,
+}
+
+
+def dims(cache: Cache) -> tuple[int, int, int]:
+    return cache.kv_heads if isinstance(cache, KVCache) else 1, cache.dim, cache.value_dim
+
+
+def check_queries(q: Tensor, cache: Cache, whose: str, apart: int = 0) -> None:
+    """`apart` of the dims come in another tensor."""
+    buffer = cache.k if isinstance(cache, KVCache) else cache.buffer
+    quantized_dtypes = checks.HALVES if isinstance(cache, KVCache) else (torch.bfloat16,)
+    dtypes = quantized_dtypes if formats.named(cache.format).quantized else (buffer.dtype,)
+    name = f"q, for {whose}cache{' and beside q_rope' if apart else ''},"
+    checks.tensor(name, q, ("rows", "heads", cache.dim - apart), dtypes, buffer.device)
+    if q.shape[1] % (kv_heads := dims(cache)[0]):
+        raise ValueError(f"q has {q.shape[1]} heads; it takes a multiple of the cache's {kv_heads} KV heads")
+
+
+def check_scale(scale: float, cache: Cache) -> None:
+    """Kernels take one fp32 factor, which also makes the logits base 2."""
+    most = checks.FP32.max / 2
+    checks.number("scale", scale, most=most)
+    key_scale = cache.k_scale if isinstance(cache, KVCache) else cache.scale
+    checks.number("scale × the cache's key scale", scale * key_scale, most=most)
+
+
+def check_options(
+    q: Tensor,
+    cache: Cache,
+    scale: float,
+    sinks: Tensor | None,
+    num_splits: int | None,
+    batch_invariant: bool,
+    out: AttentionState,
+) -> None:
+    check_scale(scale, cache)
+    checks.optional_integer("num_splits", num_splits, 1)
+    checks.flag("batch_invariant", batch_invariant)
+    check_state(out, sinks, (*q.shape[:2], cache.value_dim), q.device)
