@@ -34,6 +34,18 @@ struct Operand {
   KS_INLINE u64 operator+(int bytes) const { return u64(SWIZZLE_128B | EIGHT_ROWS) << 32 | (low + (bytes >> 4)); }
 };
 
+// One MMA step of 64 rows, for what does not fill a panel. It is made of unswizzled blocks of 8 rows of 16 bytes.
+struct alignas(128) Strip {
+  uint4 chunks[8][2][8];
+
+  KS_INLINE uint4& at(int row, int chunk) { return chunks[row / 8][chunk][row % 8]; }
+
+  KS_INLINE u64 operand() const {
+    constexpr u64 STRIDES = u64(sizeof chunks[0] >> 4) << 32 | sizeof chunks[0][0] >> 4 << 16;
+    return STRIDES | (ptx::shared_address(this) >> 4 & Operand::ADDRESS_MASK);
+  }
+};
+
 // Hands buffers from the warps that fill them to the warps that use them, and back. Turn n has stage n % STAGES.
 template <int STAGES>
 struct Ring {
@@ -66,7 +78,8 @@ struct Ring {
 struct Fragment {
   int warp, row, quad_lane;  // within the warpgroup; its rows are `row` and `row + 8`
 
-  KS_INLINE Fragment() : warp(warp::index() % 4), row(16 * warp + warp::lane() / 4), quad_lane(warp::lane() % 4) {}
+  KS_INLINE Fragment(u32 thread = threadIdx.x)
+      : warp(thread / 32 % 4), row(16 * warp + thread % 32 / 4), quad_lane(thread % 4) {}
 };
 
 // A value that a warp's lanes share, in a form from which the compiler knows that they do.

@@ -136,6 +136,12 @@ KS_PTX void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+// A lane's own value. What is derived from it is not hoisted out of a loop, where it would hold registers.
+KS_PTX int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 KS_PTX void pin(uint4& v) { asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory"); }
 
 // Four 8 × 8 matrices of 16-bit values; lane 8 m + r gives the address of row r of matrix m. Lane 4 g + t gets columns
@@ -155,6 +161,13 @@ KS_PTX uint4 ldmatrix(unsigned address) {
                  : "memory");
   }
   return v;
+}
+
+// The reverse of `ldmatrix<false>`.
+KS_PTX void stmatrix(unsigned address, uint4 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 enum class Input { bf16, fp16, e4m3 };
@@ -211,6 +224,7 @@ KS_MMA(128, "n256", "%128, %129", "%130", ", %131, %132")
 // columns 2 t and 2 t + 1 of row g, the same of row g + 8, and then those 8 columns further on.
 KS_MMA_HELD(4, "n8", "{%4, %5, %6, %7}, %8", "%9")
 KS_MMA_HELD(8, "n16", "{%8, %9, %10, %11}, %12", "%13")
+KS_MMA_HELD(32, "n64", "{%32, %33, %34, %35}, %36", "%37")
 // clang-format on
 
 // ---- Arithmetic ----

@@ -103,6 +103,7 @@ void wgmma_wait() {
 template <int COUNT>
 void pin(float (&)[COUNT]) {}
 inline void pin(uint4&) {}
+inline int afresh(int value) { return value; }
 
 enum class Input { bf16, fp16, e4m3 };
 
@@ -113,16 +114,18 @@ float widen(uint16_t bits) {
                                 : half_to_float(bits);
 }
 
-// The 32 bytes of one line of an operand, through its descriptor and the 128-byte swizzle.
+// The 32 bytes of one line of an operand, through its descriptor: with the 128-byte swizzle, or with none.
 template <Input INPUT, bool ACROSS>
 void read_line(const char* memory, unsigned long long descriptor, int line, float* values) {
   const unsigned start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
   const unsigned stride = (descriptor >> 32 & 0x3fff) << 4, size = INPUT == Input::e4m3 ? 1 : 2;
-  if (descriptor >> 62 != 1) emulator::fault = "an MMA operand without the 128-byte swizzle";
+  const int swizzle = descriptor >> 62;
+  if (swizzle > 1 || (ACROSS && !swizzle)) emulator::fault = "an MMA operand in a layout that is not emulated";
   for (unsigned k = 0; k < 32 / size; ++k) {
     const unsigned plain = start + (ACROSS ? line / 64 * leading + line % 64 * 2 + k / 8 * stride + k % 8 * 128
                                            : line / 8 * stride + line % 8 * 128 + k * size);
-    const char* at = memory + (plain ^ (plain >> 3 & 0x70));
+    const unsigned in_cores = start + line / 8 * stride + k * size / 16 * leading + line % 8 * 16 + k * size % 16;
+    const char* at = memory + (swizzle ? plain ^ (plain >> 3 & 0x70) : in_cores);
     const unsigned bits = size == 1 ? *reinterpret_cast<const uint8_t*>(at) : *reinterpret_cast<const uint16_t*>(at);
     values[k] = widen<INPUT>(bits);
   }
@@ -180,6 +183,15 @@ uint4 ldmatrix(unsigned address) {
     return TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
   };
   return {word(0), word(1), word(2), word(3)};
+}
+
+inline void stmatrix(unsigned address, uint4 v) {
+  const unsigned *rows = emulator::share(address), words[] = {v.x, v.y, v.z, v.w};
+  if (address % 16) emulator::fault = "a misaligned matrix row";
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    char* row = &shared_memory<char>() + rows[8 * matrix + threadIdx.x % 32 / 4];
+    reinterpret_cast<unsigned*>(row)[threadIdx.x % 4] = words[matrix];
+  }
 }
 
 inline float exp2(float x) { return std::exp2(x); }

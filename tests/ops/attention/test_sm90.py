@@ -9,12 +9,13 @@ import keysieve as ks
 from keysieve.ops.attention.sm90 import plan as plans
 from keysieve.ops.attention.sm90.plan import plan_hopper
 from tests.helpers import filled, relative_error, replan, same_bits, write_anywhere
+from tests.ops.attention.checks import TOLERANCE
 from tests.ops.attention.test_sparse import attend, checked, constant_cache, problem
 
 
 def force(monkeypatch, splits, cluster):
     def plan(*arguments):
-        return plan_hopper(*arguments[:6], 1, True)._replace(splits=splits, cluster=cluster)
+        return plan_hopper(*arguments[:5], 2048, splits, True)._replace(splits=splits, cluster=cluster)
 
     replan(monkeypatch, plans, plan_hopper=plan)
 
@@ -39,6 +40,35 @@ def test_both_reductions_agree_and_count_the_sink_once(tuned, monkeypatch, heads
     out, lse = attend(q * 0, constant_cache("584", 1.0), slots[:, :4] * 0, torch.float32, sinks=sinks * 0)
     torch.testing.assert_close(out, torch.full_like(out, 0.8), rtol=1e-6, atol=0)
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(5)), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "dtype"), [("576", 70, torch.bfloat16), ("656", 64, torch.float32), ("584", 49, torch.float16)]
+)
+def test_persistent_blocks_take_rows_of_any_length_in_turn(tuned, monkeypatch, kind, heads, dtype):
+    q, cache, slots = problem(kind, 5, heads, 300)
+    slots[1], slots[2, 1:], slots[3, 64:], slots[4, :200] = -1, -1, -1, -1
+    options = {"sinks": 4 + torch.randn(heads), "num_splits": 1, "dtype": dtype}
+    if kind == "584":
+        options["extra"] = filled(ks.LatentCache.empty(2, 64, 584)), slots[:, :20] // 2
+    replan(monkeypatch, plans, rows_at_once=lambda *_: 2)
+    assert "persistent" in str(
+        ks.explain(ks.sparse_attention, q, cache, slots, scale=1.0, num_splits=1, batch_invariant=True)
+    )
+    checked(q, cache, slots, batch_invariant=True, **options)
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("576", 128), ("656", 64), ("584", 128), ("512", 64)])
+def test_many_rows_of_many_heads_get_the_bits_that_each_would_alone(hopper, kind, heads):
+    """There are more rows than the resident blocks can list."""
+    q, cache, slots = problem(kind, 9000, heads, 400, pages=64)
+    slots[torch.arange(400) >= torch.randint(-50, 450, (9000, 1))] = -1
+    together = attend(q, cache, slots)
+    for some in (slice(0, 3), slice(4500, 4503), slice(8997, 9000)):
+        alone = checked(q[some], cache, slots[some], num_splits=1, batch_invariant=True)
+        assert all(same_bits(part[some], wanted) for part, wanted in zip(together, alone, strict=True))
+    halves = attend(q, cache, slots, num_splits=2).out.float()
+    assert ((together.out - halves).norm(dim=2) <= 2 * TOLERANCE * halves.norm(dim=2)).all()
 
 
 def test_trailing_padding_changes_no_bit(tuned):

@@ -1,4 +1,4 @@
-// What plan.py fixes at compile time, the parameters that launch.py declares, and the block's shared memory.
+// What plan.py fixes at compile time, the parameters that launch.py declares, and arithmetic that all methods share.
 #pragma once
 #include "batch/batch.cuh"
 #include "runtime/pipeline.cuh"
@@ -31,14 +31,6 @@ constexpr bool FLASH_MLA = KS_FLASH_MLA;  // the conventions of `FlashMla`, in s
 constexpr bool WIDE = LINES == 64;
 constexpr int MATH_THREADS = WIDE ? 2 * WARPGROUP : WARPGROUP;
 constexpr int THREADS = MATH_THREADS + WARPGROUP;
-constexpr int MATH_BARRIER = 1, COUNT_BARRIER = 2;
-
-// A narrow block keeps packed keys as records, which are an odd number of 16-byte chunks apart. Their scales get a
-// panel of weights each, and so does a tail that is part of the value.
-constexpr bool RECORDS = QUANTIZED > 0 && !WIDE;
-constexpr int RECORD = TAIL_AT + 128 + (EXPONENT_SCALES ? 16 : 0),
-              SCALES_IN_RECORD = EXPONENT_SCALES ? RECORD - 16 : QUANTIZED;
-constexpr int WEIGHT_PANELS = RECORDS ? SCALE_GROUPS + (VALUE_DIM > QUANTIZED) : 1;
 
 // A cache, and a row's list of what to read from it.
 struct Source {
@@ -48,6 +40,8 @@ struct Source {
 struct Params {
   KS_ATTENTION_FIELDS
 };
+
+static_assert(sizeof(Params) == KS_ATTENTION_BYTES, "a field's type has another size than launch.py packs");
 
 // What one block works on.
 struct Unit {
@@ -61,34 +55,6 @@ struct Unit {
   }
 };
 
-union Tile {
-  Panel<KEYS> panels[RECORDS ? 1 : PANELS];
-  unsigned char records[KEYS][RECORDS ? RECORD : 16];
-};
-
-// A block's softmax over its own keys, before normalising.
-struct Partial {
-  float sums[LINES][VALUE_DIM + (WIDE ? 8 : 4)];  // padded against bank conflicts
-  float2 states[LINES];                           // `top`, and the sum of the weights `exp2(logit - top)`
-};
-
-struct Shared {
-  union {
-    Tile tiles[STAGES];
-    Partial partial;
-  };
-  Panel<LINES> queries[KEY_PANELS];
-  Panel<LINES> weights[WEIGHT_PANELS];
-  alignas(16) float exchange[LINES][4];
-  alignas(8) u16 live[STAGES][KEYS / 16];  // a bit for each key of a tile
-  Ring<STAGES> ring;
-  u32 list_ends[MATH_THREADS / 32];
-  u32 unused;
-};
-
-KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
-KS_INLINE void math_barrier() { ptx::named_barrier(MATH_BARRIER, MATH_THREADS); }
-
 KS_INLINE int exponent_of(float value) { return int(__float_as_uint(value) >> 23 & 255) - 127; }
 KS_INLINE float power_of_two(int exponent) { return __uint_as_float(u32(exponent + 127) << 23); }
 
@@ -99,6 +65,33 @@ KS_INLINE float scale_from(uint4 bytes, int group) {
   const u32 exponent = (group < 4 ? bytes.x : bytes.y) >> group % 4 * 8 & 255;
   return __uint_as_float(max(exponent << 23, 1u << 22));  // 2^-127 is subnormal
 }
+
+// Eight codes, times their scale.
+KS_INLINE uint4 dequantize(u32 low, u32 high, float scale) {
+  const auto scaled = [scale](u32 halves) {
+    return ptx::pack<INPUT>(ptx::half_to_float(halves) * scale, ptx::half_to_float(halves >> 16) * scale);
+  };
+  const uint2 a = ptx::e4m3_to_fp16(low), b = ptx::e4m3_to_fp16(high);
+  return {scaled(a.x), scaled(a.y), scaled(b.x), scaled(b.y)};
+}
+
+// The end of one head's softmax, from `total = sum(exp2(logit - top))`. The sink joins as it does in softmax.py.
+struct Ending {
+  float factor, lse, max_logit;  // `factor` normalises sums that are weighted as `total` is
+
+  KS_INLINE Ending(float top, float total, float sink) : max_logit(top * 0.6931471805599453f) {
+    const float peak = fmaxf(max_logit, sink), rescale = max_logit == peak ? 1.0f : __expf(max_logit - peak);
+    const float denominator = total * rescale + (sink == peak ? 1.0f : __expf(sink - peak));
+    factor = peak == minus_infinity() ? 0.0f * total : __fdividef(rescale, denominator);
+    lse = FLASH_MLA ? max_logit + __logf(total) : peak + __logf(denominator);
+    if (FLASH_MLA && lse == minus_infinity()) lse = -lse;
+  }
+
+  KS_INLINE void write(const Params& p, int row, int head, int part) const {
+    *reinterpret_cast<float*>(p.lse.at(row - p.offset, head, part)) = lse;
+    if (FLASH_MLA && p.max_logits.data) *reinterpret_cast<float*>(p.max_logits.at(row, head)) = max_logit;
+  }
+};
 
 // One line's running maximum takes in a tile's. Weights are then `exp2(logit - anchor)`.
 struct Rescale {

@@ -37,14 +37,6 @@ struct Packed {
     return scale_from({scales.x >> g.chunk / 4 * 8, scales.y >> g.chunk / 4 * 8}, 2 * run);
   }
 
-  static KS_INLINE uint4 dequantize(u32 low, u32 high, float scale) {
-    const auto scaled = [scale](u32 halves) {
-      return ptx::pack<INPUT>(ptx::half_to_float(halves) * scale, ptx::half_to_float(halves >> 16) * scale);
-    };
-    const uint2 a = ptx::e4m3_to_fp16(low), b = ptx::e4m3_to_fp16(high);
-    return {scaled(a.x), scaled(a.y), scaled(b.x), scaled(b.y)};
-  }
-
   // 16 codes make two chunks. The lanes of the odd panel write theirs in the other order, to use the other banks.
   KS_INLINE void store(const Gatherer& g, Tile& tile, int round) const {
     const int odd = g.chunk / 4, offset = Panel<KEYS>::offset(g.row(round), g.chunk % 4 * 2 + odd);

@@ -1,9 +1,7 @@
 // Reducing the partial results of a cluster's blocks, in the order of their ranks, and writing them out.
 // Each line has an equal share of the cluster's math threads. A lone block is a cluster of one.
 #pragma once
-#include "ops/attention/sm90/config.cuh"
-
-constexpr float LN_2 = 0.6931471805599453f;
+#include "ops/attention/sm90/block.cuh"
 
 struct Finisher {
   static constexpr int PER_LINE = CLUSTER * MATH_THREADS / LINES, VECTORS = VALUE_DIM / 4;
@@ -24,8 +22,8 @@ struct Finisher {
     return CLUSTER > 1 ? ptx::dsmem_load(own, rank) : *own;
   }
 
-  // Finds what each block's sums count for, and returns the natural lse. The sink joins as it does in softmax.py.
-  KS_INLINE float weigh(float (&factors)[CLUSTER]) const {
+  // Finds what each block's sums count for.
+  KS_INLINE Ending weigh(float (&factors)[CLUSTER]) const {
     float2 states[CLUSTER];
     float top = minus_infinity(), total = 0.0f;
 #pragma unroll
@@ -37,17 +35,10 @@ struct Finisher {
       factors[rank] = CLUSTER == 1 || states[rank].x == top ? 1.0f : ptx::exp2(states[rank].x - top);
       total = fmaf(factors[rank], states[rank].y, total);
     }
-    const float natural = top * LN_2, peak = fmaxf(natural, sink);
-    const float rescale = natural == peak ? 1.0f : __expf(natural - peak);
-    const float denominator = total * rescale + (sink == peak ? 1.0f : __expf(sink - peak));
-    const float common = peak == minus_infinity() ? 0.0f * total : __fdividef(rescale, denominator);
+    const Ending ending(top, total, sink);
 #pragma unroll
-    for (float& factor : factors) factor *= common;
-    if (!FLASH_MLA) return peak + __logf(denominator);
-    if (p.max_logits.data && first_vector == 0)
-      *reinterpret_cast<float*>(p.max_logits.at(unit.row, unit.first_head + line)) = natural;
-    const float lse = natural + __logf(total);
-    return lse == minus_infinity() ? -lse : lse;
+    for (float& factor : factors) factor *= ending.factor;
+    return ending;
   }
 
   template <class Store>
@@ -74,8 +65,8 @@ struct Finisher {
     CLUSTER > 1 ? ptx::cluster_sync_shared() : math_barrier();
     if (line < unit.lines && first_vector < VECTORS) {
       float factors[CLUSTER];
-      const float lse = weigh(factors);
-      if (first_vector == 0) *reinterpret_cast<float*>(p.lse.at(row, head, part)) = lse;
+      const Ending ending = weigh(factors);
+      if (first_vector == 0) ending.write(p, unit.row, head, part);
       if (p.out.type == Strided::FP32) {
         each_vector(factors, [&](int i, float4 v) { reinterpret_cast<float4*>(out)[i] = v; });
       } else {

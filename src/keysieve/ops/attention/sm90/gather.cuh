@@ -1,15 +1,15 @@
 // The warps that bring keys into tiles. Each has its own run of every tile's keys, and takes them four at a time
 // with eight lanes to a key, so that every access covers whole 128-byte runs.
 #pragma once
-#include "ops/attention/sm90/keys.cuh"
+#include "ops/attention/sm90/block.cuh"
 
 constexpr int WARP_KEYS = 16, ROUNDS = WARP_KEYS / 4;
 
 struct Gatherer {
-  const KeyFinder& finder;
+  const TileFinder& finder;
   int first_key, chunk, key_in_round;
 
-  KS_INLINE Gatherer(const KeyFinder& finder_)
+  KS_INLINE Gatherer(const TileFinder& finder_)
       : finder(finder_),
         first_key((warp::index() - MATH_THREADS / 32) * WARP_KEYS),
         chunk(warp::lane() % 8),

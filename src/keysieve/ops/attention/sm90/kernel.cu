@@ -13,7 +13,6 @@
 #endif
 
 static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and config.cuh disagree on the shared memory layout");
-static_assert(sizeof(Params) == KS_ATTENTION_BYTES, "a field's type has another size than launch.py packs");
 
 // Lines past the last head are zeros.
 KS_INLINE void request_queries(const Params& p, const Unit& unit) {
@@ -33,7 +32,7 @@ KS_INLINE void request_queries(const Params& p, const Unit& unit) {
 KS_INLINE void attend(const Params& p, const Unit& unit) {
   request_queries(p, unit);
   const Finisher finisher(p, unit);
-  const KeyFinder finder(p, unit);
+  const TileFinder finder(p, unit);
   finder.measure_lists();
   const int tiles = finder.count_tiles();
   ptx::cp_async_wait_all();
@@ -57,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     attend(p, unit);
   } else {
     if constexpr (KS_GATHER_REGISTERS > 0) ptx::setmaxnreg_dec<KS_GATHER_REGISTERS>();
-    const KeyFinder finder(p, unit);
+    const TileFinder finder(p, unit);
     QUANTIZED&& WIDE ? dequantize_tiles(finder) : copy_tiles(finder);
   }
 }

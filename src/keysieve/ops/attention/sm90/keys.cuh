@@ -34,8 +34,8 @@ struct KeyFinder {
   KS_INLINE Key find(int tile, int index) const {
     const u32 start = (tile * p.splits + unit.split) * KEYS, n = start + index;
     if constexpr (REACH == Reach::slots) {
-      if (LISTS == 1 || start < extra_start()) return at_slot<PAGE_SIZE>(0, n);
-      return at_slot<LISTS == 1 ? 1 : EXTRA_PAGE_SIZE>(LISTS - 1, n - extra_start());
+      if (!in_extra(start)) return at_slot<0>(entry(0, n));
+      return at_slot<LISTS - 1>(entry(LISTS - 1, n - extra_start()));
     } else {
       const Source& source = p.sources[0];
       u32 position = seen - min(seen, int(p.window)) + n;
@@ -49,39 +49,9 @@ struct KeyFinder {
     }
   }
 
-  // Finds where the row's trailing padding starts. The math threads call it, before `count_tiles`.
-  KS_INLINE void measure_lists() const {
-    if constexpr (REACH == Reach::window) return;
-    constexpr int AT_ONCE = REACH == Reach::slots ? 2048 / LISTS / MATH_THREADS : 1;
-    const u32 longest = LISTS == 1 ? p.sources[0].k : max(p.sources[0].k, p.sources[1].k);
-    u32 end = 0;
-#pragma unroll 1
-    for (u32 base = threadIdx.x; base < longest; base += AT_ONCE * MATH_THREADS) {
-      const auto column = [&](int n) { return base + n % AT_ONCE * MATH_THREADS; };
-      Integer entries[LISTS * AT_ONCE];  // all loads go out before the first is used
-#pragma unroll
-      for (int n = 0; n < LISTS * AT_ONCE; ++n) entries[n] = entry(n / AT_ONCE, column(n));
-#pragma unroll
-      for (int n = 0; n < LISTS * AT_ONCE; ++n) {
-        if (is_below(entries[n], limit(n / AT_ONCE))) end = max(end, (n < AT_ONCE ? 0 : extra_start()) + column(n) + 1);
-      }
-    }
-    end = warp::largest(end);
-    if (warp::lane() == 0) shared().list_ends[warp::index()] = end;
-  }
-
-  // This block's tiles, of which there is at least one. Every thread of the block must call it once.
-  KS_INLINE int count_tiles() const {
-    u32 keys = min(seen, int(p.window));
-    if constexpr (REACH != Reach::window) {
-      ptx::named_barrier(COUNT_BARRIER, THREADS);
-      keys = warp::largest(shared().list_ends[warp::lane() % (MATH_THREADS / 32)]) * BLOCK_SIZE;
-    }
-    return uniform(max(1u, ((keys + KEYS - 1) / KEYS + p.splits - 1 - unit.split) / p.splits));
-  }
-
- private:
+  // The second list follows the first one's tiles.
   KS_INLINE u32 extra_start() const { return (u32(p.sources[0].k) + KEYS - 1) / KEYS * KEYS; }
+  KS_INLINE bool in_extra(u32 n) const { return LISTS == 2 && n >= extra_start(); }
 
   // The entry's load does not wait for the length's.
   KS_INLINE Integer entry(int list, u32 column) const {
@@ -91,16 +61,19 @@ struct KeyFinder {
     return source.list(unit.row, column) | -Integer(FLASH_MLA && Integer(column) >= lengths[list]);
   }
 
+  // Entry `n` of the lists of slots, end to end.
+  KS_INLINE Integer listed(u32 n) const { return in_extra(n) ? entry(LISTS - 1, n - extra_start()) : entry(0, n); }
+
   // A list's entries from this on are padding.
   KS_INLINE u32 limit(int list) const {
     if (REACH == Reach::blocks) return (seen + BLOCK_SIZE - 1) / BLOCK_SIZE;
     return u32(p.sources[list].pages) * (list ? EXTRA_PAGE_SIZE : PAGE_SIZE);
   }
 
-  template <u32 SIZE>
-  KS_INLINE Key at_slot(int list, u32 column) const {
-    const Source& source = p.sources[list];
-    const Integer slot = entry(list, column);
+  template <int LIST>
+  KS_INLINE Key at_slot(Integer slot) const {
+    constexpr u32 SIZE = LIST ? EXTRA_PAGE_SIZE : PAGE_SIZE;
+    const Source& source = p.sources[LIST];
     return is_below(slot, u32(source.pages) * SIZE) ? key_at(source, u32(slot) / SIZE, u32(slot) % SIZE) : Key{};
   }
 

@@ -22,6 +22,7 @@ from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 
+TUNE = {"DELAY": 1}
 FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
 
 SOURCE = params.Struct(
@@ -49,6 +50,8 @@ PARAMS = params.Struct(
     head_blocks=WORD,
     splits=WORD,
     window=WORD,
+    rows=WORD,
+    row_step=WORD,  # of a persistent block
     scale=params.DOUBLE,  # makes the logits base 2
 )
 
@@ -115,9 +118,12 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
         "SCALE_GROUPS": layout.quantized // layout.group if layout else 0,
         "TAIL_AT": layout.tail_at if layout else 0,
         "EXPONENT_SCALES": bool(layout and layout.exponent_scales),
+        "ROWS_PER_BLOCK": plans.ROWS_PER_BLOCK,
+        **TUNE,
         "SHARED_BYTES": tiling.shared_bytes,
     }
-    program = Program.of("ops/attention/sm90/kernel.cu", "keysieve_attention", defines)
+    folder = "ops/attention/sm90" + "/persistent" * tiling.persistent
+    program = Program.of(f"{folder}/kernel.cu", "keysieve_attention", defines)
     return CudaKernel(program, tiling.threads, tiling.shared_bytes, cluster, pdl=True)
 
 
@@ -147,6 +153,8 @@ class HopperAttention:
             "sources": [_source_fields(source) for source in sources],
             "offset": OFFSET,
             "splits": given("splits"),
+            "rows": COUNT,
+            "row_step": given("at_once"),
             "scale": call.scale / math.log(2),
         }
         lists = [operand for source in sources for operand in (source.listed, source.lengths)]
@@ -188,7 +196,12 @@ class HopperAttention:
         kernel = attention_kernel(tiling, self._lookup, self._call.q.dtype, cluster)
         notes = {} if in_parts else {"reduce": "CUDA, within a cluster" if cluster > 1 else "none needed"}
         return Launch(
-            self._call, "attend", kernel, slots, [COUNT * (kv_heads * head_blocks) * given("splits")], notes=notes
+            self._call,
+            "attend",
+            kernel,
+            slots,
+            [given("at_once") * (kv_heads * head_blocks) * given("splits")],
+            notes=notes,
         )
 
     def plan(self, sizes: Sizes) -> list[Step]:
@@ -196,8 +209,11 @@ class HopperAttention:
         plan = self._plan(rows, 0 if self._reach is None else sizes.columns * self._lookup.page_size)
         parts, splits = plan.parts, plan.splits
         each_pass = [
-            {"offset": at, "count": count, "splits": splits} for at, count in self._reduction.passes(rows, parts)
+            {"offset": at, "count": count, "at_once": count, "splits": splits}
+            for at, count in self._reduction.passes(rows, parts)
         ]
+        if plan.tiling.persistent:
+            each_pass[0]["at_once"] = plans.rows_at_once(self._call.gpu, rows, ceil_div(self._heads, plans.WIDE))
         return self._reduction.steps(self._launch(plan.tiling, plan.cluster, parts > 1), plan, parts, each_pass)
 
     def variants(self) -> Iterable[Launch]:

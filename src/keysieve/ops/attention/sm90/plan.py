@@ -17,6 +17,7 @@ _SHORT_LIST = 32  # tiles
 _MOST_NARROW_HEADS = 48  # for a packed cache; beyond it, one wide block beats several narrow ones
 TILE_EDGES = (*range(1, _SHORT_LIST + 2), 2 * _SHORT_LIST + 1, MAX_SPLITS)
 WIDE = 64
+ROWS_PER_BLOCK = 64  # the most that a persistent one takes
 _KIB = 1024
 
 
@@ -39,6 +40,7 @@ class Tiling(NamedTuple):
     blocks_per_sm: int
     together: int = 1
     read_once: bool = False
+    persistent: bool = False
 
     @property
     def threads(self) -> int:
@@ -47,13 +49,17 @@ class Tiling(NamedTuple):
     @property
     def registers(self) -> tuple[int, int]:
         """Of a math thread and of a gathering one, where an even share would not do."""
+        if self.persistent:
+            return 184, 160
         if self.lines == WIDE:
             return 192, 120
         return (208, 48) if self.entries.layout and self.blocks_per_sm == 2 else (0, 0)
 
     @property
     def shared_bytes(self) -> int:
-        """The size of `Shared` in config.cuh, whose parts are whole KiB."""
+        """The size of `Shared` in block.cuh or persistent/ring.cuh, whose parts are whole KiB."""
+        if self.persistent:
+            return (9 * self.stages * 8 + 2 * (4 * self.entries.key_panels - 31) + 1) * _KIB
         key_panels, value_panels, latent, layout, _ = self.entries
         row_bytes, math_warps = 2 * PANEL_DIMS, self.threads // 32 - 4
         tile, weight_panels = self.together * (key_panels + (0 if latent else value_panels)) * KEYS * row_bytes, 1
@@ -80,7 +86,8 @@ class HopperPlan(NamedTuple):
         return self.splits // self.cluster
 
     def describe(self) -> str:
-        return f"{self.tiling.lines}-head × {KEYS}-key tiles, {self.splits}-way split"
+        shared_out = "persistent blocks" if self.tiling.persistent else f"{self.splits}-way split"
+        return f"{self.tiling.lines}-head × {KEYS}-key tiles, {shared_out}"
 
 
 @functools.cache
@@ -161,7 +168,15 @@ def plan_hopper(
         cluster = splits if splits <= _PORTABLE_CLUSTER else 1
     if one_part and splits > cluster:
         splits = cluster = min(splits, _PORTABLE_CLUSTER)
+    if tiling.lines == WIDE and splits == 1 and tiles < 1 << 16:
+        tiling = tiling._replace(stages=3, persistent=True)
     return HopperPlan(tiling, splits, cluster)
+
+
+def rows_at_once(gpu: Gpu, rows: int, head_blocks: int) -> int:
+    """The rows that persistent blocks start on. Each block then steps by as many."""
+    resident = max(1, gpu.multiprocessors // head_blocks)
+    return min(rows, resident * ceil_div(rows, resident * ROWS_PER_BLOCK))
 
 
 def row_edges(gpu: Gpu) -> list[int]:

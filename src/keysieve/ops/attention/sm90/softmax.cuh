@@ -1,7 +1,7 @@
 // The softmax of up to 32 heads, by one warpgroup. The keys take the MMA's 64-wide side, so no head is padding beyond a
 // multiple of 8: logitsᵀ [keys, heads] = keys × queriesᵀ, and sumsᵀ [dims, heads] += valuesᵀ × weightsᵀ.
 #pragma once
-#include "ops/attention/sm90/config.cuh"
+#include "ops/attention/sm90/block.cuh"
 
 // A thread has a pair of keys, or of dims, for each of MINE heads.
 struct NarrowSoftmax {

@@ -1,0 +1,52 @@
+// A block's shared memory. Each of its rows takes one turn of the ring for its queries, and one for each tile of keys.
+#pragma once
+#include "ops/attention/sm90/keys.cuh"
+
+static_assert(WIDE && KS_LATENT && VALUE_PANELS == 8, "a team has four panels of values");
+
+constexpr int TEAMS = 2, TEAM_PANELS = VALUE_PANELS / TEAMS;
+constexpr bool HAS_ROPE = KEY_PANELS > VALUE_PANELS;  // a panel that is no part of the value
+constexpr int LAST = VALUE_PANELS;                    // that panel, which the weights replace once it has been read
+constexpr int PANEL_BYTES = sizeof(Panel<KEYS>);
+// The steps of 16 dims of the queries that fit in the scorer's registers. ptxas keeps MMAs out of the first 24.
+constexpr int STEPS = 4 * KEY_PANELS, HELD_STEPS = 31;
+constexpr int SCORER_BARRIER = 1, TEAM_BARRIER = 2;
+
+struct Shared {
+  Panel<KEYS> tiles[STAGES][LAST + 1];
+  Strip queries[STEPS - HELD_STEPS];
+  // For pairs of heads, what multiplies their sums: before a tile is added, and in the turn after a row's last.
+  float2 factors[STAGES][LINES / 2];
+  alignas(8) u16 live[STAGES][KEYS / 16];  // a bit for each key of a tile
+  Ring<STAGES> ring;
+  ptx::Mbarrier scored[STAGES], weighed[STAGES];  // the keys have been multiplied; the weights have been written
+  u16 tiles_of[KS_ROWS_PER_BLOCK];
+  u32 unused;
+};
+
+static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and ring.cuh disagree on the shared memory layout");
+
+KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
+KS_INLINE int pair_of(const Fragment& at) { return 8 * at.warp + at.row % 8; }
+
+// A place in the ring. Counting this way needs no division by three.
+struct Turn {
+  u32 stage = 0, parity = 0;
+
+  KS_INLINE Turn next() const { return stage + 1 < STAGES ? Turn{stage + 1, parity} : Turn{0, parity ^ 1}; }
+  KS_INLINE void wait(ptx::Mbarrier* barriers) const { ptx::mbarrier_wait(barriers + stage, parity); }
+  KS_INLINE void arrive(ptx::Mbarrier* barriers) const { Ring<STAGES>::arrive_as_warp(barriers + stage); }
+};
+
+// One of a block's rows.
+struct Row : Unit {
+  int index = 0;
+
+  KS_INLINE Row(const Params& p) : Unit(p) {
+    row = uniform(row), first_head = uniform(first_head), lines = uniform(lines);
+  }
+
+  KS_INLINE bool exists(const Params& p) const { return row < p.offset + p.rows; }
+  KS_INLINE void advance(const Params& p, int steps = 1) { index += steps, row += steps * p.row_step; }
+  KS_INLINE int tiles() const { return shared().tiles_of[index]; }
+};

@@ -1,0 +1,68 @@
+// The two warpgroups, or teams, that each sum half the dims of the values, and keep the ring full.
+#pragma once
+#include "ops/attention/sm90/persistent/load.cuh"
+#include "ops/attention/sm90/wide_softmax.cuh"
+
+// Neighbouring lanes trade pairs of 16-bit values, so that every store fills whole sectors.
+template <ptx::Input TYPE>
+KS_INLINE void store_halves(const WideSums& sums, int half, float factor, char* to, bool wanted) {
+  const int quad_lane = warp::lane() % 4, odd = quad_lane % 2;
+#pragma unroll
+  for (int j = 0; j < WideSums::DIMS / 16; ++j) {
+    const float* v = sums.values + 8 * j + 2 * half;
+    const u32 a = ptx::pack<TYPE>(v[0] * factor, v[1] * factor), b = ptx::pack<TYPE>(v[4] * factor, v[5] * factor);
+    const u32 theirs = warp::from_lane(odd ? a : b, warp::lane() ^ 1);
+    if (wanted) reinterpret_cast<uint2*>(to)[4 * j + 2 * odd + quad_lane / 2] = {odd ? theirs : a, odd ? b : theirs};
+  }
+}
+
+KS_INLINE void store_sums(const Params& p, const Row& row, int team, const WideSums& sums, const float2* all_factors) {
+  const Fragment at(ptx::afresh(threadIdx.x));
+  const float2 factors = all_factors[pair_of(at)];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int line = at.row + 8 * half;
+    const float factor = half ? factors.y : factors.x;
+    char* out = p.out.at(row.row - p.offset, row.first_head + line);
+    if (p.out.type == Strided::BF16) {
+      store_halves<ptx::Input::bf16>(sums, half, factor, out + 2 * team * WideSums::DIMS, line < row.lines);
+    } else if (p.out.type == Strided::FP16) {
+      store_halves<ptx::Input::fp16>(sums, half, factor, out + 2 * team * WideSums::DIMS, line < row.lines);
+    } else if (line < row.lines) {
+      float2* to = reinterpret_cast<float2*>(out + 4 * team * WideSums::DIMS) + at.quad_lane;
+#pragma unroll
+      for (int j = 0; j < WideSums::DIMS / 8; ++j)
+        to[4 * j] = {sums.values[4 * j + 2 * half] * factor, sums.values[4 * j + 2 * half + 1] * factor};
+    }
+  }
+}
+
+KS_INLINE void sum_rows(const Params& p, int team) {
+  Shared& s = shared();
+  Loader loader(p, team);
+  WideSums sums;
+  Turn turn;
+#pragma unroll 1
+  for (u32 stage = 0; stage < STAGES; ++stage) {
+    loader.request(stage);
+    if (stage + 1 < STAGES) loader.complete(stage);
+  }
+#pragma unroll 1
+  for (Row row(p); row.exists(p); row.advance(p)) {
+#pragma unroll 1
+    for (int tile = -1, tiles = uniform(row.tiles()); tile < tiles; ++tile, turn = turn.next()) {
+      // The second team waits for the next tile's logits, so that its MMAs run during their softmax.
+      team + KS_DELAY >= TEAMS&& tile >= 0 && tile + 1 < tiles ? turn.next().wait(s.scored) : turn.wait(s.weighed);
+      auto& panels = s.tiles[turn.stage];
+      if (tile >= 0)
+        sums.add(s.factors[turn.stage][pair_of(ptx::afresh(threadIdx.x))], panels[LAST], panels[team * TEAM_PANELS],
+                 tile > 0);
+      loader.complete(turn.stage ? turn.stage - 1 : STAGES - 1);
+      sums.wait();
+      turn.arrive(s.ring.empty);
+      team ? turn.wait(s.ring.empty) : ptx::named_barrier(TEAM_BARRIER, WARPGROUP);  // the second refills LAST too
+      loader.request(turn.stage);
+    }
+    store_sums(p, row, team, sums, s.factors[turn.stage]);
+  }
+}
