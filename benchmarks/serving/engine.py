@@ -14,9 +14,7 @@ from benchmarks.serving.shadow import shadowing
 from keysieve.integrations.engines import plugin
 from keysieve.runtime import compiler
 
-PROMPTS = (4096, 32768, 131072)
-TURNS = ((0, 256), (0, 1024), (32768, 128), (32768, 512))  # cached and new tokens
-DECODES = ((1, 32768), (8, 32768), (32, 16384), (1, 131072))  # requests and their length
+_HEAD_START = 30_000_000  # cycles, in which the host queues a whole step, so that no layer waits for it
 SHADOWED = (300, 2500, 5000, 9000, 33000, 131072)
 
 
@@ -49,7 +47,7 @@ class Engine:
         if plugin.active is not None:
             plugin.active.calls.clear()
 
-    def prompt(self, length: int, seed: int) -> list[int]:
+    def prompt(self, length: int, seed: object) -> list[int]:
         return random.Random(seed).choices(range(3, min(models.VOCABULARY, self.config.vocab_size)), k=length)
 
     def add(self, prompt: list[int], new_tokens: int) -> None:
@@ -66,27 +64,24 @@ class Engine:
             self._engine.step()
         return (time.perf_counter() - began) * 1e3
 
-    def first_token_ms(self, cached: int, new: int, repeats: int) -> float:
-        """The median. One more run goes before, in which the engine may compile kernels of its own."""
-        prefix, times = self.prompt(cached, 0), []
-        self.llm.reset_prefix_cache()
-        for seed in range(1, repeats + 2):
-            self.add(prefix + self.prompt(new, seed), 1)
-            times.append(self.finish())
-        return statistics.median(times[1:])
+    def first_token_ms(self, cached: int, new: int, seed: int) -> float:
+        """The prefix is the same for every seed, so an earlier call has cached it."""
+        self.add(self.prompt(cached, 0) + self.prompt(new, f"{new} {seed}"), 1)
+        return self.finish()
 
     def decode_layer_us(self, requests: int, length: int, steps: int = 8) -> float:
-        prompts = [self.prompt(length, seed) for seed in range(requests)]
+        prompts = [self.prompt(length, f"{length} {seed}") for seed in range(requests)]
         for prompt in prompts:  # into the prefix cache, so that all then start to decode together
             self.add(prompt, 1)
         self.finish()
         for prompt in prompts:
-            self.add(prompt, 16 * steps)
+            self.add(prompt, 4 * steps)
         for _ in range(steps):
             self._engine.step()
         torch.cuda.synchronize()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(steps):
+                torch.cuda._sleep(_HEAD_START)
                 self._engine.step()
             torch.cuda.synchronize()
         self.finish()

@@ -8,6 +8,7 @@ from keysieve.errors import Unsupported
 from keysieve.ops.attention.api import block_attention, paged_attention, sparse_attention
 from keysieve.ops.block_scores.api import block_scores
 from keysieve.ops.merge.api import merge_states
+from keysieve.ops.prepare_queries.api import prepare_queries
 from keysieve.ops.quantize_queries.api import quantize_index_queries
 from keysieve.ops.select_blocks.api import select_blocks
 from keysieve.ops.select_tokens.api import select_tokens
@@ -35,6 +36,7 @@ __all__ = [
     "index_scores",
     "merge_states",
     "paged_attention",
+    "prepare_queries",
     "quantize_index_queries",
     "select_blocks",
     "select_tokens",

@@ -9,7 +9,6 @@ import triton
 
 import keysieve as ks
 from keysieve.compat import deep_gemm
-from keysieve.ops.prepare_queries.api import prepare_queries
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
 from tests.helpers import kernels_of
@@ -47,7 +46,7 @@ def call_everything():
     ks.index_scores(torch.zeros(1, 100, 256).bfloat16(), torch.zeros(1, 100), cache, ks.Batch(table, lengths))
 
     q = torch.zeros(1, 64, 128).bfloat16()
-    prepare_queries(q[:, :16, :64], q, q[..., 0], lengths, torch.zeros(8, 64), power_of_two_scales=True)
+    ks.prepare_queries(q[:, :16, :64], q, q[..., 0], lengths, torch.zeros(8, 64), power_of_two_scales=True)
     q = q.to(torch.float8_e4m3fn)
     deep_gemm.fp8_mqa_logits(q[:, :16], (q[0], torch.zeros(64)), torch.zeros(1, 16), lengths, lengths)
 

@@ -7,7 +7,6 @@ import torch
 
 import keysieve as ks
 from keysieve.compat import deep_gemm, flash_mla, flashinfer
-from keysieve.ops.prepare_queries.api import prepare_queries
 from tests.helpers import FP8, captured, filled, ints, same_bits, shuffled_table
 
 
@@ -39,7 +38,7 @@ class Layer:
         blocks = ks.select_blocks(index_q[:, :2], self.index, batch, 3, block_size=16, first=1)
         three = ks.block_attention(q[..., :64], self.kv, batch, blocks, scale=0.1, block_size=16)
         four = ks.paged_attention(q[..., :64], self.kv, batch, scale=0.1, window=50, sinks=weights[0, :8])
-        rotated, _, folded = prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
+        rotated, _, folded = ks.prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
         tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
         return [*tokens, block_values, blocks, *three, *four, rotated, folded]
 

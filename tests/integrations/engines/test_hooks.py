@@ -57,11 +57,6 @@ def test_only_the_named_stages_are_replaced_and_only_once(engine):
     assert plugin.calls == {("topk", "served"): 3}
 
 
-def test_a_stage_that_has_not_run_on_a_gpu_must_be_named():
-    assert Plugin("toy", "all").stages == {"topk", "indexer", "attention"}
-    assert Plugin("toy", "all,queries").stages == {"topk", "indexer", "attention", "queries"}
-
-
 def test_a_call_that_we_refuse_goes_to_the_engine_with_one_warning(engine, caplog):
     installed("topk")
     assert [engine[0].select(0, k) for k in (5000, 1, 6000)] == ["theirs", "ours", "theirs"]

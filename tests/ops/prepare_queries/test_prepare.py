@@ -7,7 +7,6 @@ import torch
 
 import keysieve as ks
 from keysieve.ops.prepare_queries import reference
-from keysieve.ops.prepare_queries.api import prepare_queries
 from keysieve.ops.quantize_queries.reference import quantize_queries
 from tests.helpers import ints, same_bits
 
@@ -32,7 +31,7 @@ def problem(rows=3, heads=16, index_heads=64, rope=64, dim=128):
 def test_a_quarter_turn_of_the_first_pair(device, interleaved, wanted):
     q, turns = torch.tensor([[[1.0, 2, 3, 4, 448]]]), torch.tensor([[1.0, 1, 0, 0], [0, 1, 1, 0]])
     options = {"interleaved": interleaved, "index_interleaved": interleaved, "weight_scale": 0.5}
-    rotated, codes, folded = prepare_queries(q[..., :4], q, torch.tensor([[6.0]]), ints(1), turns, **options)
+    rotated, codes, folded = ks.prepare_queries(q[..., :4], q, torch.tensor([[6.0]]), ints(1), turns, **options)
     assert rotated.flatten().tolist() == wanted
     assert codes.float().flatten().tolist() == [*wanted, 448]
     assert folded.tolist() == [[3.0]]
@@ -45,7 +44,7 @@ def test_it_gives_the_references_bits(kernels, shape, index_interleaved, power_o
     given = problem(**shape)
     given["index_q"][0, 0], given["index_q"][0, 1, -1] = 0, 3e38 * 0.5
     other, positions = table(600, given["cos_sin"].shape[1]).flip(0), given["positions"]
-    rotated, codes, folded = prepare_queries(
+    rotated, codes, folded = ks.prepare_queries(
         **given,
         index_cos_sin=other,
         interleaved=not index_interleaved,
@@ -63,9 +62,9 @@ def test_it_gives_the_references_bits(kernels, shape, index_interleaved, power_o
 
 def test_positions_outside_the_table_are_clamped_and_nan_stays_in_its_head(device):
     given = problem(rows=2, heads=2, index_heads=3)
-    inside = prepare_queries(**given | {"positions": ints(0, 499)})
+    inside = ks.prepare_queries(**given | {"positions": ints(0, 499)})
     given["index_q"][0, 1, 100] = math.nan
-    rotated, codes, folded = prepare_queries(**given | {"positions": torch.tensor([-7, 1 << 40])})
+    rotated, codes, folded = ks.prepare_queries(**given | {"positions": torch.tensor([-7, 1 << 40])})
     assert same_bits(rotated, inside[0])
     assert same_bits(codes[:, ::2], inside[1][:, ::2])
     assert (~folded.isfinite()).nonzero().tolist() == [[0, 1]]
@@ -73,7 +72,7 @@ def test_positions_outside_the_table_are_clamped_and_nan_stays_in_its_head(devic
 
 
 def test_no_rows(device):
-    assert [tuple(one.shape) for one in prepare_queries(**problem(rows=0))] == [(0, 16, 64), (0, 64, 128), (0, 64)]
+    assert [tuple(one.shape) for one in ks.prepare_queries(**problem(rows=0))] == [(0, 16, 64), (0, 64, 128), (0, 64)]
 
 
 @pytest.mark.parametrize(
@@ -89,4 +88,4 @@ def test_no_rows(device):
 )
 def test_refusals(change, error, message):
     with pytest.raises(error, match=message):
-        prepare_queries(**problem() | change)
+        ks.prepare_queries(**problem() | change)

@@ -5,5 +5,5 @@ _MOST_DECODE_ROWS = 256
 
 
 def loses_to_prefill_kernels(rows: int, heads: int) -> bool:
-    """Latent attention, against a prefill kernel on bf16 keys. We lead at 16 heads, and trail at 64 and 128."""
+    """Attention from an FP8 cache, against widening its keys once for the step and then a prefill kernel on bf16."""
     return heads > _MOST_NARROW_HEADS and rows > _MOST_DECODE_ROWS

@@ -11,8 +11,7 @@ from typing import Any
 from keysieve.errors import CompileError, Unsupported
 from keysieve.runtime.observe import warm_up, without_launching
 
-STAGES = ("topk", "indexer", "attention")
-UNPROVEN_STAGES = ("queries",)  # their kernels have not run on a GPU, so "all" leaves them out
+STAGES = ("topk", "indexer", "attention", "queries")
 
 Function = Callable[..., Any]
 
@@ -26,10 +25,10 @@ class EnginesTurn(Exception):
 
 def parse_stages(setting: str) -> set[str]:
     stages = {name.strip() for name in setting.split(",")} - {""}
-    if unknown := stages - {"all", *STAGES, *UNPROVEN_STAGES}:
-        takes = ",".join(STAGES + UNPROVEN_STAGES)
+    if unknown := stages - {"all", *STAGES}:
+        takes = ",".join(STAGES)
         raise ValueError(f"KEYSIEVE_PLUGIN names {', '.join(sorted(unknown))}; it takes all, or some of {takes}")
-    return stages - {"all"} | set(STAGES if "all" in stages else ())
+    return set(STAGES) if "all" in stages else stages
 
 
 class _Thread(threading.local):
@@ -47,7 +46,7 @@ def is_on(stage: str) -> bool:
 @contextlib.contextmanager
 def suspended(*stages: str) -> Iterator[None]:
     """Inside, this thread's calls of these stages, or of all, go to the engine."""
-    before, _thread.suspended = _thread.suspended, stages or STAGES + UNPROVEN_STAGES
+    before, _thread.suspended = _thread.suspended, stages or STAGES
     try:
         yield
     finally:

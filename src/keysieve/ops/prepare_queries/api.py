@@ -1,4 +1,4 @@
-"""`prepare_queries`. It is not exported, as its kernel has not yet run on a GPU."""
+"""`prepare_queries`."""
 
 import torch
 from torch import Tensor

@@ -17,7 +17,7 @@ from tests.ops.attention.checks import TOLERANCE
 
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
-    assert (replaced.stages, replaced.given_up) == ({"topk", "indexer", "attention"}, {})
+    assert (replaced.stages, replaced.given_up) == (set(plugin.STAGES), {})
 
 
 def test_top_k(replaced):
@@ -91,15 +91,15 @@ def test_attention_in_place_of_flash_attention(replaced, monkeypatch):
     both_ways(replaced, lambda: backend(dsa_index_kpool=4)._forward_fa3(*arguments), "refused")
 
 
-@pytest.mark.parametrize(("rows", "heads", "outcome"), [(3, 16, "served"), (300, 16, "served"), (300, 64, "left")])
-def test_attention_in_place_of_flashmlas_prefill(replaced, rows, heads, outcome):
+@pytest.mark.parametrize(("rows", "heads"), [(3, 16), (300, 16), (300, 64)])
+def test_attention_in_place_of_flashmlas_prefill(replaced, rows, heads):
     q, keys, (slots, counts) = (
         torch.randn(rows, heads, 576).bfloat16(),
         torch.randn(128, 1, 576).bfloat16(),
         lists(rows),
     )
     sinks = torch.randn(heads)
-    both_ways(replaced, lambda: backend()._forward_flashmla_sparse(q, keys, 512, slots, 0.04, counts, sinks), outcome)
+    both_ways(replaced, lambda: backend()._forward_flashmla_sparse(q, keys, 512, slots, 0.04, counts, sinks))
 
 
 @pytest.mark.parametrize(("padded_heads", "covered_rows"), [(8, 3), (64, 3), (8, 2)])

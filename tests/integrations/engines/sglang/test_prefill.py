@@ -91,7 +91,7 @@ def gather_own_rows(chosen, sizes, output):
     [*itertools.product(("PAGED", "RAGGED"), (None, "gathered", "kept"), (0,)), ("PAGED", None, 2)],
 )
 def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, share, forced):
-    """The engine's method ends in its top-k, which leaves a row unordered. Without a GPU, our `topk` stage stands in."""
+    """The engine's method ends in its top-k, which is our `topk` stage: test_against_peers.py compares those two."""
     from sglang.srt.layers.attention.dsa.dsa_indexer import _IndexerTpSplit
 
     (batch, rows), cache = batch_of(REQUESTS, 64), filled(ks.IndexCache.empty(12, 64))
@@ -104,10 +104,10 @@ def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, 
     q, weights = torch.randn(rows + 2, 32, 128).to(FP8), torch.randn(rows + 2, 32, 1)  # with two rows of padding
 
     their_q = q if on_gpu else q.as_subclass(OnDeviceZero)
-    with plugin.suspended("indexer", *["topk"] * on_gpu):
+    with plugin.suspended("indexer"):
         theirs = indexer._get_topk_ragged(forward, 0, their_q, weights, metadata)
     before = replaced.calls.copy()
     ours = indexer._get_topk_ragged(forward, 0, their_q if forced else q, weights, metadata)
-    assert torch.equal(ours.sort().values, theirs.sort().values)
+    assert torch.equal(ours, theirs)
     assert (theirs[27] >= 0).all()
     assert (replaced.calls - before)["indexer", "refused" if forced else "served"] == 1

@@ -38,7 +38,7 @@ def config_of(model):
     return _COMMON | SMALL[model]
 
 
-def start(model, stages="all,queries", config=None, **options):
+def start(model, stages="all", config=None, **options):
     """The engine, and what the plugin logs. Interpreting the engine's own query kernel would take most of the time."""
     os.environ["KEYSIEVE_PLUGIN"] = stages
     log = []

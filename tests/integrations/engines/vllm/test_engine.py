@@ -1,12 +1,13 @@
 """The plugin inside the released vLLM, through its own loader, scheduler and models. `make test-engines` runs it."""
 
+import contextlib
 import inspect
 from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks.serving import models, server
+from benchmarks.serving import models, pair, server
 from benchmarks.serving.shadow import take_one_share
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import crossover, plugin
@@ -121,10 +122,11 @@ def with_every_prefill_too_wide(*arguments, **options):
         return shadowed(*arguments, **options)
 
 
-@pytest.mark.parametrize(("model", "cache"), [("glm-5", "auto"), ("deepseek-v4", "fp8")])
-def test_wide_prefill_is_the_engines_beside_our_decode(model, cache):
+@pytest.mark.parametrize(("model", "heads"), [("glm-5", 32), ("deepseek-v4", 2)])
+def test_wide_prefill_from_fp8_is_the_engines_beside_our_decode(model, heads):
     """DeepSeek-V4's layer hands back only its prefill rows, within a call of ours."""
-    result = forked(with_every_prefill_too_wide, model, (3, 140), kv_cache_dtype=cache, config={"index_n_heads": 4})
+    config = {"index_n_heads": 4, "num_attention_heads": heads} | ({"num_key_value_heads": heads} if heads > 2 else {})
+    result = forked(with_every_prefill_too_wide, model, (3, 140), kv_cache_dtype="fp8", config=config)
     assert_agrees(result)
     assert ("attention left" in result["calls"]) == (model == "glm-5")
     assert result["calls"]["attention served"] > 0
@@ -172,7 +174,7 @@ def test_two_ranks_with_sharded_queries_generate_what_stock_does():
     (stock, _), (ours, calls) = (forked(generated, on, tensor_parallel_size=2, **SHARDED) for on in ("", "all"))
     assert ours == stock
     assert [{stage for stage, outcome in rank if outcome == "served"} for rank in calls] == [
-        {"indexer", "attention"}
+        {"indexer", "attention", "queries"}
     ] * 2
     assert not [key for rank in calls for key in rank if key[1] == "refused"]
 
@@ -187,7 +189,7 @@ def test_some_stages_alone(stages, served):
 def test_a_chosen_back_end_is_respected():
     log = forked(start_up_log, attention_backend="FLASHMLA_SPARSE", kv_cache_dtype="fp8")
     assert log[-1] == (
-        "keysieve serves these stages of this model: indexer. "
+        "keysieve serves these stages of this model: indexer, queries. "
         "Not attention: the attention back end FLASHMLA_SPARSE was asked for."
     )
 
@@ -228,8 +230,9 @@ def test_a_layer_that_shares_our_selection_may_fall_back():
     assert calls["attention", "refused"] > 0
 
 
-def test_vllm_serve_answers_on_loopback(tmp_path, monkeypatch, capfd):
-    """Its processes are spawned, so each must pretend for itself."""
+@pytest.fixture
+def for_other_processes(tmp_path, monkeypatch):
+    """A model's folder. Spawned processes must each pretend for themselves."""
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if not any('resource_tracker' in word for word in sys.orig_argv):\n"
@@ -238,17 +241,22 @@ def test_vllm_serve_answers_on_loopback(tmp_path, monkeypatch, capfd):
     )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     models.write_config(tmp_path, "deepseek-v3.2", **config_of("deepseek-v3.2") | {"index_n_heads": 2})
-    usage = server.answer(str(tmp_path), "all", OPTIONS | {"load_format": "dummy"}, prompt_tokens=140)
+    return str(tmp_path)
+
+
+def test_vllm_serve_answers_on_loopback(for_other_processes, capfd):
+    usage = server.answer(for_other_processes, "all", OPTIONS | {"load_format": "dummy"}, prompt_tokens=140)
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (140, 16)
-    assert "".join(capfd.readouterr()).count(BOTH) == 1
+    assert "".join(capfd.readouterr()).count(ALL_THREE) == 1
 
 
-def timed():
-    engine, _ = start("deepseek-v3.2")
-    return engine.first_token_ms(64, 8, 1), engine.traffic_ms(requests=2, longest=70), engine.plugin_facts()
-
-
-def test_the_benchmarks_requests_run():
-    first_token, traffic, facts = forked(timed)
-    assert min(first_token, traffic) > 0
-    assert_nothing_fell_back(facts)
+def test_the_benchmark_times_both_engines(for_other_processes, monkeypatch):
+    monkeypatch.setattr(pair, "TURNS", [(64, 72)])
+    monkeypatch.setattr(pair, "_TURN_REPEATS", 2)
+    with contextlib.closing(pair.Pair("all", for_other_processes, OPTIONS)) as both:
+        both.wait()
+        (row,) = both.rows(["turns"])
+        checks = both.checks(with_agreement=False)
+    assert row["shape"] == "first token 64+72, ms"
+    assert min(row["stock"], row["keysieve"]) > 0
+    assert_nothing_fell_back(checks)

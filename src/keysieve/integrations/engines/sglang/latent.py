@@ -7,8 +7,6 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
-from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
-from keysieve.integrations.engines.plugin import EnginesTurn
 
 
 def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, **more: Any) -> Tensor:
@@ -18,11 +16,9 @@ def _attend(backend: Any, q: Tensor, keys: Tensor, slots: Tensor, scale: float, 
     return ks.sparse_attention(q, ks.LatentCache(keys), slots, **options, **more).out
 
 
-def _leave_if_slower(q: Tensor, keys: Tensor, v_head_dim: int) -> None:
+def _check_bf16(keys: Tensor, v_head_dim: int) -> None:
     only("v_head_dim", v_head_dim, 512)
     only("the cache's dtype", keys.dtype, torch.bfloat16)
-    if loses_to_prefill_kernels(*q.shape[:2]):
-        raise EnginesTurn(f"its prefill kernel is the faster at {q.shape[1]} heads")
 
 
 def forward_fa3(
@@ -45,7 +41,7 @@ def forward_fa3(
     only("page_size", page_size, 1)
     only("logit_cap", logit_cap, 0, None)
     only("dsa_index_kpool", self.dsa_index_kpool, 1)
-    _leave_if_slower(q_nope, kv_cache, v_head_dim)
+    _check_bf16(kv_cache, v_head_dim)
     return _attend(self, q_nope, kv_cache, page_table, sm_scale, q_rope=q_rope)
 
 
@@ -60,7 +56,7 @@ def forward_flashmla_sparse(
     attn_sink: Tensor | None = None,
     allow_small_heads: bool = False,
 ) -> Tensor:
-    _leave_if_slower(q_all, kv_cache, v_head_dim)
+    _check_bf16(kv_cache, v_head_dim)
     return _attend(self, q_all, kv_cache, page_table_1, sm_scale, sinks=attn_sink)
 
 

@@ -58,13 +58,12 @@ def forward_mqa(
     only("the queries' dtype", q.dtype, torch.bfloat16)
     rows, heads, _ = q.shape
     packed = self.kv_cache_dtype == "fp8_ds_mla"
-    # From an FP8 cache, the engine has a prefill kernel only where it first widens the keys.
-    has_prefill_kernel = not packed or (rows > attn_metadata.num_decode_tokens and not self.fp8_use_mixed_batch)
+    widens_keys = packed and rows > attn_metadata.num_decode_tokens and not self.fp8_use_mixed_batch
     cache = ks.LatentCache(kv_c_and_k_pe_cache.view(torch.uint8) if packed else kv_c_and_k_pe_cache)
     only("block_size", attn_metadata.block_size, cache.page_size)
     attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale)
     rehearse(lambda: _every_kind(self, layer, attend, q))
-    if has_prefill_kernel and loses_to_prefill_kernels(rows, heads):
+    if widens_keys and loses_to_prefill_kernels(rows, heads):
         raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
     return attend(q, q_rope=rope, slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn
-from keysieve.ops.prepare_queries.api import prepare_queries
 
 
 def fused_q(
@@ -25,7 +25,7 @@ def fused_q(
     only("quantize_mqa", quantize_mqa, False)
     if not has_indexer or index_q is None or index_weights is None:
         raise EnginesTurn  # the layer shares another's selection, so there is little to do
-    rotated, codes, folded = prepare_queries(
+    rotated, codes, folded = ks.prepare_queries(
         q_pe,
         index_q,
         index_weights,

@@ -22,7 +22,7 @@ from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 
-TUNE = {"DELAY": 1}
+TUNE = {"DELAY": 2, "PACKED_DELAY": 0}
 FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
 
 SOURCE = params.Struct(

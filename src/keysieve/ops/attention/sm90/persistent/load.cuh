@@ -9,21 +9,22 @@ struct Loader {
 
   const Params& p;
   const int team;
+  u32 thread = threadIdx.x;
   Row row;
   int tile = -1;  // the next to load; -1 is the queries
   Integer slot;   // its entry for this lane's key, which is read a turn ahead
   Held held = NOTHING;
-  u32 scales;
+  u32 scales = 0;
 
   KS_INLINE Loader(const Params& p_, int team_) : p(p_), team(team_), row(p_) {}
 
-  static KS_INLINE int chunk() { return warp::lane() % 8; }
-  static KS_INLINE int own_key() { return warp::index() % 4 * 16 + warp::lane() % 16; }
-  static KS_INLINE int lane_of(int round) { return 4 * round + warp::lane() / 8; }
-  static KS_INLINE int key_of(int round) { return warp::index() % 4 * 16 + lane_of(round); }
+  KS_INLINE int chunk() const { return thread % 8; }
+  KS_INLINE int own_key() const { return thread / 32 % 4 * 16 + thread % 16; }
+  KS_INLINE int lane_of(int round) const { return 4 * round + thread % 32 / 8; }
+  KS_INLINE int key_of(int round) const { return thread / 32 % 4 * 16 + lane_of(round); }
 
   // Where this lane's 16 codes of a run of 128 go. The lanes of the odd panel use the other banks.
-  static KS_INLINE int code_offset(int round) {
+  KS_INLINE int code_offset(int round) const {
     return chunk() / 4 * PANEL_BYTES + Panel<KEYS>::offset(key_of(round), chunk() % 4 * 2 + chunk() / 4);
   }
 
@@ -91,17 +92,22 @@ struct Loader {
     }
   }
 
-  // Widens the last request's codes, and hands its stage to the scorer.
-  KS_INLINE void complete(u32 stage) {
-    if (!QUANTIZED || held == NOTHING) return;
-    ptx::cp_async_wait_all();
-    if (held == CODES) {
+  // Starts a turn in `stage`. The turn before has landed by now, so its codes are widened and go to the scorer.
+  KS_INLINE void refill(u32 stage) {
+    const Held earlier = held;
+    const u32 earlier_scales = scales;
+    thread = ptx::afresh(threadIdx.x);
+    request(stage);
+    if (!QUANTIZED) return;
+    ptx::cp_async_wait_for_earlier();
+    stage = stage ? stage - 1 : STAGES - 1;
+    if (earlier == CODES) {
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round) {
 #pragma unroll
         for (int run = 0; run < RUNS; ++run) {
           const bool odd = chunk() / 4;
-          const u32 word = warp::from_lane(scales, lane_of(round) + (EXPONENT_SCALES ? 0 : 16 * run));
+          const u32 word = warp::from_lane(earlier_scales, lane_of(round) + (EXPONENT_SCALES ? 0 : 16 * run));
           const float scale = scale_from({EXPONENT_SCALES ? word >> 8 * odd : word}, EXPONENT_SCALES ? 2 * run : 0);
           if (!has_codes(run)) continue;
           Panel<KEYS>& panels = shared().tiles[stage][team * TEAM_PANELS + 2 * run];
@@ -111,6 +117,6 @@ struct Loader {
         }
       }
     }
-    Turn{stage}.arrive(shared().ring.full);
+    if (earlier != NOTHING) Turn{stage}.arrive(shared().ring.full);
   }
 };

@@ -43,26 +43,25 @@ KS_INLINE void sum_rows(const Params& p, int team) {
   WideSums sums;
   Turn turn;
 #pragma unroll 1
-  for (u32 stage = 0; stage < STAGES; ++stage) {
-    loader.request(stage);
-    if (stage + 1 < STAGES) loader.complete(stage);
-  }
+  for (u32 stage = 0; stage < STAGES; ++stage) loader.refill(stage);
 #pragma unroll 1
   for (Row row(p); row.exists(p); row.advance(p)) {
 #pragma unroll 1
     for (int tile = -1, tiles = uniform(row.tiles()); tile < tiles; ++tile, turn = turn.next()) {
       // The second team waits for the next tile's logits, so that its MMAs run during their softmax.
-      team + KS_DELAY >= TEAMS&& tile >= 0 && tile + 1 < tiles ? turn.next().wait(s.scored) : turn.wait(s.weighed);
+      team + (QUANTIZED ? KS_PACKED_DELAY : KS_DELAY) >= TEAMS&& tile >= 0 && tile + 1 < tiles
+          ? turn.next().wait(s.scored)
+          : turn.wait(s.weighed);
       auto& panels = s.tiles[turn.stage];
       if (tile >= 0)
         sums.add(s.factors[turn.stage][pair_of(ptx::afresh(threadIdx.x))], panels[LAST], panels[team * TEAM_PANELS],
                  tile > 0);
-      loader.complete(turn.stage ? turn.stage - 1 : STAGES - 1);
       sums.wait();
       turn.arrive(s.ring.empty);
       team ? turn.wait(s.ring.empty) : ptx::named_barrier(TEAM_BARRIER, WARPGROUP);  // the second refills LAST too
-      loader.request(turn.stage);
+      loader.refill(turn.stage);
     }
     store_sums(p, row, team, sums, s.factors[turn.stage]);
   }
+  ptx::cp_async_wait_all();
 }
