@@ -6,11 +6,13 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import adapters, attention, blocks, eager, gqa, indexer, layer, topk, topk_inputs
+from benchmarks import adapters, attention, blocks, eager, gqa, indexer, layer, queries, topk, topk_inputs
 from benchmarks.timing import Case, write_rows
 
 SUITES = {
     "eager": lambda _: eager.cases(),
+    "adapters-eager": lambda _: adapters.eager_cases(),
+    "queries": lambda _: queries.cases(),
     "topk": lambda _: topk.cases(),
     "topk-inputs": topk_inputs.input_cases,
     "topk-lengths": lambda _: topk_inputs.length_cases(),

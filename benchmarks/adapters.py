@@ -10,7 +10,7 @@ import torch
 
 import keysieve as ks
 from benchmarks import attention
-from benchmarks.timing import Calls, Case, filled, full_batch, require, require_within_limits
+from benchmarks.timing import Calls, Case, filled, full_batch, host_microseconds, require, require_within_limits
 from keysieve import reference
 from keysieve.compat import deep_gemm, flash_mla, sglang
 from keysieve.testing.outcome import Outcome, check_attention, relative_error
@@ -126,6 +126,12 @@ def cases() -> Iterator[Case]:
     yield from itertools.starmap(decode, itertools.product((1, 32, 128), (656, 584)))
     yield from itertools.starmap(contiguous_logits, [(1, 28672, 4096), (8, 7680, 512)])
     yield from itertools.starmap(prefill, itertools.product((512, 8192), (False, True)))
+
+
+def eager_cases() -> Iterator[Case]:
+    """Each is so small that the host sets the pace."""
+    small = ragged_topk(8, 8192), paged_logits(8, 8192), decode(8, 656), decode(8, 584), contiguous_logits(1, 8064, 128)
+    return (dataclasses.replace(one, timer=host_microseconds) for one in (*small, prefill(8, True)))
 
 
 def scratch_mib(calls: Calls) -> float:

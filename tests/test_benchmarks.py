@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import keysieve as ks
-from benchmarks import adapters, blocks, gqa, models, timing
+from benchmarks import adapters, blocks, gqa, models, queries, timing
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
+from keysieve.runtime.operation import OPERATIONS
 from keysieve.testing.outcome import Outcome
 
 CASES = {
@@ -36,20 +37,21 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
 
 
 @pytest.mark.parametrize(
-    ("make", "module", "operation"),
+    ("make", "operation"),
     [
-        (lambda: adapters.ragged_topk(2, 3000), ks, "topk"),
-        (lambda: adapters.paged_logits(2, 128), adapters.deep_gemm, "index_scores"),
-        (lambda: adapters.contiguous_logits(2, 60, 3), adapters.deep_gemm, "index_scores"),
-        (lambda: adapters.decode(1, 656, heads=2), adapters.flash_mla, "sparse_attention"),
-        (lambda: adapters.decode(1, 584, heads=2), adapters.flash_mla, "sparse_attention"),
-        (lambda: adapters.prefill(2, True, heads=2), adapters.flash_mla, "sparse_attention"),
+        (lambda: adapters.ragged_topk(2, 3000), "offset_topk"),
+        (lambda: adapters.paged_logits(2, 128), "index_scores"),
+        (lambda: adapters.contiguous_logits(2, 60, 3), "span_scores"),
+        (lambda: adapters.decode(1, 656, heads=2), "sparse_attention_flash_mla"),
+        (lambda: adapters.decode(1, 584, heads=2), "sparse_attention_flash_mla"),
+        (lambda: adapters.prefill(2, True, heads=2), "sparse_attention_flash_mla"),
+        (lambda: queries.case(2), "prepare_queries"),
     ],
 )
-def test_so_does_an_adapters_case(real_device, monkeypatch, make, module, operation):
-    case, right = make(), getattr(ks, operation)
+def test_so_does_an_adapters_case(real_device, monkeypatch, make, operation):
+    case, right = make(), OPERATIONS[operation].run
     case.check()
-    monkeypatch.setattr(module, operation, lambda q, *rest, **more: right((-q.float()).to(q.dtype), *rest, **more))
+    monkeypatch.setattr(OPERATIONS[operation], "run", lambda q, *rest: right((-q.float()).to(q.dtype), *rest))
     with pytest.raises(AssertionError, match="wrong result"):
         case.check()
 

@@ -53,7 +53,7 @@ class Pair:
     def _row(self, shape: str, method: str, calls: Sequence[tuple], unmeasured: int = 0) -> dict:
         """The medians. In the first `unmeasured` calls the engine may compile kernels of its own."""
         times = [[process.submit(_call, method, *call).result() for process in self._processes] for call in calls]
-        stock, ours = (round(statistics.median(each), 1) for each in zip(*times[unmeasured:], strict=True))
+        stock, ours = (round(statistics.median(each), 2) for each in zip(*times[unmeasured:], strict=True))
         return {"shape": shape, "stock": stock, "keysieve": ours}
 
     def _first_token(self, cached: int, new: int, repeats: int) -> dict:

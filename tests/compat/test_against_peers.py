@@ -11,6 +11,16 @@ from tests.helpers import captured, ints, relative_error, shuffled_table
 OPS = "sglang.kernels.ops.attention"
 
 
+def without_autotuning(monkeypatch, module):
+    """For a module of SGLang's Triton kernels, whose autotuning takes minutes."""
+    for kernel in vars(module).values():
+        while isinstance(kernel, triton.runtime.Heuristics):
+            kernel = kernel.fn
+        if isinstance(kernel, triton.runtime.Autotuner):
+            fitting = [config for config in kernel.configs if config.kwargs.get("BLOCK_SIZE_K", 128) >= 128]
+            monkeypatch.setattr(kernel, "configs", (fitting or kernel.configs)[:1])
+
+
 def eager_and_replayed(call):
     """Each as a sequence of tensors."""
     graph, replayed = captured(call)
@@ -102,12 +112,7 @@ def test_sglangs_top_k(hopper, form):
 def test_sglangs_block_indexer(hopper, monkeypatch, decode):
     name = "flash_decode_with_topk_idx" if decode else "flash_prefill_with_topk_index"
     peer = pytest.importorskip(f"{OPS}.minimax_sparse.{'decode' if decode else 'prefill'}.flash_with_topk_idx")
-    for kernel in vars(peer).values():  # its autotuning takes minutes
-        while isinstance(kernel, triton.runtime.Heuristics):
-            kernel = kernel.fn
-        if isinstance(kernel, triton.runtime.Autotuner):
-            fitting = [config for config in kernel.configs if config.kwargs.get("BLOCK_SIZE_K", 128) >= 128]
-            monkeypatch.setattr(kernel, "configs", (fitting or kernel.configs)[:1])
+    without_autotuning(monkeypatch, peer)
     options = problems.minimax_options(128, decode)
     wanted = getattr(peer, name)(**options)
     for (got,) in eager_and_replayed(lambda: getattr(sglang, name)(**options)[1:2]):

@@ -49,7 +49,6 @@ struct Fibre {
   bool done = false;
   int cluster_turns = 0;
   std::deque<std::function<void()>> copies, products;  // asynchronous work, done as late as it may be
-  int open_groups = 0;                                 // of copies
 };
 
 struct Warp {

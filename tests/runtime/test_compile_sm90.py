@@ -72,12 +72,10 @@ def test_redoing_rows(tmp_path, heads, page_size, integer):
 @pytest.mark.parametrize(
     ("entries", "lookup", "rows", "heads", "kv_heads"),
     [
-        *(
-            (V32, Lookup("slots", 64), rows, heads, 1)
-            for rows, heads in ((1, 16), (8, 16), (128, 16), (32, 64), (128, 64))
-        ),
+        *((V32, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((1, 16), (8, 16), (128, 16), (32, 64))),
         *((V4, Lookup("slots", 64, 2), rows, heads, 1) for rows, heads in ((32, 8), (128, 16), (128, 64))),
         *((BF16, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((32, 16), (4096, 32), (4096, 128))),
+        (Entries(8, 8, True), Lookup("slots", 1, 5, integer="i64", flash_mla=True), 4096, 64, 1),
         (V4, Lookup("slots", 64, 2, flash_mla=True), 128, 16, 1),
         *((Entries(2, 2), Lookup("blocks", 128, 0, 128), rows, 16, 1) for rows in (1, 32, 4096)),
         (Entries(1, 1, dense_heads=True), Lookup("window", 1), 32, 64, 8),

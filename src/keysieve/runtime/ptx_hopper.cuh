@@ -56,9 +56,6 @@ KS_PTX void cp_async_4(unsigned to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Ends a group of copies, and waits for the groups before it.
-KS_PTX void cp_async_wait_for_earlier() { asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory"); }
-
 KS_PTX void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Keeps `barrier` from opening until this thread's copies so far have landed. It does not count as an arrival.

@@ -54,13 +54,6 @@ inline void cp_async_wait_all() {
   emulator::wait_until([&copies = emulator::self().copies] { return copies.empty(); });
 }
 
-inline void cp_async_wait_for_earlier() {
-  auto& self = emulator::self();
-  emulator::copy_later([&self] { --self.open_groups; });
-  ++self.open_groups;
-  emulator::wait_until([&self] { return self.open_groups <= 1; });
-}
-
 inline void cp_async_mbarrier_arrive(Mbarrier* barrier) {
   ++fields(barrier).arrivals_due;
   emulator::copy_later([barrier] { mbarrier_arrive(barrier); });

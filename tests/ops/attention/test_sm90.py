@@ -43,14 +43,14 @@ def test_both_reductions_agree_and_count_the_sink_once(tuned, monkeypatch, heads
 
 
 @pytest.mark.parametrize(
-    ("kind", "heads", "dtype"), [("576", 70, torch.bfloat16), ("656", 64, torch.float32), ("584", 49, torch.float16)]
+    ("kind", "heads", "dtype"), [("576", 70, torch.bfloat16), ("576", 33, torch.float32), ("512", 64, torch.float16)]
 )
 def test_persistent_blocks_take_rows_of_any_length_in_turn(tuned, monkeypatch, kind, heads, dtype):
     q, cache, slots = problem(kind, 5, heads, 300)
     slots[1], slots[2, 1:], slots[3, 64:], slots[4, :200] = -1, -1, -1, -1
     options = {"sinks": 4 + torch.randn(heads), "num_splits": 1, "dtype": dtype}
-    if kind == "584":
-        options["extra"] = filled(ks.LatentCache.empty(2, 64, 584)), slots[:, :20] // 2
+    if kind == "512":
+        options["extra"] = filled(ks.LatentCache.empty(2, 64, 512)), slots[:, :20] // 2
     replan(monkeypatch, plans, rows_at_once=lambda *_: 2)
     assert "persistent" in str(
         ks.explain(ks.sparse_attention, q, cache, slots, scale=1.0, num_splits=1, batch_invariant=True)
@@ -58,7 +58,7 @@ def test_persistent_blocks_take_rows_of_any_length_in_turn(tuned, monkeypatch, k
     checked(q, cache, slots, batch_invariant=True, **options)
 
 
-@pytest.mark.parametrize(("kind", "heads"), [("576", 128), ("656", 64), ("584", 128), ("512", 64)])
+@pytest.mark.parametrize(("kind", "heads"), [("576", 128), ("512", 64)])
 def test_many_rows_of_many_heads_get_the_bits_that_each_would_alone(hopper, kind, heads):
     """There are more rows than the resident blocks can list."""
     q, cache, slots = problem(kind, 9000, heads, 400, pages=64)

@@ -50,6 +50,8 @@ def _check_sparse(
         check_queries(q, extra_cache, "extra's ", apart)
         check_scale(scale, extra_cache)
         checks.tensor("extra's slots", extra_slots, (q.shape[0], "k"), checks.INTEGERS, q.device)
+    for name, lengths in zip(("lengths", "extra_lengths"), flash_mla or (), strict=False):
+        checks.optional_tensor(name, lengths, q.shape[:1], checks.INTEGERS, q.device)
     check_options(q, cache, scale, sinks, num_splits, batch_invariant, out)
 
 

@@ -14,7 +14,7 @@ ROPE_DIM = 64
 
 
 class FlashMla(NamedTuple):
-    """What its adapters add to a call, and have checked. `lse` then leaves the sink out, and is +inf for no keys.
+    """What its adapters add to a call. `lse` then leaves the sink out, and is +inf for no keys.
 
     Attributes:
         lengths: [rows], how many of a list's entries count.

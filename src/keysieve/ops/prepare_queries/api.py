@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from keysieve.ops.prepare_queries.resolve import AXES, PREPARE_QUERIES
+from keysieve.ops.prepare_queries.resolve import PREPARE_QUERIES
 from keysieve.runtime import checks
 from keysieve.runtime.observe import explainable
 
@@ -38,10 +38,13 @@ def prepare_queries(
         weight_scale: multiplies the weights.
         power_of_two_scales: round the scales up, as vLLM does.
     """
-    rotated = checks.is_tensor("q_rope", q_rope).new_empty(q_rope.shape)
-    rows, heads, dim = checks.shape_of("index_q", index_q, AXES)
-    codes = index_q.new_empty(rows, heads, dim, dtype=checks.FP8)
-    folded = index_q.new_empty(rows, heads, dtype=torch.float32)
+    rotated = torch.empty_like(checks.is_tensor("q_rope", q_rope), memory_format=torch.contiguous_format)
+    codes = torch.empty_like(
+        checks.is_tensor("index_q", index_q), dtype=checks.FP8, memory_format=torch.contiguous_format
+    )
+    folded = torch.empty_like(
+        checks.is_tensor("weights", weights), dtype=torch.float32, memory_format=torch.contiguous_format
+    )
     tables = cos_sin, cos_sin if index_cos_sin is None else index_cos_sin
     options = interleaved, index_interleaved, weight_scale, power_of_two_scales
     PREPARE_QUERIES.run(q_rope, index_q, weights, positions, *tables, *options, rotated, codes, folded)

@@ -11,8 +11,6 @@ from keysieve.runtime.backends import Backend, reference
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Option
 
-AXES = ("rows", "heads", "dim")
-
 
 def _check(
     q_rope: Tensor,

@@ -27,6 +27,7 @@ def replaced():
         load_plugins()
         assert plugin.active is None
         ModelRunner.init_torch_distributed(None)
+        plugin.active.starting = not torch.cuda.is_available()  # which would compile every variant of every test
         yield plugin.active
 
 

@@ -35,16 +35,14 @@ def test_top_k(replaced):
 
 
 def test_indexers(replaced):
-    from sglang.kernels.ops.attention.minimax_sparse.decode.flash_with_topk_idx import flash_decode_with_topk_idx
     from sglang.kernels.ops.attention.minimax_sparse.prefill.flash_with_topk_idx import flash_prefill_with_topk_index
     from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
     arguments, longest = problems.paged_logits()
     got = Indexer._paged_mqa_logits(types.SimpleNamespace(index_topk=8), *arguments, None, longest, clean_logits=True)
     assert torch.equal(got, deep_gemm.fp8_paged_mqa_logits(*arguments, None, longest, True))
-    for theirs, decode in ((flash_decode_with_topk_idx, True), (flash_prefill_with_topk_index, False)):
-        options = problems.minimax_options(128, decode)
-        assert torch.equal(theirs(**options)[1], getattr(sglang, theirs.__name__)(**options)[1])
+    options = problems.minimax_options(128, decode=False)
+    assert torch.equal(flash_prefill_with_topk_index(**options)[1], sglang.flash_prefill_with_topk_index(**options)[1])
 
 
 def backend(**fields):

@@ -3,11 +3,10 @@
 from keysieve.compat import sglang
 from keysieve.integrations.engines.hooks import Hook, after, install
 from keysieve.integrations.engines.plugin import Plugin
-from keysieve.integrations.engines.sglang import latent, tokens
+from keysieve.integrations.engines.sglang import blocks, compressed, latent, tokens
 
-_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
-_OPS = "sglang.kernels.ops.attention"
-_BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
+_OPS, _LAYERS = "sglang.kernels.ops.attention", "sglang.srt.layers.attention"
+_INDEXER, _BACKEND = f"{_LAYERS}.dsa.dsa_indexer:Indexer", f"{_LAYERS}.dsa_backend:DeepseekSparseAttnBackend"
 HOOKS = [
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_paged_v2", sglang.topk_transform_paged_v2),
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_ragged_v2", sglang.topk_transform_ragged_v2),
@@ -19,10 +18,16 @@ HOOKS = [
         f"{_OPS}.minimax_sparse.prefill.flash_with_topk_idx:flash_prefill_with_topk_index",
         sglang.flash_prefill_with_topk_index,
     ),
+    Hook("indexer", f"{_LAYERS}.dsv4.indexer:C4IndexerBackendMixin.forward_c4_indexer", compressed.forward_c4_indexer),
     Hook(
-        "indexer",
-        f"{_OPS}.minimax_sparse.decode.flash_with_topk_idx:flash_decode_with_topk_idx",
-        sglang.flash_decode_with_topk_idx,
+        "attention",
+        f"{_LAYERS}.deepseek_v4_backend:DeepseekV4AttnBackend._forward_attention",
+        compressed.forward_attention,
+    ),
+    Hook(
+        "attention",
+        f"{_OPS}.minimax_sparse.prefill.topk_sparse:flash_prefill_with_gqa_share_sparse",
+        blocks.prefill_attention,
     ),
     *(
         Hook("attention", f"{_BACKEND}._{ours.__name__}", ours)

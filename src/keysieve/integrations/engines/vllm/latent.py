@@ -70,10 +70,10 @@ def forward_mqa(
 
 def _every_kind(impl: Any, layer: Any, attend: Function, like: Tensor) -> None:
     """This rank's heads, and all of them for sharded queries."""
-    from vllm.distributed import get_tensor_model_parallel_world_size
+    from vllm.v1.attention.ops import shardq
 
     slots = like.new_empty(1, impl.topk_indices_buffer.shape[1], dtype=torch.int32)
-    for ranks in {1, get_tensor_model_parallel_world_size() if layer.use_shardq else 1}:
+    for ranks in {1, shardq.get_tp_group().world_size if layer.use_shardq else 1}:
         attend(like.new_empty(1, ranks * impl.num_heads, impl.head_size), slots=slots)
 
 

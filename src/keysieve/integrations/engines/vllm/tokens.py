@@ -1,6 +1,7 @@
 """The token indexer of DeepSeek-V3.2, GLM-5 and DeepSeek-V4, and the engine's top-k on its own."""
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -161,14 +162,19 @@ def sparse_attn_indexer(
     dcp_direct_topk_max_rows: int = 0,
 ) -> Tensor:
     """The function that DeepSeek-V3.2 and GLM-5 call. Their layer has written the keys."""
-    from vllm.model_executor.layers.sparse_attn_indexer import _resolve_layer_name, should_skip_indexer_scoring
-
-    _begin(locals())
-    context, dense = steps.current()[0], _resolve_layer_name(dense_mha_metadata_layer_name)
+    theirs, (context, step) = sys.modules["vllm.model_executor.layers.sparse_attn_indexer"], steps.current()
+    dense = theirs._resolve_layer_name(dense_mha_metadata_layer_name)
     attention = context.attn_metadata.get(dense) if isinstance(context.attn_metadata, dict) else None
-    if attention is not None and should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
-        return topk_indices_buffer  # prompts within k get dense attention
-    name, to_clear = _resolve_layer_name(k_cache_prefix), 0 if skip_topk_buffer_clear else len(hidden_states)
+    plain = skip_k_cache_insert and not use_pcp and dcp_world_size == 1
+    if (
+        plain
+        and attention is not None
+        and theirs.should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode)
+    ):
+        step.selected = None
+        return topk_indices_buffer  # prompts within k get dense attention, and wait for the host
+    _begin(locals())
+    name, to_clear = theirs._resolve_layer_name(k_cache_prefix), 0 if skip_topk_buffer_clear else len(hidden_states)
     return _select(name, kv_cache, q_quant, weights, topk_indices_buffer, topk_tokens, to_clear)
 
 

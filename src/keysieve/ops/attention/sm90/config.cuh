@@ -66,15 +66,6 @@ KS_INLINE float scale_from(uint4 bytes, int group) {
   return __uint_as_float(max(exponent << 23, 1u << 22));  // 2^-127 is subnormal
 }
 
-// Eight codes, times their scale.
-KS_INLINE uint4 dequantize(u32 low, u32 high, float scale) {
-  const auto scaled = [scale](u32 halves) {
-    return ptx::pack<INPUT>(ptx::half_to_float(halves) * scale, ptx::half_to_float(halves >> 16) * scale);
-  };
-  const uint2 a = ptx::e4m3_to_fp16(low), b = ptx::e4m3_to_fp16(high);
-  return {scaled(a.x), scaled(a.y), scaled(b.x), scaled(b.y)};
-}
-
 // The end of one head's softmax, from `total = sum(exp2(logit - top))`. The sink joins as it does in softmax.py.
 struct Ending {
   float factor, lse, max_logit;  // `factor` normalises sums that are weighted as `total` is

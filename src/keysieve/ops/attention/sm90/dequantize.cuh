@@ -2,6 +2,15 @@
 #pragma once
 #include "ops/attention/sm90/gather.cuh"
 
+// Eight codes, times their scale.
+KS_INLINE uint4 dequantize(u32 low, u32 high, float scale) {
+  const auto scaled = [scale](u32 halves) {
+    return ptx::pack<INPUT>(ptx::half_to_float(halves) * scale, ptx::half_to_float(halves >> 16) * scale);
+  };
+  const uint2 a = ptx::e4m3_to_fp16(low), b = ptx::e4m3_to_fp16(high);
+  return {scaled(a.x), scaled(a.y), scaled(b.x), scaled(b.y)};
+}
+
 // A lane's part of a packed latent: 16 codes of every 128, their scales, and a chunk of the tail. A dead key is zeros.
 struct Packed {
   static constexpr int RUNS = (QUANTIZED + 127) / 128;

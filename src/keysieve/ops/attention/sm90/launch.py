@@ -22,7 +22,6 @@ from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
 
-TUNE = {"DELAY": 2, "PACKED_DELAY": 0}
 FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
 
 SOURCE = params.Struct(
@@ -119,7 +118,6 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
         "TAIL_AT": layout.tail_at if layout else 0,
         "EXPONENT_SCALES": bool(layout and layout.exponent_scales),
         "ROWS_PER_BLOCK": plans.ROWS_PER_BLOCK,
-        **TUNE,
         "SHARED_BYTES": tiling.shared_bytes,
     }
     folder = "ops/attention/sm90" + "/persistent" * tiling.persistent

@@ -18,6 +18,8 @@ _MOST_NARROW_HEADS = 48  # for a packed cache; beyond it, one wide block beats s
 TILE_EDGES = (*range(1, _SHORT_LIST + 2), 2 * _SHORT_LIST + 1, MAX_SPLITS)
 WIDE = 64
 ROWS_PER_BLOCK = 64  # the most that a persistent one takes
+_MOST_PERSISTENT_TILES = 0xFFFF
+_HELD_STEPS = 31
 _KIB = 1024
 
 
@@ -48,7 +50,7 @@ class Tiling(NamedTuple):
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of a math thread and of a gathering one, where an even share would not do."""
+        """Of a math and a gathering thread, or of a scoring and a summing one, where an even share would not do."""
         if self.persistent:
             return 184, 160
         if self.lines == WIDE:
@@ -59,7 +61,8 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         """The size of `Shared` in block.cuh or persistent/ring.cuh, whose parts are whole KiB."""
         if self.persistent:
-            return (9 * self.stages * 8 + 2 * (4 * self.entries.key_panels - 31) + 1) * _KIB
+            panels, strips = (self.entries.value_panels + 1) * self.stages, 4 * self.entries.key_panels - _HELD_STEPS
+            return (8 * panels + 2 * strips + 1) * _KIB
         key_panels, value_panels, latent, layout, _ = self.entries
         row_bytes, math_warps = 2 * PANEL_DIMS, self.threads // 32 - 4
         tile, weight_panels = self.together * (key_panels + (0 if latent else value_panels)) * KEYS * row_bytes, 1
@@ -168,7 +171,7 @@ def plan_hopper(
         cluster = splits if splits <= _PORTABLE_CLUSTER else 1
     if one_part and splits > cluster:
         splits = cluster = min(splits, _PORTABLE_CLUSTER)
-    if tiling.lines == WIDE and splits == 1 and tiles < 1 << 16:
+    if tiling.lines == WIDE and not entries.layout and splits == 1 and tiles <= _MOST_PERSISTENT_TILES:
         tiling = tiling._replace(stages=3, persistent=True)
     return HopperPlan(tiling, splits, cluster)
 

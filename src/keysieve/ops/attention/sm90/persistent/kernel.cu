@@ -1,5 +1,5 @@
-// Attention for 64 heads of a latent, by persistent blocks that take whole rows. One warpgroup computes the weights
-// while two others sum the values and load the keys; docs/attention.md explains the design.
+// Attention for 64 heads of a 16-bit latent, by persistent blocks that take whole rows. One warpgroup computes the
+// weights while two others sum the values and load the keys; docs/attention.md explains the design.
 #include "ops/attention/sm90/persistent/score.cuh"
 #include "ops/attention/sm90/persistent/sum.cuh"
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "ops/attention/sm90/keys.cuh"
 
-static_assert(WIDE && KS_LATENT && VALUE_PANELS == 8, "a team has four panels of values");
+static_assert(WIDE && KS_LATENT && !QUANTIZED && VALUE_PANELS == 8, "a team has four panels of values");
 
 constexpr int TEAMS = 2, TEAM_PANELS = VALUE_PANELS / TEAMS;
 constexpr bool HAS_ROPE = KEY_PANELS > VALUE_PANELS;  // a panel that is no part of the value
@@ -10,7 +10,7 @@ constexpr int LAST = VALUE_PANELS;                    // that panel, which the w
 constexpr int PANEL_BYTES = sizeof(Panel<KEYS>);
 // The steps of 16 dims of the queries that fit in the scorer's registers. ptxas keeps MMAs out of the first 24.
 constexpr int STEPS = 4 * KEY_PANELS, HELD_STEPS = 31;
-constexpr int SCORER_BARRIER = 1, TEAM_BARRIER = 2;
+constexpr int SCORER_BARRIER = 1;
 
 struct Shared {
   Panel<KEYS> tiles[STAGES][LAST + 1];

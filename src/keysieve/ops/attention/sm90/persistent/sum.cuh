@@ -48,20 +48,17 @@ KS_INLINE void sum_rows(const Params& p, int team) {
   for (Row row(p); row.exists(p); row.advance(p)) {
 #pragma unroll 1
     for (int tile = -1, tiles = uniform(row.tiles()); tile < tiles; ++tile, turn = turn.next()) {
-      // The second team waits for the next tile's logits, so that its MMAs run during their softmax.
-      team + (QUANTIZED ? KS_PACKED_DELAY : KS_DELAY) >= TEAMS&& tile >= 0 && tile + 1 < tiles
-          ? turn.next().wait(s.scored)
-          : turn.wait(s.weighed);
+      // Waiting for the next tile's logits puts these MMAs beside their softmax, when the tensor cores would be idle.
+      tile >= 0 && tile + 1 < tiles ? turn.next().wait(s.scored) : turn.wait(s.weighed);
       auto& panels = s.tiles[turn.stage];
       if (tile >= 0)
         sums.add(s.factors[turn.stage][pair_of(ptx::afresh(threadIdx.x))], panels[LAST], panels[team * TEAM_PANELS],
                  tile > 0);
       sums.wait();
       turn.arrive(s.ring.empty);
-      team ? turn.wait(s.ring.empty) : ptx::named_barrier(TEAM_BARRIER, WARPGROUP);  // the second refills LAST too
+      turn.wait(s.ring.empty);
       loader.refill(turn.stage);
     }
     store_sums(p, row, team, sums, s.factors[turn.stage]);
   }
-  ptx::cp_async_wait_all();
 }
