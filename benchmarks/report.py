@@ -1,4 +1,4 @@
-"""python -m benchmarks.report: rewrites the docs' tables and chart from results/h100.json.
+"""python -m benchmarks.report: rewrites the docs' tables and chart from the files in results/.
 
 A table goes between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "transformers.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "engines", "transformers"))]
 PEERS = {
     "sglang": "SGLang",
     "deepselect": "DeepSelect",
@@ -21,9 +21,11 @@ PEERS = {
     "torch": "torch.topk",
     "deepgemm+sglang": "DeepGEMM + SGLang",
     "flashmla": "FlashMLA",
+    "flash_attention": "FlashAttention-3",
     "deepgemm+sglang+flashmla": "DeepGEMM + SGLang + FlashMLA",
     "sglang_one_split": "SGLang",
     "torch_sdpa": "torch SDPA",
+    "peer": "Peer",
 }
 OPERATIONS = {
     "layer": "A layer at 8 or 16 heads: select, then attend",
@@ -38,6 +40,21 @@ FURTHER_SUITES = {
     "attention": ("attention-fp8", ""),
     "topk": ("topk-lengths", ", 1M wide"),
     "indexer": ("indexer-trace", ", trace"),
+}
+
+SERVED = {
+    "deepseek-v3.2": "DeepSeek-V3.2",
+    "deepseek-v3.2-wide": "V3.2, 128 heads",
+    "glm-5": "GLM-5",
+    "deepseek-v4": "DeepSeek-V4",
+    "minimax-m3": "MiniMax-M3",
+}
+HEADLINES = {
+    "first token 0+4096, ms": "First token, 4K",
+    "first token 0+131072, ms": "First token, 128K",
+    "first token 32768+512, ms": "A turn of 512 after 32K",
+    "decode layer 1x131072, µs": "Decode layer, 128K",
+    "40 mixed requests and one of 128K, ms": "Mixed traffic",
 }
 
 
@@ -155,6 +172,45 @@ def models() -> str:
     )
 
 
+def _served() -> dict[str, dict[str, dict]]:
+    """By model, and then by shape."""
+    runs: dict[str, dict[str, dict]] = {}
+    for row in _read("serving-h100.json"):
+        name = "V3.2, FP8 cache" if row["options"] else SERVED[row["model"]]
+        runs.setdefault(name, {})[row["shape"]] = row
+    return runs
+
+
+def serving_gains() -> str:
+    lines = [
+        [name, *(f"{run[shape]['stock'] / run[shape]['keysieve']:.2f}×" for shape in HEADLINES)]
+        for name, run in _served().items()
+    ]
+    return table(["Model", *HEADLINES.values()], lines)
+
+
+def serving() -> str:
+    def cell(row: dict) -> str:
+        return f"{row['stock']:,.1f} → {row['keysieve']:,.1f} (**{row['stock'] / row['keysieve']:.2f}×**)"
+
+    runs = _served()
+    shapes = [shape for shape in next(iter(runs.values())) if shape != "checks"]
+    lines = [
+        [shape.capitalize().replace("128k", "128K"), *(cell(run[shape]) for run in runs.values())] for shape in shapes
+    ]
+    return table(["Stock → keysieve", *runs], [["Layers", *(run["checks"]["layers"] for run in runs.values())], *lines])
+
+
+def agreement() -> str:
+    lines = []
+    for name, run in _served().items():
+        found, later = run["checks"]["agreement"], run["checks"]["compiled_after_start_up"]
+        lines.append(
+            [name, f"{found['lists_that_differ']:,} of {found['lists']:,}", f"{found['worst_error']:.4f}", later]
+        )
+    return table(["Model", "Selections that differ", "Worst row's error", "Compiled after start-up"], lines)
+
+
 def tables() -> dict[str, str]:
     outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
     return {
@@ -162,7 +218,11 @@ def tables() -> dict[str, str]:
         "models": models(),
         "eager": eager(),
         "warm-up": warm_up(),
-        **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8")},
+        "serving-gains": serving_gains(),
+        "serving": serving(),
+        "agreement": agreement(),
+        **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},
+        **{suite: against_peers(suite) for suite in ("adapters", "adapters-eager")},
         "capacity": by_capacity(),
         "gating": columns(
             "indexer-gating", keysieve="Gated", keysieve_ungated="Score matrix", keysieve_redone="Every gate wrong"

@@ -40,7 +40,8 @@ def test_the_tables_are_current(page):
 def test_every_benchmark_shape_is_recorded():
     assert len(report.rows_of("topk")) == len(topk.SHAPES)
     assert len(report.rows_of("indexer")) == len(indexer.DECODE + indexer.PREFILL)
-    assert len(report.rows_of("attention")) == len(attention.DECODE + attention.DECODE_V4 + attention.PREFILL)
+    decodes = attention.DECODE + attention.DECODE_BF16 + attention.DECODE_V4
+    assert len(report.rows_of("attention")) == len(decodes + attention.PREFILL)
     assert len(report.rows_of("blocks")) == len(blocks.PREFILL + blocks.DECODE)
     assert len(report.rows_of("gqa")) == len(gqa.BLOCK_DECODE + gqa.BLOCK_PREFILL + gqa.DENSE_DECODE)
     assert len(report.rows_of("layer")) == len(layer.MODELS) * len(layer.DECODE + layer.PREFILL)

@@ -31,7 +31,9 @@ def main(
     cache_gib: Annotated[int, typer.Option(min=1, help="Each engine's KV cache.")] = 12,
     share: Annotated[bool, typer.Option(help="Shard prefill queries as one rank in eight.")] = False,
     serve: Annotated[bool, typer.Option(help="Only ask `vllm serve` for one completion, with the plugin.")] = False,
-    json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Add or update its rows here.")
+    ] = None,
 ) -> None:
     if model not in models.MODELS and not Path(model, "config.json").is_file():
         raise typer.BadParameter(f"{model} is no folder with a config.json, and none of {', '.join(models.MODELS)}")
@@ -61,7 +63,9 @@ def main(
     rich.print(rows[-1])
     if json_file is not None:
         run = {"model": model, "layers": layers, "options": json.loads(options) | ({"share": True} if share else {})}
-        write_rows(json_file, [run | row for row in rows])
+        earlier = json.loads(json_file.read_text()) if json_file.exists() else []
+        every = [*earlier, *(run | row for row in rows)]
+        write_rows(json_file, list({(row["model"], str(row["options"]), row["shape"]): row for row in every}.values()))
 
 
 if __name__ == "__main__":
