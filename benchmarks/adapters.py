@@ -10,7 +10,17 @@ import torch
 
 import keysieve as ks
 from benchmarks import attention
-from benchmarks.timing import Calls, Case, filled, full_batch, host_microseconds, require, require_within_limits
+from benchmarks.timing import (
+    Calls,
+    Case,
+    each,
+    filled,
+    full_batch,
+    host_microseconds,
+    require,
+    require_within_limits,
+    rotation,
+)
 from keysieve import reference
 from keysieve.compat import deep_gemm, flash_mla, sglang
 from keysieve.testing.outcome import Outcome, check_attention, relative_error
@@ -24,10 +34,14 @@ PEERS = {
 
 
 def case(shape: str, ours: ModuleType, bind: Callable, check: Callable) -> Case:
-    """`bind(library)` does the library's planning, which is not timed, and returns the call."""
-    call = bind(ours)
-    others = {"peer": lambda: [bind(importlib.import_module(PEERS[ours]))]}
-    return Case(shape, [call], lambda: check(call()), None, others)
+    """`bind(library)` does the library's planning, which is not timed, and returns the calls."""
+    calls = bind(ours)
+
+    def check_twice() -> None:  # a repeated call takes a shortcut
+        for _ in range(2):
+            check(calls[0]())
+
+    return Case(shape, calls, check_twice, None, {"peer": lambda: bind(importlib.import_module(PEERS[ours]))})
 
 
 def index_queries(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -39,20 +53,21 @@ def require_scores(got: torch.Tensor, q: torch.Tensor, weights: torch.Tensor, ke
     require(relative_error(got[: len(keys)], wanted) < 2**-11, "the last row's scores")
 
 
-def paged_logits(requests: int, length: int) -> Case:
+def paged_logits(requests: int, length: int, rotating: bool = False) -> Case:
     batch, (q, weights) = full_batch(requests, length), index_queries(requests)
     cache, lengths = filled(ks.IndexCache.empty(batch.page_table.numel())), batch.lengths[:, None]
     last_slots = reference.slots_of(batch.page_table[-1], cache.page_size, torch.arange(length))
+    buffers = [cache.buffer.clone() for _ in (rotation(cache.buffer.nbytes) if rotating else range(1))]
 
-    def bind(library: ModuleType) -> Callable:
+    def bind(library: ModuleType) -> Calls:
         plan = library.get_paged_mqa_logits_metadata(lengths, cache.page_size, library.get_num_sms())
-        arguments = (q[:, None], None), cache.buffer, weights, lengths, batch.page_table, plan, length
-        return lambda: library.fp8_fp4_paged_mqa_logits(*arguments)
+        queries, rest = (q[:, None], None), (weights, lengths, batch.page_table, plan, length)
+        return each(lambda buffer: library.fp8_fp4_paged_mqa_logits(queries, buffer, *rest), buffers)
 
     def check(logits: torch.Tensor) -> None:
         require_scores(logits[-1], q[-1], weights[-1], cache.read(last_slots))
 
-    return case(f"fp8_fp4_paged_mqa_logits {requests}x{length}", deep_gemm, bind, check)
+    return case(f"fp8_fp4_paged_mqa_logits {requests}x{length}" + ", rotating" * rotating, deep_gemm, bind, check)
 
 
 def contiguous_logits(requests: int, cached: int, new: int) -> Case:
@@ -66,7 +81,7 @@ def contiguous_logits(requests: int, cached: int, new: int) -> Case:
         require_scores(logits[-1], q[-1], weights[-1], keys[-length:].float() * scales[-length:, None])
 
     shape = f"fp8_fp4_mqa_logits {requests}x({cached}+{new})"
-    return case(shape, deep_gemm, lambda library: lambda: library.fp8_fp4_mqa_logits(*arguments), check)
+    return case(shape, deep_gemm, lambda library: [lambda: library.fp8_fp4_mqa_logits(*arguments)], check)
 
 
 def attention_check(q: torch.Tensor, sources: list, sinks: torch.Tensor | None) -> Callable:
@@ -90,9 +105,9 @@ def decode(rows: int, width: int, heads: int = 64) -> Case:
         lengths = (torch.full((rows,), k, dtype=torch.int32) for k in counts)
         options |= zip(("topk_length", "extra_topk_length"), lengths, strict=True)
 
-    def bind(library: ModuleType) -> Callable:
+    def bind(library: ModuleType) -> Calls:
         plan = library.get_mla_metadata()[0]
-        return lambda: library.flash_mla_with_kvcache(q[:, None], cache.buffer, None, None, 512, plan, **options)
+        return [lambda: library.flash_mla_with_kvcache(q[:, None], cache.buffer, None, None, 512, plan, **options)]
 
     return case(f"flash_mla_with_kvcache {rows} h={heads} {width}", flash_mla, bind, attention_check(q, sources, sinks))
 
@@ -103,15 +118,15 @@ def prefill(rows: int, with_sinks: bool, heads: int = 64) -> Case:
     arguments = q, cache.buffer.view(-1, 1, 576), slots[:, None], 576**-0.5, 512, sinks
     shape = f"flash_mla_sparse_fwd {rows} h={heads}" + ", sinks" * with_sinks
     check = attention_check(q, [(cache, slots)], sinks)
-    return case(shape, flash_mla, lambda library: lambda: library.flash_mla_sparse_fwd(*arguments), check)
+    return case(shape, flash_mla, lambda library: [lambda: library.flash_mla_sparse_fwd(*arguments)], check)
 
 
 def ragged_topk(rows: int, length: int) -> Case:
     scores, out = torch.randn(rows, length), torch.empty(rows, K, dtype=torch.int32)
     lengths, offsets = torch.full((rows,), length, dtype=torch.int32), torch.arange(rows, dtype=torch.int32) * length
 
-    def bind(library: ModuleType) -> Callable:
-        return lambda: library.topk_transform_ragged_v2(scores, lengths, out_offsets=offsets, out_indices=out)
+    def bind(library: ModuleType) -> Calls:
+        return [lambda: library.topk_transform_ragged_v2(scores, lengths, out_offsets=offsets, out_indices=out)]
 
     def check(_: None) -> None:
         wanted = scores[-1].argsort(descending=True, stable=True)[:K].sort().values + offsets[-1]
@@ -123,6 +138,7 @@ def ragged_topk(rows: int, length: int) -> Case:
 def cases() -> Iterator[Case]:
     yield from itertools.starmap(ragged_topk, [(32, 32768), (4096, 32768)])
     yield from itertools.starmap(paged_logits, [(1, 131072), (8, 32768), (32, 131072)])
+    yield from itertools.starmap(paged_logits, [(1, 131072, True), (8, 32768, True)])
     yield from itertools.starmap(decode, itertools.product((1, 32, 128), (656, 584)))
     yield from itertools.starmap(contiguous_logits, [(1, 28672, 4096), (8, 7680, 512)])
     yield from itertools.starmap(prefill, itertools.product((512, 8192), (False, True)))

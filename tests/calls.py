@@ -138,11 +138,13 @@ ARGUMENTS = {
     ks.merge_states: lambda: {"outs": zeros(3, 2, 4, 8), "lses": zeros(3, 2, 4), "sinks": zeros(4), "out": state(8)},
     ks.explain: lambda: {"operation": ks.topk, "scores": zeros(2, 9), "k": 4},
     ks.warm_up: dict,
+    ks.leave_sms_free: lambda: {"count": 0},
     distributed.select_tokens: lambda: tokens() | {"k": 4},
     distributed.select_blocks: lambda: blocks() | {"k": 4},
     distributed.sparse_attention: sparse,
     distributed.block_attention: listed,
     deep_gemm.get_num_sms: dict,
+    deep_gemm.set_num_sms: lambda: {"num_sms": 0},
     deep_gemm.get_mqa_logits_metadata: lambda: {
         **per_row("cu_seq_len_k_start", "cu_seq_len_k_end"),
         "num_kv_tokens": 1,

@@ -43,9 +43,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_operations():
     """A prepared launch holds on to the driver and the plans that a test may have replaced."""
+    from keysieve import leave_sms_free
     from keysieve.runtime.operation import forget
 
     forget()
+    leave_sms_free(0)
 
 
 def emulate(request, monkeypatch, portable):

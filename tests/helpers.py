@@ -97,8 +97,8 @@ def kernels_of(call, at_any_size=False):
     """The kernels that `call` would launch, or that calls like it could. It launches none."""
     found = set()
 
-    def note(resolved, steps):
-        launches = resolved.prepared.variants() if at_any_size else [launch for _, launch, _ in steps if launch]
+    def note(planned, _):
+        launches = planned.resolved.prepared.variants() if at_any_size else [one for _, one, _ in planned.steps if one]
         found.update(launch.kernel for launch in launches)
         return False
 

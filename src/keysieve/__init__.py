@@ -16,6 +16,7 @@ from keysieve.ops.token_scores.api import index_scores
 from keysieve.ops.topk.api import topk
 from keysieve.ops.topk.hints import HintBuffer
 from keysieve.results import AttentionState, Selection
+from keysieve.runtime.device import leave_sms_free
 from keysieve.runtime.observe import Explanation, explain, warm_up
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "block_scores",
     "explain",
     "index_scores",
+    "leave_sms_free",
     "merge_states",
     "paged_attention",
     "prepare_queries",

@@ -6,9 +6,13 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve.compat import deep_gemm
 from keysieve.ops.topk.cuda.plan import every_plan
 from keysieve.runtime import compiler, driver
 from keysieve.runtime import device as devices
+from keysieve.testing.presets import PRESETS
+from keysieve.testing.traffic import Traffic
+from tests.helpers import FP8, batch_of, kernels_of
 from tests.runtime.test_compile import SMALL
 
 
@@ -29,6 +33,36 @@ def test_plans_ask_for_no_more_clusters_than_the_driver_fits(monkeypatch, multip
     assert max(plan.cluster for plan in plans) == widest
     for outliers in (plan.outliers for plan in plans if plan.outliers):
         assert 0 < outliers.clusters <= clusters[outliers.plan.cluster]
+
+
+@pytest.mark.parametrize("model", PRESETS)
+def test_free_sms_ask_for_no_wide_cluster_and_at_most_one_other_kernel(tuned, model):
+    def kernels():
+        return set().union(*(kernels_of(call, at_any_size=True) for call in Traffic(model).first_steps()))
+
+    warmed = kernels()
+    assert ks.leave_sms_free(32) == 0
+    beside = kernels()
+    assert len(beside - warmed) <= 1  # top-k's outliers, in narrower clusters
+    assert max(kernel.cluster for kernel in beside) == 8
+
+
+def test_persistent_blocks_keep_off_the_free_sms(tuned):
+    (batch, _), q = batch_of([(9, 1)], 64, 1 << 16), torch.zeros(1, 64, 128).to(FP8)
+    arguments = ks.index_scores, q, torch.zeros(1, 64), ks.IndexCache.empty(1), batch
+    total = devices.gpu_of(q.device).multiprocessors
+    ks.leave_sms_free(32)
+    assert f" {total - 32} persistent blocks" in str(ks.explain(*arguments))
+    assert ks.leave_sms_free(total // 2 + 1) == 32
+    with pytest.raises(ks.Unsupported, match="at most half"):
+        ks.explain(*arguments)
+
+
+def test_deep_gemms_count_is_of_the_other_sms(monkeypatch):
+    monkeypatch.setattr(devices, "current_multiprocessors", lambda: 132)
+    for count, wanted in ((100, 100), (0, 132)):
+        deep_gemm.set_num_sms(count)
+        assert (deep_gemm.get_num_sms(), devices.free_sms) == (wanted, 132 - wanted)
 
 
 def test_the_driver_counts_clusters(hopper):

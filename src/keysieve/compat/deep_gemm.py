@@ -8,7 +8,8 @@ from torch import Tensor
 from keysieve import Batch, IndexCache, index_scores, quantize_index_queries
 from keysieve.compat._shared import drop_in, only, pair
 from keysieve.ops.span_scores.resolve import SPAN_SCORES
-from keysieve.runtime import checks
+from keysieve.runtime import checks, device
+from keysieve.runtime.shortcut import shortcut
 from keysieve.runtime.sizes import ceil_div
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "get_mqa_logits_metadata",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
+    "set_num_sms",
 ]
 
 
@@ -27,8 +29,15 @@ _BOUND_NAMES = {"cu_seq_len_k_start": "cu_seqlen_ks", "cu_seq_len_k_end": "cu_se
 
 
 def get_num_sms() -> int:
-    """The SMs of the current GPU, or 1 without one. Our kernels use them all."""
-    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 1
+    """The SMs of the current GPU that our kernels are planned for, or 1 without a GPU."""
+    return max(1, device.current_multiprocessors() - device.free_sms)
+
+
+def set_num_sms(num_sms: int) -> None:
+    """`leave_sms_free` for the rest. 0 means all."""
+    total = device.current_multiprocessors()
+    checks.integer("num_sms", num_sms, 0, total)
+    device.leave_sms_free(total - num_sms if num_sms else 0)
 
 
 def get_mqa_logits_metadata(
@@ -60,6 +69,23 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = False,
 ) -> Tensor:
     """Scores `q` [B, n, heads, dim] into [B × n, max_context_len]. `context_lens` is [B], or [B, n] for each row."""
+    logits = _paged_logits(q, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits)
+    if clean_logits:
+        logits[:, block_table.shape[1] * kv_cache.shape[1] :] = -math.inf
+    return logits
+
+
+@shortcut()
+def _paged_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    max_context_len: int,
+    clean_logits: bool,
+) -> Tensor:
+    """Columns that the table does not reach are not written."""
     checks.tensor("q", q, ("B", "n", "heads", "dim"), (checks.FP8,))
     checks.tensor("block_table", block_table, (len(q), "blocks"), checks.INTEGERS, q.device)
     checks.integer("max_context_len", max_context_len, 0, limit=checks.MAX_KEYS)
@@ -81,8 +107,6 @@ def fp8_paged_mqa_logits(
         len(rows), ceil_div(max(capacity, max_context_len), 256) * 256, device=q.device, dtype=torch.float32
     )
     index_scores(rows, weights, cache, batch, fill=clean_logits, out=logits[:, :capacity])
-    if clean_logits:
-        logits[:, capacity:] = -math.inf
     return logits[:, :max_context_len]
 
 
@@ -96,12 +120,26 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     """Scores each row's [start, end) of contiguous (keys, scales): at those columns, or with `max_seqlen_k` from 0."""
+    keys, scales = pair("kv", kv, "(keys, scales)")
+    return _span_logits(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k)
+
+
+@shortcut()
+def _span_logits(
+    q: Tensor,
+    keys: Tensor,
+    scales: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    clean_logits: bool,
+    max_seqlen_k: int,
+) -> Tensor:
     checks.tensor("q", q, ("rows", "heads", "dim"), (checks.FP8, *checks.HALVES))
     checks.flag("clean_logits", clean_logits)
-    keys, scales = pair("kv", kv, "(keys, scales)")
     checks.tensor("kv's keys", keys, ("keys", q.shape[2]), (checks.FP8,), q.device)
     checks.tensor("kv's scales", scales, (len(keys),), (torch.float32,), keys.device)
-    for name, bounds in (("cu_seq_len_k_start", cu_seq_len_k_start), ("cu_seq_len_k_end", cu_seq_len_k_end)):
+    for name, bounds in (("cu_seq_len_k_start", starts), ("cu_seq_len_k_end", ends)):
         checks.tensor(name, bounds, (len(q),), checks.INTEGERS, keys.device)
     checks.tensor("weights", weights, q.shape[:2], checks.FLOATS, q.device)
     checks.integer("max_seqlen_k", max_seqlen_k, 0, limit=checks.MAX_KEYS)
@@ -110,8 +148,7 @@ def fp8_mqa_logits(
     if q.dtype != checks.FP8:
         q, weights = quantize_index_queries(q, weights)
     logits = q.new_empty(len(q), max_seqlen_k or len(keys), dtype=torch.float32)
-    spans = cu_seq_len_k_start, cu_seq_len_k_end
-    SPAN_SCORES.run(q, weights, keys, scales, *spans, max_seqlen_k > 0, clean_logits, logits)
+    SPAN_SCORES.run(q, weights, keys, scales, starts, ends, max_seqlen_k > 0, clean_logits, logits)
     return logits
 
 

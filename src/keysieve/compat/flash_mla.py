@@ -13,6 +13,7 @@ from keysieve.ops.attention.resolve import FLASH_MLA
 from keysieve.ops.attention.sources import FlashMla
 from keysieve.runtime import checks
 from keysieve.runtime.overlap import check_outputs
+from keysieve.runtime.shortcut import shortcut
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -43,6 +44,7 @@ def _packed(name: str, buffer: Tensor, q: Tensor) -> LatentCache:
 
 
 @drop_in({"scale": "softmax_scale", "batch_invariant": "enable_batch_invariant", "extra's cache": "extra_k_cache"})
+@shortcut("block_table", "cache_seqlens", "tile_scheduler_metadata", "num_splits")
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -96,10 +98,11 @@ def flash_mla_with_kvcache(
         (scale, attn_sink, None, enable_batch_invariant),
     )
     FLASH_MLA.run(rows, None, *sources, *options, state, FlashMla(lengths, extra_lengths))
-    return values.view(requests, each, heads, VALUE_DIM), lse.view(requests, each, heads).mT
+    return values.view(requests, each, heads, VALUE_DIM) if out is None else out, lse.view(requests, each, heads).mT
 
 
 @drop_in({"buffer": "kv", "scale": "sm_scale"})
+@shortcut()
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,

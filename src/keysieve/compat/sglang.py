@@ -10,6 +10,7 @@ from keysieve import formats
 from keysieve.caches.base import check_scale
 from keysieve.compat._shared import check_offsets, drop_in, offset_topk, only
 from keysieve.runtime import checks
+from keysieve.runtime.shortcut import shortcut
 
 __all__ = [
     "flash_decode_with_topk_idx",
@@ -43,6 +44,7 @@ def plan_topk_v2(seq_lens: Tensor, static_threshold: int = -1, *, out: Tensor | 
 
 
 @drop_in(_TOPK_NAMES)
+@shortcut("metadata")
 def topk_transform_paged_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -64,6 +66,7 @@ def topk_transform_paged_v2(
 
 
 @drop_in(_TOPK_NAMES | {"out.positions": "out_indices", "offsets": "out_offsets"})
+@shortcut()
 def topk_transform_ragged_v2(
     scores: Tensor,
     seq_lens: Tensor,
@@ -80,6 +83,7 @@ def topk_transform_ragged_v2(
 
 
 @drop_in(_TOPK_NAMES)
+@shortcut()
 def topk_transform_packed_v2(
     scores: Tensor,
     seq_lens: Tensor,

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import torch
 
 from keysieve.errors import UnsupportedValue
-from keysieve.runtime import compiler, driver
+from keysieve.runtime import checks, compiler, driver
 
 PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
 MAX_SPLITS = 65535  # a grid's second axis
 OLDEST_CUDA = 12  # of the driver: TMA descriptors came with it
+_MOST_FREE_SMS = 1024  # more than any GPU has; a call checks against its own
+
+free_sms = 0
 
 
 class Gpu(NamedTuple):
@@ -54,6 +57,21 @@ class Gpu(NamedTuple):
         """Of 8 or 16 blocks. Plans leave the SMs of one cluster over, so that most cards of a kind get the same."""
         return min(max(1, self.multiprocessors // size - 1), self.clusters_of_16 if size == 16 else self.clusters_of_8)
 
+    def without(self, held: int) -> "Gpu":
+        """What is left while another kernel holds that many SMs, wherever they lie.
+
+        Each may break a cluster. But a GPC has room for two of 8, and the other kernel's blocks are dealt out in turn.
+        """
+        if 2 * held > self.multiprocessors:
+            raise UnsupportedValue(
+                f"leave_sms_free was given {held}; on a GPU of {self.multiprocessors} SMs it takes at most half of them"
+            )
+        return self._replace(
+            multiprocessors=self.multiprocessors - held,
+            clusters_of_8=max(self.clusters_of_8 - held, (self.clusters_of_8 + 1) // 2),
+            clusters_of_16=max(self.clusters_of_16 - held, 0),
+        )
+
     @property
     def arch(self) -> str:
         return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
@@ -88,6 +106,29 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
     return _gpu(device, os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0"))
+
+
+def current_multiprocessors() -> int:
+    """Of the current GPU, or 1 without one."""
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 1
+
+
+def leave_sms_free(count: int) -> int:
+    """Plans this process's later calls for a GPU on which other kernels, such as those that communicate, hold some SMs.
+
+    Persistent kernels then launch that many fewer blocks, and no cluster is so wide that it would have to wait for the
+    other kernel to end. A graph keeps the plans that it was captured with.
+
+    Args:
+        count: at most half of the GPU's SMs. It is 0 at first.
+
+    Returns:
+        The count until now.
+    """
+    global free_sms
+    checks.integer("count", count, 0, _MOST_FREE_SMS)
+    before, free_sms = free_sms, count
+    return before
 
 
 def describe(device: torch.device) -> str:

@@ -7,13 +7,14 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
 from keysieve.runtime import checks, compiler
-from keysieve.runtime.launch import Launch, Step
-from keysieve.runtime.operation import Resolved, observers
+from keysieve.runtime.launch import Launch
+from keysieve.runtime.operation import Observer, Planned, Resolved, observers
+from keysieve.runtime.symbols import Frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _log = logging.getLogger("keysieve")
@@ -28,7 +29,7 @@ def explainable(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def observing(observer: Callable[[Resolved, Sequence[Step]], bool]) -> Iterator[None]:
+def observing(observer: Observer) -> Iterator[None]:
     thread = threading.get_ident()
     outer, observers[thread] = observers.get(thread), observer
     try:
@@ -44,9 +45,9 @@ def without_launching() -> contextlib.AbstractContextManager[None]:
     """Calls inside are checked and planned, and a surrounding `warm_up` sees them, but nothing is read or written."""
     outer = observers.get(threading.get_ident())
 
-    def note(resolved: Resolved, steps: Sequence[Step]) -> bool:
+    def note(planned: Planned, frame: Frame) -> bool:
         if outer is not None:
-            outer(resolved, steps)
+            outer(planned, frame)
         return False
 
     return observing(note)
@@ -92,18 +93,19 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expl
     if not callable(operation) or inspect.unwrap(getattr(operation, "__func__", operation)) not in _EXPLAINABLE:
         got = getattr(operation, "__qualname__", f"a {type(operation).__name__}")
         raise TypeError(f"operation is {got}; it takes one of keysieve's operations, or a cache's write")
-    seen: list[tuple[Resolved, Sequence[Step]]] = []
+    seen: list[Planned] = []
 
-    def note(resolved: Resolved, steps: Sequence[Step]) -> bool:
-        seen.append((resolved, steps))
+    def note(planned: Planned, frame: Frame) -> bool:
+        seen.append(planned)
         return False
 
     with observing(note):
         operation(*args, **kwargs)
     if not seen:
         raise TypeError("the tensors are fake or traced; explain takes real ones")
-    ((resolved, steps),) = seen
-    launches = [(launch, plan) for _, launch, plan in steps if launch is not None]
+    (planned,) = seen
+    resolved = planned.resolved
+    launches = [(launch, plan) for _, launch, plan in planned.steps if launch is not None]
     kernels: dict[str, str] = {}
     for launch, plan in launches:
         kernels.setdefault(launch.stage, launch.kernel.language + (f", {plan.describe()}" if plan else ""))
@@ -133,7 +135,8 @@ def warm_up(*, threads: int | None = None, progress: Callable[[int, int], None] 
     builds: dict[Future[compiler.Binary], Launch] = {}
     pool = ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)), "keysieve-compile")
 
-    def start(resolved: Resolved, _: Sequence[Step]) -> bool:
+    def start(planned: Planned, _: Frame) -> bool:
+        resolved = planned.resolved
         for launch in () if resolved in seen or resolved in _warmed else resolved.prepared.variants():
             if launches.setdefault((launch.kernel, launch.target.device), launch) is launch:
                 builds[pool.submit(compiler.binary_of, launch.kernel, launch.target.gpu.arch)] = launch

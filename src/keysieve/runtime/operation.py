@@ -23,9 +23,15 @@ MAX_SIGNATURES, MAX_PLANS = 1024, 4096
 
 _LIBRARY = torch.library.Library("keysieve", "DEF")
 OPERATIONS: dict[str, "Operation"] = {}
+CACHES: list[dict[Any, Any]] = []  # all that `forget` empties
 # `os.environ.get` takes half a microsecond to miss.
 _setting: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
 _PORTABLE = devices.PORTABLE_VARIABLE.encode()
+
+
+def settings() -> tuple[bytes | None, int]:
+    """All that a plan depends on beside the call's arguments."""
+    return _setting(_PORTABLE), devices.free_sms
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,9 +56,23 @@ class Planned:
         self.may_overlap = resolved.screen(sizes)
         self.runs: list[Callable[[Frame], None]] | None = None
 
+    def launch(self, frame: Frame) -> None:
+        runs, index = self.runs, self.resolved.index
+        if runs is None:
+            runs = self.runs = [stage(self.sizes) for stage, _, _ in self.steps]
+        frame.stream = 0 if index is None else _C._cuda_getCurrentRawStream(index)
+        if index is None or index == _C._cuda_getDevice():
+            for run in runs:
+                run(frame)
+        else:
+            with torch.cuda.device(index):
+                for run in runs:
+                    run(frame)
+
 
 # By thread: `explain` and `warm_up` see each call before it launches, and say whether it should.
-observers: dict[int, Callable[[Resolved, Sequence[Step]], bool]] = {}
+Observer = Callable[[Planned, Frame], bool]
+observers: dict[int, Observer] = {}
 
 
 class Operation:
@@ -80,6 +100,7 @@ class Operation:
         self.resolved: dict[Any, Resolved] = {}
         self.plans: dict[Any, Planned] = {}
         OPERATIONS[name] = self
+        CACHES.extend((self.resolved, self.plans))
 
         _LIBRARY.define(name + self.signature.schema())
         _LIBRARY.impl(name, self._dispatched, "CompositeExplicitAutograd")
@@ -94,31 +115,19 @@ class Operation:
             self.operator(*self.signature.flatten(arguments))
             return
         try:
-            frame, layout = self._glance(arguments, _setting(_PORTABLE))
+            frame, layout = self._glance(arguments, settings())
             planned = self.plans.get(layout)
         except Exception:
             self._check(*arguments)  # names the cause
             raise
         if planned is None:
-            planned = _remember(self.plans, MAX_PLANS, layout, self._plan(arguments))
-        resolved, runs = planned.resolved, planned.runs
+            planned = remember(self.plans, MAX_PLANS, layout, self._plan(arguments))
         if planned.may_overlap(frame):
             tensors = dict(zip(self.signature.leaves, self.signature.flatten(arguments), strict=True))
-            overlap.check(tensors, resolved.written, resolved.pairs)
-        if observers and not observers.get(threading.get_ident(), _launch_it)(resolved, planned.steps):
-            return
-        if runs is None:
-            runs = planned.runs = [stage(planned.sizes) for stage, _, _ in planned.steps]
-
-        frame.arguments, index = arguments, resolved.index
-        frame.stream = 0 if index is None else _C._cuda_getCurrentRawStream(index)
-        if index is None or index == _C._cuda_getDevice():
-            for run in runs:
-                run(frame)
-        else:
-            with torch.cuda.device(index):
-                for run in runs:
-                    run(frame)
+            overlap.check(tensors, planned.resolved.written, planned.resolved.pairs)
+        frame.arguments = arguments
+        if not observers or observers.get(threading.get_ident(), _launch_it)(planned, frame):
+            planned.launch(frame)
 
     def _dispatched(self, *leaves: Any) -> None:
         self.run(*self.signature.unflatten(leaves), dispatched=True)
@@ -141,8 +150,10 @@ class Operation:
         results = [path for path in written if not isinstance(leaves[path], Pages)]
         pairs += [(output, other) for index, output in enumerate(results) for other in results[:index]]
 
-        copies = Copies(self._tensor_at, written)
-        call = Call(**self.signature.nested(symbols), gpu=devices.gpu_of(device), device=device, copies=copies)
+        copies, gpu = Copies(self._tensor_at, written), devices.gpu_of(device)
+        call = Call(
+            **self.signature.nested(symbols), gpu=gpu and gpu.without(devices.free_sms), device=device, copies=copies
+        )
         backend, declined = choose(self.name, self._backends, call)
         prepared = HostSteps() if all(0 in operands[path].shape for path in written) else backend.prepare(call)
         screen = overlap.screen(operands, written, pairs)
@@ -154,19 +165,19 @@ class Operation:
         except Exception:
             self._check(*arguments)
             raise
-        key = key, _setting(_PORTABLE)
-        resolved = self.resolved.get(key) or _remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
+        key = key, settings()
+        resolved = self.resolved.get(key) or remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
         self._check_sizes(resolved.call, sizes)
         return Planned(
             resolved, sizes, resolved.call.copies.around(resolved.prepared.plan(sizes)) if sizes.rows else ()
         )
 
 
-def _launch_it(resolved: Resolved, steps: Sequence[Step]) -> bool:
+def _launch_it(planned: Planned, frame: Frame) -> bool:
     return True
 
 
-def _remember(cache: dict[Any, Any], most: int, key: Any, value: Any) -> Any:
+def remember(cache: dict[Any, Any], most: int, key: Any, value: Any) -> Any:
     if len(cache) >= most:
         cache.clear()
     cache[key] = value
@@ -175,6 +186,5 @@ def _remember(cache: dict[Any, Any], most: int, key: Any, value: Any) -> Any:
 
 def forget() -> None:
     """Drops every resolved signature and plan, for tests and benchmarks that change what those depend on."""
-    for operation in OPERATIONS.values():
-        operation.resolved.clear()
-        operation.plans.clear()
+    for cache in CACHES:
+        cache.clear()

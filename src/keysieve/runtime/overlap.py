@@ -47,10 +47,10 @@ def check_outputs(outputs: Mapping[str, Tensor | None], inputs: Mapping[str, Ten
     """For code around an operation, which hands it copies or views of these. Fake tensors have no address."""
     if torch.compiler.is_compiling():
         return
-    others = [(name, value, *_span(value)) for name, value in inputs.items() if _has_address(value)]
+    others = [(name, value, *span(value)) for name, value in inputs.items() if _has_address(value)]
     for name, output in outputs.items():
         if _has_address(output):
-            low, high = _span(output)
+            low, high = span(output)
             for other_name, other, other_low, other_high in others:
                 if low < other_high and other_low < high:
                     _check_apart(name, output, other_name, other)
@@ -63,7 +63,8 @@ def _has_address(value: Tensor | None) -> TypeGuard[Tensor]:
     return type(value) is Tensor or type(value) is torch.nn.Parameter
 
 
-def _span(value: Tensor) -> tuple[int, int]:
+def span(value: Tensor) -> tuple[int, int]:
+    """From its first address to past its last."""
     low = value.data_ptr()
     return low, low + (value.nbytes if value.is_contiguous() else _footprint(value)[0])
 

@@ -101,7 +101,9 @@ def test_rehearsals_are_planned_only_during_start_up_and_write_nothing(engine, m
     def rehearsing(scores, k=1):
         rehearse(lambda: ks.topk(torch.zeros(1, 8), 2, out=ks.Selection(out)))
 
-    monkeypatch.setattr(plugins, "warm_up", lambda **_: observing(lambda resolved, _: seen.append(resolved) or True))
+    monkeypatch.setattr(
+        plugins, "warm_up", lambda **_: observing(lambda planned, _: seen.append(planned.resolved) or True)
+    )
     plugin = installed("topk", [Hook("topk", "toy:select", rehearsing)])
     engine[0].select(0)
     plugin.finish_start_up()

@@ -88,21 +88,29 @@ def install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
             _replace(plugin, hook, owner, name)
 
 
-def after(plugin: Plugin, target: str, then: Callable[[Any], None]) -> None:
-    """Calls `then(self)` whenever the method `target` returns. A process may load its plugins more than once."""
+def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> None:
+    """Replaces `target` with `wrap(target)`, once: a process may load its plugins several times."""
     try:
         owner, name = _owner_of(target)
-        method = getattr(owner, name)
+        theirs = getattr(owner, name)
     except Exception as cause:
-        plugin.log.warning("keysieve cannot follow start-up, as this %s has moved %s: %s", plugin.engine, target, cause)
+        plugin.log.warning("keysieve cannot follow %s, as this %s has moved %s: %s", what, plugin.engine, target, cause)
         return
+    if not getattr(theirs, _MARK, False):
+        ours = functools.wraps(theirs)(wrap(theirs))
+        setattr(ours, _MARK, True)
+        setattr(owner, name, ours)
 
-    @functools.wraps(method)
-    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = method(self, *arguments, **keywords)
-        then(self)
-        return result
 
-    if not getattr(method, _MARK, False):
-        setattr(call, _MARK, True)
-        setattr(owner, name, call)
+def after(plugin: Plugin, target: str, then: Callable[[Any], object], what: str = "start-up") -> None:
+    """Calls `then(self)` whenever the method `target` returns."""
+
+    def wrap(method: Function) -> Function:
+        def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = method(self, *arguments, **keywords)
+            then(self)
+            return result
+
+        return call
+
+    follow(plugin, target, what, wrap)

@@ -10,6 +10,7 @@ import torch
 import keysieve as ks
 from keysieve.compat import deep_gemm, sglang
 from keysieve.integrations.engines import plugin
+from keysieve.runtime import device
 from tests.compat import problems
 from tests.helpers import filled, ints, relative_error
 from tests.integrations.engines.vllm import compiled
@@ -18,6 +19,17 @@ from tests.ops.attention.checks import TOLERANCE
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
     assert (replaced.stages, replaced.given_up) == (set(plugin.STAGES), {})
+
+
+def test_the_sms_that_deep_gemm_is_kept_off_are_left_free(replaced, monkeypatch):
+    from sglang.srt.layers import deep_gemm_wrapper
+
+    monkeypatch.setattr("keysieve.integrations.engines.sglang.current_multiprocessors", lambda: 132)
+    monkeypatch.setattr(deep_gemm_wrapper.entrypoint, "deep_gemm", mock.MagicMock(), raising=False)
+    for num_sms, free in ((100, 32), (None, 0)):
+        with deep_gemm_wrapper.configure_deep_gemm_num_sms(num_sms):
+            assert device.free_sms == free
+        assert device.free_sms == 0
 
 
 def test_top_k(replaced):

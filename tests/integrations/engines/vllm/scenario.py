@@ -57,8 +57,8 @@ def on_hopper(calls):
     """(operation, back end, the arguments that it copies) for these calls, had they been on an H100."""
     found = set()
 
-    def note(resolved, steps):
-        found.add((name, resolved.backend, *resolved.call.copies.dtypes))
+    def note(planned, _):
+        found.add((name, planned.resolved.backend, *planned.resolved.call.copies.dtypes))
 
     operation.forget()
     with mock.patch.object(device, "gpu_of", return_value=device.Gpu((9, 0), 132, False)), observing(note):

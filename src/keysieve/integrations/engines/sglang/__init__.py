@@ -1,9 +1,13 @@
 """Where keysieve enters SGLang 1.0."""
 
+import contextlib
+from collections.abc import Iterator
+
 from keysieve.compat import sglang
-from keysieve.integrations.engines.hooks import Hook, after, install
-from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.hooks import Hook, after, follow, install
+from keysieve.integrations.engines.plugin import Function, Plugin
 from keysieve.integrations.engines.sglang import blocks, compressed, latent, tokens
+from keysieve.runtime.device import current_multiprocessors, leave_sms_free
 
 _OPS, _LAYERS = "sglang.kernels.ops.attention", "sglang.srt.layers.attention"
 _INDEXER, _BACKEND = f"{_LAYERS}.dsa.dsa_indexer:Indexer", f"{_LAYERS}.dsa_backend:DeepseekSparseAttnBackend"
@@ -36,8 +40,25 @@ HOOKS = [
 ]
 
 
+def _with_our_sms_too(configure: Function) -> Function:
+    @contextlib.contextmanager
+    def both(num_sms: int | None) -> Iterator[None]:
+        with configure(num_sms), contextlib.ExitStack() as undo:
+            if num_sms:
+                undo.callback(leave_sms_free, leave_sms_free(max(0, current_multiprocessors() - num_sms)))
+            yield
+
+    return both
+
+
 def start(setting: str) -> None:
     plugin = Plugin("sglang", setting)
+
+    def enter(_: object) -> None:
+        install(plugin, HOOKS)
+        target = "sglang.srt.layers.deep_gemm_wrapper:configure_deep_gemm_num_sms"
+        follow(plugin, target, "the free SMs", _with_our_sms_too)
+
     runner = "sglang.srt.model_executor.model_runner:ModelRunner"
-    after(plugin, f"{runner}.init_torch_distributed", lambda _: install(plugin, HOOKS))
+    after(plugin, f"{runner}.init_torch_distributed", enter)
     after(plugin, "sglang.srt.managers.scheduler:Scheduler.get_init_info", lambda _: plugin.finish_start_up())

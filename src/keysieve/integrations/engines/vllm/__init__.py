@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from keysieve import leave_sms_free
 from keysieve.integrations.engines.hooks import Hook, after, install
 from keysieve.integrations.engines.plugin import Plugin
 from keysieve.integrations.engines.vllm import blocks, compressed, latent, queries, registry, tokens
@@ -10,6 +11,7 @@ from keysieve.integrations.engines.vllm import blocks, compressed, latent, queri
 _LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends.mla"
 _TOPK, _INDEXER = f"{_LAYERS}.indexer_topk:SparseIndexerTopk", f"{_LAYERS}.sparse_attn_indexer"
 _M3 = "vllm.models.minimax_m3.common"
+_SM_CONTROL = "vllm.v1.worker.ubatch_utils:SMControlContextManager"
 
 _TOP_K = [
     Hook("topk", f"{_TOPK}.forward", tokens.topk_decode),
@@ -73,5 +75,7 @@ def start(setting: str) -> None:
         worker = type(wrapper.worker)
         warm_up = f"{worker.__module__}:{worker.__name__}.compile_or_warm_up_model"
         after(plugin, warm_up, lambda _: plugin.finish_start_up())
+        after(plugin, f"{_SM_CONTROL}.__enter__", lambda control: leave_sms_free(control.comm_sms), "the free SMs")
+        after(plugin, f"{_SM_CONTROL}.__exit__", lambda _: leave_sms_free(0), "the free SMs")
 
     after(plugin, "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", enter)

@@ -61,8 +61,14 @@ struct KeyFinder {
     return source.list(unit.row, column) | -Integer(FLASH_MLA && Integer(column) >= lengths[list]);
   }
 
-  // Entry `n` of the lists of slots, end to end.
-  KS_INLINE Integer listed(u32 n) const { return in_extra(n) ? entry(LISTS - 1, n - extra_start()) : entry(0, n); }
+  // Entry `n` of the lists of slots, end to end. Nothing here uses what it loads, so a caller can read ahead.
+  KS_INLINE Integer listed(u32 n) const { return in_extra(n) ? within(LISTS - 1, n - extra_start()) : within(0, n); }
+
+  KS_INLINE Integer within(int list, u32 column) const {
+    const Source& source = p.sources[list];
+    if (column >= u32(source.k) || (FLASH_MLA && Integer(column) >= lengths[list])) return -1;
+    return source.list(unit.row, column);
+  }
 
   // A list's entries from this on are padding.
   KS_INLINE u32 limit(int list) const {

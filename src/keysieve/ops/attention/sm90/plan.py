@@ -172,7 +172,7 @@ def plan_hopper(
     if one_part and splits > cluster:
         splits = cluster = min(splits, _PORTABLE_CLUSTER)
     if tiling.lines == WIDE and not entries.layout and splits == 1 and tiles <= _MOST_PERSISTENT_TILES:
-        tiling = tiling._replace(stages=3, persistent=True)
+        tiling = tiling._replace(stages=3, read_once=False, persistent=True)
     return HopperPlan(tiling, splits, cluster)
 
 
