@@ -9,8 +9,8 @@ from keysieve.runtime.compiler import CudaKernel
 from tests.emulator import fibres, interpreter
 
 
-def tensor_map(_, address, pages, page_stride, page_size, box_tokens):
-    return struct.pack("5q", address, pages, page_stride, page_size, box_tokens).ljust(driver.TENSOR_MAP_BYTES, b"\0")
+def tensor_map(_, *described):
+    return struct.pack("6q", *described).ljust(driver.TENSOR_MAP_BYTES, b"\0")
 
 
 class Driver:

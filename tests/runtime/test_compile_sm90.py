@@ -54,6 +54,12 @@ def test_scoring(tmp_path, heads, rows, mode, page_size):
     assert_sound(score_kernel(tiling, Variant(mode, page_size, even_rows=rows <= 8)), tmp_path)
 
 
+@pytest.mark.parametrize(("heads", "rows", "page_size"), [(64, 1, 64), (64, 99, 64), (32, 99, 1)])
+def test_scoring_16_bit_keys(tmp_path, heads, rows, page_size):
+    tiling = scoring.tiling_for(rows, heads, packed=False)
+    assert_sound(score_kernel(tiling, Variant("all", page_size, even_rows=rows <= 8, input="bf16")), tmp_path)
+
+
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
 def test_selecting_among_candidates(tmp_path, rows, width, k):
     assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)

@@ -37,8 +37,8 @@ def test_explain_names_the_kernels_and_why_not_faster_ones(tuned):
         "  select: CUDA, resident, 64 threads a row",
         "  Not sm90: it takes 32 or 64 heads, and q has 24.",
     ]
-    plain = ks.explain(ks.select_tokens, *selecting(cache=ks.IndexCache.empty(2, dtype=torch.bfloat16)))
-    assert plain.declined == {"sm90": "it reads the format fp8_index, and the cache has bf16"}
+    plain = ks.explain(ks.select_tokens, *selecting(cache=ks.IndexCache.empty(2, dtype=FP8)))
+    assert plain.declined == {"sm90": "it reads the formats fp8_index, bf16, fp16, and the cache has e4m3"}
     gated = ks.explain(ks.select_tokens, *selecting(rows=200, capacity=1 << 20))
     assert list(gated.kernels) == ["sample", "find gates", "score", "select", "redo"]
 

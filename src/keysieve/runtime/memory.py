@@ -55,8 +55,9 @@ class Copies:
             return operand
         return self._copy(operand, dtype or operand.dtype)
 
-    def in_vectors(self, operand: Operand) -> Operand:
-        return operand if operand.in_vectors() else self._copy(operand, operand.dtype)
+    def in_vectors(self, operand: Operand, dtype: torch.dtype | None = None) -> Operand:
+        as_given = operand.in_vectors() and dtype in (None, operand.dtype)
+        return operand if as_given else self._copy(operand, dtype or operand.dtype)
 
     def contiguous(self, operand: Operand) -> Operand:
         return operand if operand.is_contiguous else self._copy(operand, operand.dtype)

@@ -84,23 +84,23 @@ KS_PTX void tma_load_bulk(unsigned to, const void* from, int bytes, Mbarrier* ba
   }
 }
 
-// What `launcher.tensor_map` encodes.
+// What `driver.tensor_map` encodes.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
 KS_PTX void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// As `tma_load_bulk`, for the map's box at a token of a page, into a panel. A page that the map lacks reads as zeros.
+// As `tma_load_bulk`, for the map's box from a byte of a token, into a panel. A page that the map lacks reads as zeros.
 template <bool READ_ONCE>
-KS_PTX void tma_load_box(unsigned to, const TensorMap& map, int page, int token, Mbarrier* barrier) {
+KS_PTX void tma_load_box(unsigned to, const TensorMap& map, int page, int token, int byte, Mbarrier* barrier) {
 #define KS_TMA_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
   if constexpr (READ_ONCE) {
-    asm volatile(KS_TMA_BOX ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(token),
-                 "r"(page), "r"(shared_address(barrier)), "l"(evict_first())
+    asm volatile(KS_TMA_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(byte),
+                 "r"(token), "r"(page), "r"(shared_address(barrier)), "l"(evict_first())
                  : "memory");
   } else {
-    asm volatile(KS_TMA_BOX " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(token), "r"(page),
+    asm volatile(KS_TMA_BOX " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(byte), "r"(token), "r"(page),
                  "r"(shared_address(barrier))
                  : "memory");
   }
@@ -231,6 +231,12 @@ KS_MMA_HELD(32, "n64", "{%32, %33, %34, %35}, %36", "%37")
 
 KS_PTX float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Unlike `fmaxf`, it keeps a NaN.
+KS_PTX float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
 }
 

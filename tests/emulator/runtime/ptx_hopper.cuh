@@ -67,19 +67,20 @@ void tma_load_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier) 
   emulator::copy_later([=] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
 }
 
-// As `fibres.tensor_map` encodes it.
+// As `driver.tensor_map` encodes it.
 struct alignas(64) TensorMap {
   const char* data;
-  long long pages, page_stride, page_size, box_tokens, unused[11];
+  long long pages, page_stride, page_size, token_bytes, box_tokens, unused[10];
 };
 
 inline void tma_prefetch_map(const TensorMap&) {}
 
 template <bool>
-void tma_load_box(unsigned to, const TensorMap& map, int page, int token, Mbarrier* barrier) {
+void tma_load_box(unsigned to, const TensorMap& map, int page, int token, int byte, Mbarrier* barrier) {
   for (unsigned at = 0; at < map.box_tokens * 128; at += 16) {
     const bool inside = page >= 0 && page < map.pages && token + at / 128 < map.page_size;
-    cp_async_16(to + (at ^ (at >> 3 & 0x70)), map.data + page * map.page_stride + token * 128 + at, inside);
+    const char* from = map.data + page * map.page_stride + (token + at / 128) * map.token_bytes + byte + at % 128;
+    cp_async_16(to + (at ^ (at >> 3 & 0x70)), from, inside);
   }
   emulator::copy_later(
       [barrier, bytes = map.box_tokens * 128] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
@@ -194,6 +195,7 @@ inline void stmatrix(unsigned address, uint4 v) {
   }
 }
 
+inline float relu(float x) { return x <= 0.0f ? 0.0f : x; }
 inline float exp2(float x) { return std::exp2(x); }
 
 template <Input INPUT>

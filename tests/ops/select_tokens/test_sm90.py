@@ -10,6 +10,7 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.ops.select_tokens.sm90 import gated
 from keysieve.ops.select_tokens.sm90 import plan as plans
+from keysieve.ops.token_scores.sm90 import plan as scoring
 from keysieve.testing.trace_file import index_of, load_trace
 from tests.helpers import (
     FP8,
@@ -27,9 +28,9 @@ from tests.helpers import (
 from tests.ops.select_tokens.test_tokens import checked_scores, layer
 
 
-def problem(requests, heads=32, page_size=64, **options):
+def problem(requests, heads=32, page_size=64, dtype=torch.uint8, **options):
     batch, rows = batch_of(requests, page_size, **options)
-    q, weights, cache, _ = layer(rows, *batch.page_table.shape, heads=heads, page_size=page_size)
+    q, weights, cache, _ = layer(rows, *batch.page_table.shape, heads=heads, page_size=page_size, dtype=dtype)
     return q, weights, cache, batch
 
 
@@ -93,6 +94,24 @@ def test_every_draft_width_gives_a_row_the_bits_that_it_gets_alone(tuned, heads)
 def test_unequal_requests_are_each_scored_once(tuned, page_size, max_queries):
     requests = [(1500, 1), (0, 2), (70, 18), (9, 0), (1, 1), (640, 2)]
     checked_scores(*problem(requests, page_size=page_size, max_queries=max_queries))
+
+
+@pytest.mark.parametrize(("dtype", "heads", "page_size"), [(torch.bfloat16, 64, 64), (torch.float16, 32, 20)])
+def test_16_bit_keys_in_more_tiles_than_the_ring_holds(tuned, monkeypatch, dtype, heads, page_size):
+    q, weights, cache, batch = problem([(70, 10), (900, 1)], heads, page_size, dtype)
+    batch.page_table[1, 2], weights = -1, weights.to(dtype)
+    replan(monkeypatch, scoring, _TILES_PER_BLOCK=999)
+    assert ks.explain(ks.select_tokens, q, weights, cache, batch, 32).backend == "sm90"
+    together = checked_scores(q, weights, cache, batch)
+    last = ks.index_scores(q[-1:], weights[-1:].float(), cache, ks.Batch(batch.page_table[1:], batch.lengths[1:]))
+    assert same_bits(last, together[-1:])
+
+
+@pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 128), (64, 1)])
+def test_a_long_mixed_batch_of_bf16_keys_selects_the_topk_of_its_scores(hopper, heads, page_size):
+    inputs = problem([(100_000, 70), (70_000, 1), (3000, 300), (40_001, 3)], heads, page_size, torch.bfloat16)
+    checked_scores(*inputs)
+    check_selection(*inputs, 2048, scratch_bytes=40 << 20)
 
 
 def test_nan_in_a_key_or_a_query_makes_nan_scores(tuned):

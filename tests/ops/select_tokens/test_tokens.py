@@ -55,6 +55,13 @@ def test_a_small_example(device):
     assert got.tolist() == [[3.0, 45.0, 1.0, -math.inf]]
 
 
+def test_a_huge_or_infinite_logit_keeps_its_value_and_a_negative_one_counts_nothing(device):
+    q, weights, cache, _ = layer(1, 1, 1, page_size=128, dtype=torch.bfloat16)
+    cache.buffer.zero_()[0, :4, 0] = torch.tensor([-math.inf, 2.0**127, math.inf, math.nan])
+    got = ks.index_scores(torch.ones_like(q), torch.full_like(weights, 2**-6), cache, ks.Batch(ints(0)[None], ints(4)))
+    torch.testing.assert_close(got[0, :4], torch.tensor([0, 2.0**126, math.inf, math.nan]), equal_nan=True)
+
+
 def test_draft_rows_see_one_more_key_each(device):
     assert keys_seen(6, 2, ints(8, 2)) == [6, 7, 8, 0, 1, 2]
 

@@ -15,12 +15,12 @@ from keysieve.ops.select_tokens.sm90.gated import MatrixOrGated
 from keysieve.ops.token_scores import inputs
 from keysieve.ops.token_scores.portable.launch import PortableScorer
 from keysieve.ops.token_scores.resolve import portable_declines, scores_by_reference
-from keysieve.ops.token_scores.sm90.launch import declines
+from keysieve.ops.token_scores.sm90.launch import HopperScorer, declines, is_packed
 from keysieve.ops.topk import outputs
 from keysieve.ops.topk.reference import topk
 from keysieve.results import Selection
 from keysieve.runtime import checks
-from keysieve.runtime.backends import Backend, Call, reference
+from keysieve.runtime.backends import Backend, Call, Prepared, reference
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Option
 from keysieve.runtime.symbols import Sizes
@@ -73,12 +73,17 @@ def _by_reference(
         outputs.copy_into(out, chosen, some)
 
 
+def _on_hopper(call: Call) -> Prepared:
+    """16-bit queries leave no shared memory for a gate's trays."""
+    return MatrixOrGated(call) if is_packed(call) else FromMatrix(HopperScorer, True, call)
+
+
 SELECT_TOKENS = Operation(
     "select_tokens",
     {**inputs.PARAMETERS, "k": Option(int), "scratch_bytes": Option(int), **outputs.PARAMETERS},
     _check,
     [
-        Backend("sm90", "hopper", MatrixOrGated, declines),
+        Backend("sm90", "hopper", _on_hopper, declines),
         Backend("portable", "gpu", functools.partial(FromMatrix, PortableScorer, False), portable_declines),
         reference(_by_reference),
     ],

@@ -5,21 +5,18 @@ from collections.abc import Iterable
 
 import torch
 
-from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.ops.token_scores.sm90.launch import PARAMS, Variant, score_kernel
-from keysieve.ops.token_scores.sm90.plan import HEADS, KEYS, Tiling, plan_hopper, tiling_for
+from keysieve.ops.token_scores.sm90.plan import DIM, HEADS, KEYS, Tiling, plan_hopper, tiling_for
 from keysieve.runtime import params
 from keysieve.runtime.backends import Call
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.symbols import Address, Sizes, given
 
-_DIM = FP8_INDEX.layout.record
-
 
 def declines(call: Call) -> str | None:
     _, heads, dim = call.q.shape
-    if heads not in HEADS or dim != _DIM:
-        return f"it takes {' or '.join(map(str, HEADS))} heads of {_DIM} dims, and q has {heads} of {dim}"
+    if heads not in HEADS or dim != DIM:
+        return f"it takes {' or '.join(map(str, HEADS))} heads of {DIM} dims, and q has {heads} of {dim}"
     if not (call.keys.is_contiguous and call.keys.in_vectors()):
         return "it takes contiguous keys that start on a multiple of 16 bytes"
     return None
@@ -28,12 +25,11 @@ def declines(call: Call) -> str | None:
 class HopperSpans:
     def __init__(self, call: Call) -> None:
         (rows, width), keys, copies = call.out.shape, call.keys.shape[0], call.copies
-        described = call.device.index, call.keys.address, 1, keys * _DIM, keys, KEYS
-        weights = copies.dense(call.weights, torch.float32)
+        described = call.device.index, call.keys.address, 1, keys * DIM, keys, DIM, KEYS
         fields = {
             "map": Address(f"driver.tensor_map({', '.join(map(str, described))})"),
             "q": copies.in_vectors(call.q),
-            "weights": copies.in_vectors(weights) if weights is call.weights else weights,
+            "weights": copies.in_vectors(call.weights, torch.float32),
             "out": copies.contiguous(call.out),
             "batch": {"visible": call.ends, "requests": 1, "rows_each": rows, "capacity": keys},
             "count": rows,

@@ -52,7 +52,10 @@ class Inputs:
         self.call, self.cache = call, call.cache
         self.batch = PagedBatch(call.batch, call.cache.buffer.shape[1])
         _, self.heads, dim = call.q.shape
-        q, weights = call.q.skip(OFFSET), call.weights.skip(OFFSET)
+        q, weights = call.q, call.weights
+        if in_vectors and not formats.named(call.cache.format).quantized:
+            q, weights = call.copies.in_vectors(q), call.copies.in_vectors(weights, torch.float32)
+        q, weights = q.skip(OFFSET), weights.skip(OFFSET)
         self.q: Operand = q
         self.weights: Operand = weights
         self.launches: list[Launch] = []

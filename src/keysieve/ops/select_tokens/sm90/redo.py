@@ -38,6 +38,6 @@ def redo_launch(inputs: Inputs, rows: selector.Rows) -> Launch:
 
     The scores are `given("redone")` lines of scratch, each of which gets a cluster.
     """
-    kernel = redo_kernel(inputs.heads, scorer.Variant.of("redo", inputs.batch), rows.variant)
+    kernel = redo_kernel(inputs.heads, scorer.Variant.of("redo", inputs), rows.variant)
     slots = PARAMS.slots({"score": scorer.score_fields(inputs, rows.scores), "select": rows.fields(hinted=False)})
     return Launch(inputs.call, "redo", kernel, slots, [given("redone") * REDOING.cluster])

@@ -28,9 +28,12 @@ def _load_queries(
 
 @triton.jit
 def _sum_heads(keys: tl.tensor, q: tl.tensor, half_weights: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """[keys, rows]. `x + |x|` is twice the ReLU, and runs at twice the rate of a maximum."""
+    """[keys, rows]. `x + |x|` is twice the ReLU, at twice the rate of a maximum. But it needs finite logits."""
     logits = tl.dot(keys, q)
-    terms = (logits + tl.abs(logits)) * half_weights[None, :]
+    if SHAPE.halves:
+        terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * (2 * half_weights)[None, :]
+    else:
+        terms = (logits + tl.abs(logits)) * half_weights[None, :]
     return tl.sum(terms.reshape(SHAPE.keys, SHAPE.rows, SHAPE.head_block), 2)
 
 

@@ -22,6 +22,7 @@ class _Shape(NamedTuple):
     dim: int
     dim_block: int
     native_fp8: bool
+    halves: bool = False  # whether the queries and keys have 16 bits
 
 
 class PortableScorer:
@@ -59,7 +60,14 @@ class PortableScorer:
             "row_requests": self._found[0],
             "row_lengths": self._found[1],
             "SHAPE": _Shape(
-                plan.rows, plan.keys, heads, plan.head_block, dim, plan.dim_block, inputs.call.gpu.native_fp8
+                plan.rows,
+                plan.keys,
+                heads,
+                plan.head_block,
+                dim,
+                plan.dim_block,
+                inputs.call.gpu.native_fp8,
+                inputs.q.dtype.itemsize == 2,
             ),
             "PAGE_SIZE": inputs.batch.page_size,
             "LAYOUT": formats.named(cache.format).layout,

@@ -2,8 +2,7 @@
 #pragma once
 #include "ops/token_scores/sm90/work.cuh"
 
-constexpr int KEY_BYTES = KS_KEY_BYTES, SCALES_AT = KS_SCALES_AT;  // within a page
-static_assert(KEY_BYTES == 128, "a key is one row of a panel");
+constexpr int SCALES_AT = KS_SCALES_AT;  // within a page
 
 #define KS_FOUR(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
 __device__ const uint4 no_keys[KEYS / 4] = {KS_FOUR(KS_FOUR({KS_FOUR(NO_KEY)}))};  // the scales of a missing page
@@ -13,6 +12,12 @@ KS_INLINE int page_at(const Params& p, const Group& group, bool wanted, u32 posi
   const Integer id = wanted ? p.batch.table(group.request, position / PAGE_SIZE) : -1;
   return is_below(id, p.pages) ? id : -1;
 }
+
+KS_INLINE const void* scale_address(const Params& p, int page, u32 token) {
+  return page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
+}
+
+KS_INLINE float plain_scale(bool present) { return present ? 1.0f : __uint_as_float(NO_KEY); }
 
 // A lane looks up each of 32 tiles.
 template <class Items>
@@ -28,13 +33,20 @@ KS_INLINE void request_tiles(const Params& p, Items work) {
       for (int tile = first; tile < min(first + 32, item.end); ++tile, ++turn) {
         const int page = warp::from_lane(mine, tile - first), token = u32(tile) * KEYS % PAGE_SIZE;
         const u32 stage = s.ring.stage(turn);
-        const void* scales = page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
+        const void* scales = scale_address(p, page, token);
         s.ring.wait_until_empty(turn);
+        if constexpr (!PACKED) {
+          s.scales[stage][warp::lane()] = s.scales[stage][warp::lane() + 32] = plain_scale(page >= 0);
+          __syncwarp();
+        }
         if (warp::lane() == 0) {
-          ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0] + sizeof s.scales[0]);
-          ptx::tma_load_box<READ_ONCE>(s.keys[stage].address(), p.map, page, token, s.ring.full + stage);
-          ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0],
-                                        s.ring.full + stage);
+          ptx::Mbarrier* full = s.ring.full + stage;
+          ptx::mbarrier_arrive_expect_tx(full, sizeof s.keys[0] + PACKED * sizeof s.scales[0]);
+#pragma unroll
+          for (int panel = 0; panel < PANELS; ++panel)
+            ptx::tma_load_box<READ_ONCE>(s.keys[stage][panel].address(), p.map, page, token, 128 * panel, full);
+          if (PACKED)
+            ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(s.scales[stage]), scales, sizeof s.scales[0], full);
         }
       }
     }
@@ -61,7 +73,7 @@ KS_INLINE void request_spans(const Params& p, Items work) {
       __syncwarp();
       if (warp::lane() == 0) {
         ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0]);
-        ptx::tma_load_box<READ_ONCE>(s.keys[stage].address(), p.map, 0, tile * KEYS, s.ring.full + stage);
+        ptx::tma_load_box<READ_ONCE>(s.keys[stage][0].address(), p.map, 0, tile * KEYS, 0, s.ring.full + stage);
       }
     }
   }
@@ -85,7 +97,7 @@ struct ScatteredTile {
       const u32 position = MODE == Mode::sample ? sampled_position(key) : key, token = position % PAGE_SIZE;
       const int page = page_at(p, group, key < u32(group.keys), position);
       keys[half] = page < 0 ? nullptr : p.cache.line(page) + token * KEY_BYTES;
-      scales[half] = page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
+      scales[half] = scale_address(p, page, token);
     }
   }
 
@@ -95,11 +107,21 @@ struct ScatteredTile {
     for (int first = 0; first < KEYS; first += 4) {
       const int row = first + warp::lane() / 8;
       const char* key = pointer_from_lane(keys[first / 32], row % 32);
-      ptx::cp_async_16(shared().keys[stage].address() + Panel<KEYS>::offset(row, chunk), key + 16 * chunk, key);
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
+        const u32 to = shared().keys[stage][panel].address() + Panel<KEYS>::offset(row, chunk);
+        ptx::cp_async_16(to, key + 128 * panel + 16 * chunk, key);
+      }
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      ptx::cp_async_4(ptx::shared_address(shared().scales[stage] + 32 * half + warp::lane()), scales[half]);
+    for (int half = 0; half < 2; ++half) {
+      float* to = shared().scales[stage] + 32 * half + warp::lane();
+      if constexpr (PACKED) {
+        ptx::cp_async_4(ptx::shared_address(to), scales[half]);
+      } else {
+        *to = plain_scale(keys[half]);
+      }
+    }
   }
 };
 

@@ -1,4 +1,4 @@
-// Scores of packed FP8 index keys, by persistent blocks; docs/indexer.md explains the design.
+// Scores of index keys, by persistent blocks; docs/indexer.md explains the design.
 #include "ops/token_scores/sm90/roles.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)

@@ -4,10 +4,21 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from keysieve.batch import parameter as batches
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.ops.token_scores.inputs import Inputs
-from keysieve.ops.token_scores.sm90.plan import HEADS, KEYS, SAMPLE_STRIDE, THREADS, Tiling, plan_hopper, tiling_for
+from keysieve.ops.token_scores.sm90.plan import (
+    DIM,
+    HEADS,
+    KEYS,
+    SAMPLE_STRIDE,
+    THREADS,
+    Tiling,
+    plan_hopper,
+    tiling_for,
+)
 from keysieve.runtime import params
 from keysieve.runtime.backends import Call
 from keysieve.runtime.compiler import CudaKernel, Program
@@ -16,6 +27,7 @@ from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.symbols import COUNT, OFFSET, Address, Operand, Sizes, Value, given
 
 _STAGE_NAMES = {"all": "score", "gated": "score", "sample": "sample"}
+_INPUTS = {FP8_INDEX.name: "e4m3", "bf16": "bf16", "fp16": "fp16"}  # by format
 
 # A launch takes rows [offset, offset + count) of the batch. All tensors but the batch's hold only those.
 PARAMS = params.Struct(
@@ -49,13 +61,21 @@ PARAMS = params.Struct(
 )
 
 
+def is_packed(call: Call) -> bool:
+    return bool(call.cache.format == FP8_INDEX.name)
+
+
 def declines(call: Call) -> str | None:
     """It depends on nothing of the batch, so a row always gets the same kernel."""
-    buffer, heads = call.cache.buffer, call.q.shape[1]
-    if call.cache.format != FP8_INDEX.name:
-        return f"it reads the format {FP8_INDEX.name}, and the cache has {call.cache.format}"
+    buffer, (_, heads, dim) = call.cache.buffer, call.q.shape
+    if call.cache.format not in _INPUTS:
+        return f"it reads the formats {', '.join(_INPUTS)}, and the cache has {call.cache.format}"
     if heads not in HEADS:
         return f"it takes {' or '.join(map(str, HEADS))} heads, and q has {heads}"
+    if dim != DIM:
+        return f"it takes {DIM} dims, and q has {dim}"
+    if not is_packed(call) and not (buffer.dense and (buffer.shape[1] == 1 or buffer.strides[1] == DIM)):
+        return "it takes pages whose keys lie end to end"
     if not buffer.strides[0] or not buffer.in_vectors(1):
         return "it takes distinct pages that each start on a multiple of 16 bytes"
     return None
@@ -69,10 +89,12 @@ class Variant(NamedTuple):
     compression: int = 1
     integer: str = "int"
     even_rows: bool = False
+    input: str = "e4m3"
 
     @classmethod
-    def of(cls, mode: str, batch: batches.PagedBatch, even_rows: bool = False) -> "Variant":
-        return cls(mode, batch.page_size, batch.compression, params.integer_type(*batch.operands), even_rows)
+    def of(cls, mode: str, inputs: Inputs, even_rows: bool = False) -> "Variant":
+        batch, integer = inputs.batch, params.integer_type(*inputs.batch.operands)
+        return cls(mode, batch.page_size, batch.compression, integer, even_rows, _INPUTS[inputs.cache.format])
 
 
 def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
@@ -86,7 +108,6 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
         "SHARED_TILES": tiling.shared_tiles,
         "STAGES": tiling.stages,
         "TRAY": tiling.tray,
-        "KEY_BYTES": FP8_INDEX.layout.record,
         "SCALES_AT": FP8_INDEX.layout.scale_plane * variant.page_size,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
         "SCORER_BYTES": tiling.shared_bytes,
@@ -103,25 +124,26 @@ def score_kernel(tiling: Tiling, variant: Variant) -> CudaKernel:
 def score_fields(inputs: Inputs, out: Operand | None) -> dict[str, Any]:
     """What every launch has of `PARAMS`. The tensors are dense along their last axes."""
     buffer = inputs.cache.buffer
-    pages, page_size = buffer.shape[:2]
+    (pages, page_size), page_bytes = buffer.shape[:2], buffer.byte_strides[0]
     fields = {
         "q": inputs.q,
         "weights": inputs.weights,
         "out": out,
-        "cache": buffer,
+        "cache": Operand(torch.uint8, buffer.address, (pages, page_bytes), (page_bytes, 1)),
         "batch": inputs.batch.cuda_fields(),
         "pages": pages,
         "offset": OFFSET,
         "count": COUNT,
     }
     if page_size % KEYS == 0:
-        described = (inputs.call.device.index, buffer.address, pages, buffer.strides[0], page_size, KEYS)
+        key_bytes = DIM * buffer.dtype.itemsize
+        described = (inputs.call.device.index, buffer.address, pages, page_bytes, page_size, key_bytes, KEYS)
         fields["map"] = Address(f"driver.tensor_map({', '.join(map(str, described))})")
     return fields
 
 
 class HopperScorer:
-    """A `Scorer` for e4m3 queries and fp32 weights. The modes "sample" and "gated" take more `fields` of `PARAMS`."""
+    """A `Scorer` for queries of the keys' type, and fp32 weights. The modes "sample" and "gated" take more `fields` of `PARAMS`."""
 
     def __init__(
         self,
@@ -143,13 +165,13 @@ class HopperScorer:
         self._launch = functools.cache(self._bind)
 
     def _bind(self, tiling: Tiling, even_rows: bool) -> Launch:
-        kernel = score_kernel(tiling, Variant.of(self._mode, self._inputs.batch, even_rows))
+        kernel = score_kernel(tiling, Variant.of(self._mode, self._inputs, even_rows))
         return Launch(self._inputs.call, _STAGE_NAMES[self._mode], kernel, self._slots, [given("blocks")])
 
     def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         inputs, batch = self._inputs, self._inputs.batch
         each, keys = min(batch.rows_per_request(sizes), sizes.rows), batch.capacity(sizes)
-        plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling)
+        plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling, is_packed(inputs.call))
         launch = self._launch(plan.tiling, batch.even and each <= plan.tiling.group)
         run = launch.bind(
             blocks=plan.blocks,
@@ -163,6 +185,6 @@ class HopperScorer:
         return run, launch, plan
 
     def variants(self) -> Iterable[Launch]:
-        heads, even = self._inputs.heads, self._inputs.batch.even
-        tilings = {each: tiling_for(each, heads, self._sampling) for each in range(1, KEYS)}
+        heads, even, packed = self._inputs.heads, self._inputs.batch.even, is_packed(self._inputs.call)
+        tilings = {each: tiling_for(each, heads, self._sampling, packed) for each in range(1, KEYS)}
         return {self._launch(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}

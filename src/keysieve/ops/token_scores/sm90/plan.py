@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
 HEADS = (32, 64)
-KEYS, THREADS = 64, 384
+KEYS, DIM, THREADS = 64, 128, 384
 SAMPLE_STRIDE = 64
 _MATH_THREADS, _MAX_COLUMNS = 256, 256
 _TEAMS = 2
@@ -24,7 +23,16 @@ class Tiling(NamedTuple):
     heads: int
     rows: int
     shared_tiles: bool
-    stages: int = 8
+    packed: bool = True
+
+    @property
+    def key_bytes(self) -> int:
+        return DIM if self.packed else 2 * DIM
+
+    @property
+    def stages(self) -> int:
+        """Six of 16-bit keys fit beside a prefill's queries."""
+        return 8 if self.packed else 6
 
     @property
     def group(self) -> int:
@@ -33,8 +41,8 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """The size of `Shared` in setup.cuh."""
-        queries = _TEAMS * self.rows * self.heads * FP8_INDEX.layout.record
-        stage, scalars = KEYS * FP8_INDEX.width + 3 * _MBARRIER_BYTES, 4 * (THREADS // 32 + 3)
+        queries = _TEAMS * self.rows * self.heads * self.key_bytes
+        stage, scalars = KEYS * (self.key_bytes + 4) + 3 * _MBARRIER_BYTES, 4 * (THREADS // 32 + 3)
         return queries + ceil_div(self.stages * stage + scalars, _PANEL_ALIGNMENT) * _PANEL_ALIGNMENT
 
     @property
@@ -60,16 +68,18 @@ class HopperPlan(NamedTuple):
         return f"{self.tiling.group}-row × {KEYS}-key tiles, {self.blocks} persistent blocks"
 
 
-def tiling_for(rows_per_request: int, heads: int, sampling: bool = False) -> Tiling:
+def tiling_for(rows_per_request: int, heads: int, sampling: bool = False, packed: bool = True) -> Tiling:
     """Sampling is bound by its scattered reads, so a narrower MMA would only add variants."""
     most = _MAX_COLUMNS // heads
-    return Tiling(heads, most if sampling else min(power_of_two_above(rows_per_request), most), rows_per_request > most)
+    rows = most if sampling else min(power_of_two_above(rows_per_request), most)
+    return Tiling(heads, rows, rows_per_request > most, packed)
 
 
 def plan_hopper(
-    gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads: int, sampling: bool = False
+    gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads: int, sampling: bool = False, packed: bool = True
 ) -> HopperPlan:
     """No choice here changes a score's bits."""
-    tiling, keys = tiling_for(rows_per_request, heads, sampling), capacity // SAMPLE_STRIDE if sampling else capacity
+    tiling = tiling_for(rows_per_request, heads, sampling, packed)
+    keys = capacity // SAMPLE_STRIDE if sampling else capacity
     groups = ceil_div(rows, max(1, min(rows_per_request, tiling.group)))
     return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(keys, _TILES_PER_BLOCK * KEYS))))

@@ -10,11 +10,15 @@ constexpr int LANE_COLUMNS = COLUMNS / 4, CHAIN = HEADS / 4;
 constexpr int PARTS = COLUMNS > 128 ? 2 : 1;  // MMAs a tile; one part is summed while the next is multiplied
 constexpr int PART_COLUMNS = LANE_COLUMNS / PARTS;
 
+// `x + |x|` is twice the ReLU, at twice the rate of a maximum. But only e4m3 keeps a logit far from infinity.
+constexpr float WEIGHT_FACTOR = PACKED ? 0.5f : 1.0f;
+KS_INLINE float rectified(float x) { return PACKED ? x + fabsf(x) : ptx::relu(x); }
+
 struct Team {
   const Params& p;
   const Fragment at;
   const int index;
-  float weights[LANE_COLUMNS];  // halved, since `x + |x|` is twice the ReLU, at twice the rate of a maximum
+  float weights[LANE_COLUMNS];
   float sums[LANE_ROWS][2] = {}, scales[2] = {};  // of the last tile
   int limits[LANE_ROWS];
   KeeperOf<MODE>::Type keeper;
@@ -33,8 +37,11 @@ struct Team {
 #pragma unroll 4
     for (int column = threadIdx.x % WARPGROUP / 8; column < COLUMNS; column += WARPGROUP / 8) {
       const int flat = column % 8 / 2 * LANE_COLUMNS + column / 8 * 2 + column % 2;
-      ptx::cp_async_16(shared().queries[index].address() + Panel<COLUMNS>::offset(column, chunk),
-                       p.q.at(first + flat / HEADS, flat % HEADS) + 16 * chunk, flat / HEADS < rows);
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
+        ptx::cp_async_16(shared().queries[index][panel].address() + Panel<COLUMNS>::offset(column, chunk),
+                         p.q.at(first + flat / HEADS, flat % HEADS) + 128 * panel + 16 * chunk, flat / HEADS < rows);
+      }
     }
 #pragma unroll
     for (int n = 0; n < LANE_ROWS; ++n) {
@@ -45,7 +52,8 @@ struct Team {
       for (int i = 0; i < MINE / 4; ++i) {
         const float4 v = from[i];
         float* to = weights + n * MINE + 4 * i;
-        to[0] = 0.5f * v.x, to[1] = 0.5f * v.y, to[2] = 0.5f * v.z, to[3] = 0.5f * v.w;
+        to[0] = WEIGHT_FACTOR * v.x, to[1] = WEIGHT_FACTOR * v.y, to[2] = WEIGHT_FACTOR * v.z,
+        to[3] = WEIGHT_FACTOR * v.w;
       }
       // With `query_starts` out of order, several groups may claim a row. Only its own request's may have it.
       const bool owned = flat / HEADS < rows && (DECODE || p.batch.request_of(p.offset + row) == group.request);
@@ -65,9 +73,8 @@ struct Team {
 #pragma unroll
     for (int i = 0; i < 2 * PART_COLUMNS; ++i) {
       const int column = PART * PART_COLUMNS + i / 4 * 2 + i % 2;
-      const float x = logits[i];
       float& chain = chains[i / 2 % 2][column / CHAIN];
-      chain = fmaf(x + fabsf(x), weights[column], column % CHAIN ? chain : 0.0f);
+      chain = fmaf(rectified(logits[i]), weights[column], column % CHAIN ? chain : 0.0f);
     }
   }
 
@@ -92,16 +99,17 @@ struct Team {
   KS_INLINE void score_tile(u32 turn, int position) {
     Shared& s = shared();
     const u32 stage = s.ring.stage(turn);
-    const Operand keys(s.keys[stage]), queries(s.queries[index]);
+    const Operand keys(s.keys[stage][0]), queries(s.queries[index][0]);
     float logits[PARTS][2 * PART_COLUMNS], chains[2][ROWS];
     s.ring.wait_until_full(turn);
     ptx::wgmma_fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
 #pragma unroll
-      for (int along = 0; along < 128; along += 32)
-        ptx::wgmma<ptx::Input::e4m3>(logits[part], keys + along, queries + (part * COLUMNS / PARTS * 128 + along),
-                                     along);
+      for (int step = 0; step < 4 * PANELS; ++step) {
+        const int panel = step / 4, along = step % 4 * 32, line = panel * COLUMNS + part * COLUMNS / PARTS;
+        ptx::wgmma<INPUT>(logits[part], keys + (panel * KEYS * 128 + along), queries + (line * 128 + along), step);
+      }
       ptx::wgmma_commit();
     }
     keep(position);

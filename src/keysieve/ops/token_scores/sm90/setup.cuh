@@ -11,6 +11,9 @@ constexpr Mode MODE = Mode::KS_MODE;
 constexpr bool SPANS = MODE == Mode::spans;  // all rows are then one request's, and `visible` holds their ends
 constexpr bool DECODE = KS_EVEN_ROWS;        // also, each request is one group
 constexpr bool READ_ONCE = KS_READ_ONCE;     // whether keys should be the first to leave L2
+constexpr ptx::Input INPUT = ptx::Input::KS_INPUT;
+constexpr bool PACKED = INPUT == ptx::Input::e4m3;  // other keys have no scales in the cache, and get a 1
+constexpr int PANELS = PACKED ? 1 : 2, KEY_BYTES = 128 * PANELS;
 constexpr int HEADS = KS_HEADS;
 constexpr int PAGE_SIZE = KS_PAGE_SIZE;
 constexpr int STAGES = KS_STAGES;
@@ -49,8 +52,8 @@ struct Params {
 static_assert(sizeof(Params) == KS_SCORE_BYTES, "a field's type has another size than launch.py packs");
 
 struct Shared {
-  Panel<COLUMNS> queries[TEAMS];
-  Panel<KEYS> keys[STAGES];
+  Panel<COLUMNS> queries[TEAMS][PANELS];
+  Panel<KEYS> keys[STAGES][PANELS];
   float scales[STAGES][KEYS];
   Ring<STAGES> ring;
   ptx::Mbarrier landed[STAGES];
