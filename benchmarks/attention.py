@@ -5,7 +5,19 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.timing import BF16_FLOP, BYTES, PAGE_SIZE, Calls, Case, each, filled, require_within_limits, rotation
+from benchmarks.timing import (
+    BF16_FLOP,
+    BYTES,
+    PAGE_SIZE,
+    Calls,
+    Case,
+    each,
+    filled,
+    replanned,
+    require_within_limits,
+    rotation,
+)
+from keysieve.ops.attention.sm90.bundles import plan as bundles
 from keysieve.testing.outcome import Outcome, check_attention
 
 # rows, heads, k
@@ -22,6 +34,14 @@ DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
 DECODE_BF16 = [(1, 16), (8, 16), (32, 16), (128, 16), (32, 64), (128, 128)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
 PADDING = [(1, 256), (32, 256), (128, 256)]  # rows, live slots
+# rows, heads, k, and the distinct keys of four neighbouring rows as a multiple of k
+OVERLAPPING = [
+    *((4096, 16, 2048, union) for union in (1.6, 2, 2.4, None)),
+    *((4096, 8, 2048, union) for union in (2, None)),
+    (1024, 16, 2048, 2),
+    *((4096, 16, 512, union) for union in (2, None)),
+    *((4096, heads, 2048, 2, 656) for heads in (16, 8)),
+]
 WINDOW = 128
 
 
@@ -39,6 +59,18 @@ def picks(rows: int, length: int, k: int, shared: bool = False) -> torch.Tensor:
     """k distinct slots for each row, in random order, from its own run of `length` or from a shared one."""
     chosen = torch.topk(torch.rand(rows, length), k).indices
     return (chosen if shared else chosen + length * torch.arange(rows)[:, None]).int()
+
+
+def drifting_picks(rows: int, length: int, k: int, union: float) -> torch.Tensor:
+    """Each row replaces a random share of the last one's keys, so that four in a row choose about `union` × k."""
+    changed = round(k * (union - 1) / 3)
+    dropped = torch.rand(rows, k).topk(changed).indices
+    added = k + torch.rand(rows, length - k).topk(changed).indices
+    order, chosen = torch.randperm(length, dtype=torch.int32), torch.empty(rows, k, dtype=torch.int32)
+    for line, out, into in zip(chosen, dropped, added, strict=True):
+        order[out], order[into] = order[into], order[out]
+        line.copy_(order[:k])
+    return chosen.sort().values
 
 
 class Problem:
@@ -103,7 +135,7 @@ class Problem:
 
         return each(run, self.copies)
 
-    def case(self, name: str, floor: float, **peers) -> Case:
+    def case(self, name: str, floor: float | None, **peers) -> Case:
         return Case(name, each(self.run, self.copies), self.check, floor, peers)
 
 
@@ -136,6 +168,26 @@ def prefill_case(rows: int, heads: int, k: int, width: int = 576) -> Case:
     floor = 2 * rows * heads * k * (576 + 512) / BF16_FLOP
     kind, more = ("bf16", {"flash_attention": problem.flash_attention}) if width == 576 else ("fp8", {})
     return problem.case(f"prefill {kind} {rows} h={heads} k={k}", floor, flashmla=problem.flashmla_prefill, **more)
+
+
+def overlapping_case(rows: int, heads: int, k: int, union: float | None, width: int = 576) -> Case:
+    """Beside it, our time for the same rows one by one."""
+    slots = picks(rows, 32768, k, shared=True) if union is None else drifting_picks(rows, 32768, k, union)
+    problem = Problem(rows, heads, [[(cache_of(32768, width), slots)]], False)
+
+    def unbundled() -> None:
+        with replanned(bundles, LEAST_ROWS=rows + 1):
+            problem.run(problem.copies[0])
+
+    others = {"flashmla": problem.flashmla_prefill}
+    if width == 576:
+        others |= {"keysieve_unbundled": lambda: [unbundled], "flash_attention": problem.flash_attention}
+    name = f"{'bf16' if width == 576 else 'fp8'} {rows} h={heads} k={k}, " + (f"{union} k" if union else "independent")
+    return problem.case(name, None, **others)
+
+
+def overlapping_cases() -> Iterator[Case]:
+    yield from (overlapping_case(*shape) for shape in OVERLAPPING)
 
 
 def cases() -> Iterator[Case]:

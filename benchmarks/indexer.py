@@ -156,6 +156,25 @@ def cases(trace: Trace | None = None) -> Iterator[Case]:
     yield from (prefill_case(*shape, trace) for shape in PREFILL)
 
 
+def bf16_case(requests: int, new: int, length: int, heads: int, k: int) -> Case:
+    """Keys and queries of 16 bits, beside the same in FP8."""
+    decode = new <= 8
+    fp8 = Problem(requests, new, length, heads, k, rotation(132 * requests * length) if decode else range(1))
+    wide, pages = copy.copy(fp8), fp8.batch.page_table.numel()
+    first = filled(ks.IndexCache.empty(pages, PAGE_SIZE, dtype=torch.bfloat16))
+    wide.q = torch.randn(fp8.q.shape, dtype=torch.bfloat16)
+    wide.caches = [ks.IndexCache(first.buffer.clone()) for _ in fp8.caches]
+    name = (f"decode {requests}x{new}x{length}" if decode else f"prefill {length - new}+{new}") + f" h={heads} k={k}"
+    return Case(
+        name, each(wide.run, wide.caches), wide.check, None, {"keysieve_fp8": lambda: each(fp8.run, fp8.caches)}
+    )
+
+
+def bf16_cases() -> Iterator[Case]:
+    yield from (bf16_case(*shape) for shape in DECODE)
+    yield from (bf16_case(1, new, cached + new, *rest) for cached, new, *rest in PREFILL)
+
+
 def trace_cases(path: Path | None) -> Iterator[Case]:
     if path is not None:
         yield from cases(load_trace(path, torch.device("cuda")))

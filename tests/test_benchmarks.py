@@ -9,7 +9,7 @@ import keysieve as ks
 from benchmarks import adapters, blocks, gqa, models, queries, timing
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
-from keysieve.runtime.operation import OPERATIONS
+from keysieve.runtime.operation import OPERATIONS, forget
 from keysieve.testing.outcome import Outcome
 
 CASES = {
@@ -52,6 +52,7 @@ def test_so_does_an_adapters_case(real_device, monkeypatch, make, operation):
     case, right = make(), OPERATIONS[operation].run
     case.check()
     monkeypatch.setattr(OPERATIONS[operation], "run", lambda q, *rest: right((-q.float()).to(q.dtype), *rest))
+    forget()  # the shortcut
     with pytest.raises(AssertionError, match="wrong result"):
         case.check()
 

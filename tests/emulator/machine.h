@@ -10,6 +10,7 @@
 #include <deque>
 #include <functional>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 struct alignas(8) uint2 {

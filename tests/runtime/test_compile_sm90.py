@@ -9,8 +9,10 @@ import triton
 
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
+from keysieve.ops.attention.sm90.bundles.launch import unite_kernel
+from keysieve.ops.attention.sm90.bundles.plan import plan_bundles
 from keysieve.ops.attention.sm90.launch import Lookup, attention_kernel
-from keysieve.ops.attention.sm90.plan import Entries, plan_hopper
+from keysieve.ops.attention.sm90.plan import Entries, persistent_tiling, plan_hopper
 from keysieve.ops.select_tokens.sm90.plan import AMONG_SAMPLES
 from keysieve.ops.select_tokens.sm90.redo import redo_kernel
 from keysieve.ops.token_scores.sm90 import plan as scoring
@@ -91,3 +93,11 @@ def test_redoing_rows(tmp_path, heads, page_size, integer):
 def test_attention(tmp_path, entries, lookup, rows, heads, kv_heads):
     plan = plan_hopper(H100, entries, rows, heads, kv_heads, 2048)
     assert_sound(attention_kernel(plan.tiling, lookup, torch.bfloat16, plan.cluster), tmp_path)
+
+
+@pytest.mark.parametrize("heads", [8, 16])
+def test_bundles(tmp_path, heads):
+    bundling = plan_bundles(BF16, heads, 2048)
+    assert_sound(unite_kernel(bundling, "int"), tmp_path)
+    lookup = Lookup("slots", 64, bundle=bundling.size)
+    assert_sound(attention_kernel(persistent_tiling(BF16), lookup, torch.bfloat16, 1), tmp_path)

@@ -25,9 +25,9 @@ _DECLINED = object()
 def shortcut(*unread: str) -> Callable[[Function], Function]:
     """For a function that checks its arguments, takes views of them, allocates its results and runs one operation.
 
-    It must write nothing itself, and return None, a tensor or a tuple of those. The first call with a layout notes which
-    argument or result each operand lies in. Later ones only allocate and launch. A layout gets no shortcut if an operand
-    lies in none of them, as a copy does, or in two.
+    It must write nothing itself, and return None, a tensor or a tuple of those. The first call with a layout notes
+    which argument or result each operand lies in. Later ones only allocate and launch. A layout gets no shortcut if an
+    operand lies in none of them, as a copy does, or in two.
 
     Args:
         unread: the parameters on which nothing depends.

@@ -39,7 +39,10 @@ inline unsigned __ballot_sync(unsigned mask, bool yes) {
 }
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline unsigned atomicInc(unsigned* to, unsigned) { return (*to)++; }
-inline void atomicOr(unsigned* to, unsigned value) { *to |= value; }
+inline unsigned atomicOr(unsigned* to, unsigned value) { return std::exchange(*to, *to | value); }
+inline unsigned atomicCAS(unsigned* to, unsigned old, unsigned value) {
+  return std::exchange(*to, *to == old ? value : +*to);
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }

@@ -1,6 +1,7 @@
 // What plan.py fixes at compile time, the parameters that launch.py declares, and arithmetic that all methods share.
 #pragma once
 #include "batch/batch.cuh"
+#include "ops/attention/sm90/bundles/verdict.cuh"
 #include "runtime/pipeline.cuh"
 
 // How a row names its keys.
@@ -27,6 +28,10 @@ constexpr bool EXPONENT_SCALES = KS_EXPONENT_SCALES;
 constexpr u32 PAGE_SIZE = KS_PAGE_SIZE, EXTRA_PAGE_SIZE = KS_EXTRA_PAGE_SIZE;  // the latter is 0 with one source
 constexpr u32 BLOCK_SIZE = KS_BLOCK_SIZE;
 constexpr bool FLASH_MLA = KS_FLASH_MLA;  // the conventions of `FlashMla`, in sources.py
+
+// The rows in a bundle. To the persistent kernel a bundle is then one row, and the other kernel skips those that it
+// did.
+constexpr int BUNDLE = KS_BUNDLE;
 
 constexpr bool WIDE = LINES == 64;
 constexpr int MATH_THREADS = WIDE ? 2 * WARPGROUP : WARPGROUP;

@@ -50,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   __syncthreads();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  if (BUNDLE > 1 && p.verdicts[u32(unit.row) / BUNDLE].done()) return;
 
   if (does_math) {
     if constexpr (KS_MATH_REGISTERS > 0) ptx::setmaxnreg_inc<KS_MATH_REGISTERS>();

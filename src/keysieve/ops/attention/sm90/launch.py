@@ -41,6 +41,8 @@ PARAMS = params.Struct(
     out=STRIDED,  # [rows, heads, clusters], and then a dense axis of dims
     lse=STRIDED,
     max_logits=STRIDED,
+    masks=params.matrix("const u32"),  # of bundles, as unite.cu leaves them
+    verdicts=params.pointer("Verdict"),
     sources=SOURCE.as_field("Source", 2),
     batch=batches.STRUCT.as_field("Batch"),
     offset=WORD,  # the row of `q`, of the lists and of the batch that is the outputs' first
@@ -55,7 +57,7 @@ PARAMS = params.Struct(
 )
 
 
-def _entries(source: Source) -> Entries:
+def entries_of(source: Source) -> Entries:
     panels = (source.dim // PANEL_DIMS, source.value_dim // PANEL_DIMS)
     if source.values is None:
         return Entries(*panels, latent=True, layout=source.format.layout)
@@ -76,7 +78,9 @@ def declines(call: Call) -> str | None:
         if not all(buffer.in_vectors(-1 if source.format.width is None else 1) for buffer in buffers):
             return "it takes dense keys and values that each start on a multiple of 16 bytes"
     return (
-        "it takes two caches only if their formats and layouts agree" if len(set(map(_entries, sources))) > 1 else None
+        "it takes two caches only if their formats and layouts agree"
+        if len(set(map(entries_of, sources))) > 1
+        else None
     )
 
 
@@ -91,6 +95,7 @@ class Lookup(NamedTuple):
     integer: str = "int"
     even_rows: bool = True
     flash_mla: bool = False
+    bundle: int = 1
 
 
 @functools.cache
@@ -117,7 +122,7 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
         "SCALE_GROUPS": layout.quantized // layout.group if layout else 0,
         "TAIL_AT": layout.tail_at if layout else 0,
         "EXPONENT_SCALES": bool(layout and layout.exponent_scales),
-        "ROWS_PER_BLOCK": plans.ROWS_PER_BLOCK,
+        "ROWS_PER_BLOCK": plans.ROWS_PER_BLOCK if lookup.bundle == 1 else plans.BUNDLES_PER_BLOCK,
         "SHARED_BYTES": tiling.shared_bytes,
     }
     folder = "ops/attention/sm90" + "/persistent" * tiling.persistent
@@ -125,7 +130,7 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
     return CudaKernel(program, tiling.threads, tiling.shared_bytes, cluster, pdl=True)
 
 
-def _source_fields(source: Source) -> dict[str, Any]:
+def source_fields(source: Source) -> dict[str, Any]:
     keys, second, layout = source.keys, source.values or source.keys, source.format.layout
     if layout is not None:
         scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
@@ -140,7 +145,7 @@ class HopperAttention:
 
     def __init__(self, call: Call) -> None:
         sources = sorted(sources_of(call), key=lambda source: source.k)  # only the last list's padding is skipped
-        self._call, self._entries = call, _entries(sources[0])
+        self._call, self._entries = call, entries_of(sources[0])
         self._heads, self._kv_heads = call.q.shape[1], sources[0].kv_heads
         self._reduction = Reduction(call, call.copies.in_vectors(call.out.out))
         q, rope = call.copies.in_vectors(call.q), getattr(call, "q_rope", None)
@@ -148,7 +153,7 @@ class HopperAttention:
             "q": q,
             "rope": rope_of(q, rope and call.copies.in_vectors(rope)) if self._entries.latent else None,
             "max_logits": max_logits_of(call),
-            "sources": [_source_fields(source) for source in sources],
+            "sources": [source_fields(source) for source in sources],
             "offset": OFFSET,
             "splits": given("splits"),
             "rows": COUNT,
@@ -185,17 +190,25 @@ class HopperAttention:
         )
         return plans.plan_hopper(call.gpu, self._entries, rows, self._heads, self._kv_heads, keys, *options)
 
-    def _bind(self, tiling: Tiling, cluster: int, in_parts: bool) -> Launch:
+    def _bind(
+        self,
+        tiling: Tiling,
+        cluster: int,
+        in_parts: bool,
+        lookup: Lookup | None = None,
+        stage: str = "attend",
+        more: dict[str, Any] | None = None,
+    ) -> Launch:
         kv_heads = self._kv_heads // tiling.together
         group = self._heads // kv_heads
         head_blocks = ceil_div(group, tiling.lines)
         sizes = {"kv_heads": kv_heads, "group": group, "head_blocks": head_blocks}
-        slots = PARAMS.slots(self._fields | sizes | self._reduction.targets(in_parts)._asdict())
-        kernel = attention_kernel(tiling, self._lookup, self._call.q.dtype, cluster)
+        slots = PARAMS.slots(self._fields | sizes | self._reduction.targets(in_parts)._asdict() | (more or {}))
+        kernel = attention_kernel(tiling, lookup or self._lookup, self._call.q.dtype, cluster)
         notes = {} if in_parts else {"reduce": "CUDA, within a cluster" if cluster > 1 else "none needed"}
         return Launch(
             self._call,
-            "attend",
+            stage,
             kernel,
             slots,
             [given("at_once") * (kv_heads * head_blocks) * given("splits")],

@@ -10,14 +10,14 @@ from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
 KEYS, PANEL_DIMS = 64, 64
 MAX_SPLITS = 256
-_DECODE_ROWS = 512  # more rows than this are taken to be a prompt's, which read the same keys
+DECODE_ROWS = 512  # more rows than this are taken to be a prompt's, which read the same keys
 _FEW_UNITS = 8
 _PORTABLE_CLUSTER, _WIDEST_CLUSTER = 8, 16
 _SHORT_LIST = 32  # tiles
 _MOST_NARROW_HEADS = 48  # for a packed cache; beyond it, one wide block beats several narrow ones
 TILE_EDGES = (*range(1, _SHORT_LIST + 2), 2 * _SHORT_LIST + 1, MAX_SPLITS)
 WIDE = 64
-ROWS_PER_BLOCK = 64  # the most that a persistent one takes
+ROWS_PER_BLOCK, BUNDLES_PER_BLOCK = 64, 32  # the most that a persistent one takes
 _MOST_PERSISTENT_TILES = 0xFFFF
 _HELD_STEPS = 31
 _KIB = 1024
@@ -93,6 +93,10 @@ class HopperPlan(NamedTuple):
         return f"{self.tiling.lines}-head × {KEYS}-key tiles, {shared_out}"
 
 
+def persistent_tiling(entries: Entries) -> Tiling:
+    return Tiling(entries, WIDE, 3, 1, persistent=True)
+
+
 @functools.cache
 def _read_once(tiling: Tiling) -> Tiling:
     return tiling._replace(read_once=True)
@@ -162,7 +166,7 @@ def plan_hopper(
         elif rows * ceil_div(group, 16) <= _FEW_UNITS:
             tiling = _tiling(entries, min(group, 16))
     head_blocks = ceil_div(group * tiling.together, tiling.lines)
-    if rows <= _DECODE_ROWS and head_blocks == 1:
+    if rows <= DECODE_ROWS and head_blocks == 1:
         tiling = _read_once(tiling)
     if num_splits is None and not batch_invariant:
         splits, cluster = _split(gpu, tiling, rows * kv_heads // tiling.together * head_blocks, tiles)
@@ -172,16 +176,16 @@ def plan_hopper(
     if one_part and splits > cluster:
         splits = cluster = min(splits, _PORTABLE_CLUSTER)
     if tiling.lines == WIDE and not entries.layout and splits == 1 and tiles <= _MOST_PERSISTENT_TILES:
-        tiling = tiling._replace(stages=3, read_once=False, persistent=True)
+        tiling = persistent_tiling(entries)
     return HopperPlan(tiling, splits, cluster)
 
 
-def rows_at_once(gpu: Gpu, rows: int, head_blocks: int) -> int:
+def rows_at_once(gpu: Gpu, rows: int, head_blocks: int, each: int = ROWS_PER_BLOCK) -> int:
     """The rows that persistent blocks start on. Each block then steps by as many."""
     resident = max(1, gpu.multiprocessors // head_blocks)
-    return min(rows, resident * ceil_div(rows, resident * ROWS_PER_BLOCK))
+    return min(rows, resident * ceil_div(rows, resident * each))
 
 
 def row_edges(gpu: Gpu) -> list[int]:
     """With TILE_EDGES, sizes among which `plan_hopper` gives every variant that it can."""
-    return [*range(1, gpu.multiprocessors + 2), _DECODE_ROWS + 1]
+    return [*range(1, gpu.multiprocessors + 2), DECODE_ROWS + 1]

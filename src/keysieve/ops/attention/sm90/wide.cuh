@@ -21,7 +21,7 @@ KS_INLINE void weigh_tile(const Fragment& at, WideSoftmax& softmax, u32 stage, f
   ptx::pin(logits);
 
   float decays[2];
-  softmax.weigh(at, logits, live, scale, decays);
+  softmax.weigh(at, logits, {live, live}, scale, decays);
   if (at.quad_lane == 0) s.exchange[at.row][0] = decays[0], s.exchange[at.row + 8][0] = decays[1];
   softmax.store(logits, s.weights[0]);
   ptx::fence_proxy_async();

@@ -7,14 +7,16 @@ struct WideSoftmax {
 
   float tops[2] = {minus_infinity(), minus_infinity()}, totals[2] = {};
 
-  // Turns products into weights, and leaves what the earlier sums must be multiplied by. `live` has a bit for each key.
-  KS_INLINE void weigh(const Fragment& at, Logits& logits, u64 live, float scale, float (&decays)[2]) {
+  // Turns products into weights, and leaves what the earlier sums must be multiplied by. For each of the two heads,
+  // `live` has a bit for each key.
+  KS_INLINE void weigh(const Fragment& at, Logits& logits, const u64 (&live)[2], float scale, float (&decays)[2]) {
 #pragma unroll
     for (float& logit : logits) logit *= scale;
-    if (~live) {
-      const u64 mine = live >> 2 * at.quad_lane;
+    if (~(live[0] & live[1])) {
+      const u64 mine[] = {live[0] >> 2 * at.quad_lane, live[1] >> 2 * at.quad_lane};
 #pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i) logits[i] = mine >> (i / 4 * 8 + i % 2) & 1 ? logits[i] : minus_infinity();
+      for (int i = 0; i < KEYS / 2; ++i)
+        logits[i] = mine[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1 ? logits[i] : minus_infinity();
     }
     float tile_tops[2];
 #pragma unroll

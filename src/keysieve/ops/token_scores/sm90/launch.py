@@ -143,7 +143,7 @@ def score_fields(inputs: Inputs, out: Operand | None) -> dict[str, Any]:
 
 
 class HopperScorer:
-    """A `Scorer` for queries of the keys' type, and fp32 weights. The modes "sample" and "gated" take more `fields` of `PARAMS`."""
+    """A `Scorer` for fp32 weights. The modes "sample" and "gated" take more `fields` of `PARAMS`."""
 
     def __init__(
         self,

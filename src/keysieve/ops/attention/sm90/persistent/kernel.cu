@@ -1,5 +1,6 @@
 // Attention for 64 heads of a 16-bit latent, by persistent blocks that take whole rows. One warpgroup computes the
 // weights while two others sum the values and load the keys; docs/attention.md explains the design.
+#include "ops/attention/sm90/bundles/deal.cuh"
 #include "ops/attention/sm90/persistent/score.cuh"
 #include "ops/attention/sm90/persistent/sum.cuh"
 
@@ -39,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) keysieve_attention(cons
   touch(p, s.unused);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  count_tiles(p);
+  if (!BUNDLED) count_tiles(p);
+  if (BUNDLED && warp::index() == 0) deal_bundles(p);
   __syncthreads();
 
   const int role = uniform(threadIdx.x / WARPGROUP);

@@ -33,16 +33,23 @@ struct Loader {
   }
 
   KS_INLINE void copy_queries(u32 stage) const {
-    const auto rope = [&](const char*, int line) { return p.rope.at(row.row, row.first_head + line); };
-    copy<false>(stage, own_key() < row.lines ? p.q.at(row.row, row.first_head + own_key()) : nullptr, rope);
+    const auto rope = [&](const char*, int line) { return p.rope.at(row.head_at(line).row, row.head_at(line).head); };
+    const Head own = row.head_at(own_key());
+    copy<false>(stage, own.exists ? p.q.at(own.row, own.head) : nullptr, rope);
   }
 
   KS_INLINE void copy_keys(u32 stage) const {
     const KeyFinder finder(p, row);
     const Key key = finder.in_extra(tile * KEYS) ? finder.at_slot<KeyFinder::LISTS - 1>(slot) : finder.at_slot<0>(slot);
     copy<READ_ONCE>(stage, key.first, [](const char* start, int) { return start + 128 * (KEY_PANELS - 1); });
-    const u32 live = warp::vote(key.first);
-    if (team == 0 && warp::lane() == 0) shared().live[stage][warp::index() % 4] = live;
+    if constexpr (BUNDLED) {
+      const u32 thread = ptx::afresh(threadIdx.x);
+      if (thread < 4)
+        ptx::cp_async_16(ptx::shared_address(masks_of(stage, thread)), p.masks.line(row.row) + 4 * (4 * tile + thread));
+    } else {
+      const u32 live = warp::vote(key.first);
+      if (team == 0 && warp::lane() == 0) shared().live[stage][warp::index() % 4] = live;
+    }
   }
 
   // Starts the block's next turn, if it has one.

@@ -11,23 +11,32 @@ constexpr int PANEL_BYTES = sizeof(Panel<KEYS>);
 // The steps of 16 dims of the queries that fit in the scorer's registers. ptxas keeps MMAs out of the first 24.
 constexpr int STEPS = 4 * KEY_PANELS, HELD_STEPS = 31;
 constexpr int SCORER_BARRIER = 1;
+constexpr bool BUNDLED = BUNDLE > 1;
+constexpr u16 NO_BUNDLE = 0xffff;
 
 struct Shared {
   Panel<KEYS> tiles[STAGES][LAST + 1];
   Strip queries[STEPS - HELD_STEPS];
   // For pairs of heads, what multiplies their sums: before a tile is added, and in the turn after a row's last.
-  float2 factors[STAGES][LINES / 2];
+  alignas(16) float2 factors[STAGES][LINES / 2];
   alignas(8) u16 live[STAGES][KEYS / 16];  // a bit for each key of a tile
   Ring<STAGES> ring;
   ptx::Mbarrier scored[STAGES], weighed[STAGES];  // the keys have been multiplied; the weights have been written
-  u16 tiles_of[KS_ROWS_PER_BLOCK];
   u32 unused;
+  u16 tiles_of[KS_ROWS_PER_BLOCK];
+  u16 bundle_of[BUNDLED * KS_ROWS_PER_BLOCK + 1];  // and then NO_BUNDLE
 };
 
 static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and ring.cuh disagree on the shared memory layout");
 
 KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
 KS_INLINE int pair_of(const Fragment& at) { return 8 * at.warp + at.row % 8; }
+
+// Which keys of a bundle's tile are live for each half of a warp's heads. Shared memory is full, so these wait where
+// the warp will put its factors.
+KS_INLINE const u64* masks_of(u32 stage, int warp) {
+  return reinterpret_cast<const u64*>(shared().factors[stage] + 8 * warp);
+}
 
 // A place in the ring. Counting this way needs no division by three.
 struct Turn {
@@ -38,15 +47,30 @@ struct Turn {
   KS_INLINE void arrive(ptx::Mbarrier* barriers) const { Ring<STAGES>::arrive_as_warp(barriers + stage); }
 };
 
-// One of a block's rows.
+// The query of one of a tile's lines.
+struct Head {
+  int row, head;
+  bool exists;
+};
+
+// One of a block's rows, or bundles.
 struct Row : Unit {
   int index = 0;
 
   KS_INLINE Row(const Params& p) : Unit(p) {
-    row = uniform(row), first_head = uniform(first_head), lines = uniform(lines);
+    row = uniform(BUNDLED ? shared().bundle_of[0] : row), first_head = uniform(first_head), lines = uniform(lines);
   }
 
   KS_INLINE bool exists(const Params& p) const { return row < p.offset + p.rows; }
-  KS_INLINE void advance(const Params& p, int steps = 1) { index += steps, row += steps * p.row_step; }
   KS_INLINE int tiles() const { return shared().tiles_of[index]; }
+
+  KS_INLINE void advance(const Params& p, int steps = 1) {
+    index += steps, row = BUNDLED ? uniform(shared().bundle_of[index]) : row + steps * p.row_step;
+  }
+
+  KS_INLINE Head head_at(u32 line) const {
+    constexpr int EACH = LINES / BUNDLE;
+    if (BUNDLED) return {row * BUNDLE + int(line / EACH), int(line % EACH), int(line % EACH) < lines};
+    return {row, first_head + int(line), int(line) < lines};
+  }
 };

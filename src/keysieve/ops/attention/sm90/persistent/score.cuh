@@ -50,10 +50,10 @@ struct Scorer {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int line = at.row + 8 * half, head = row.first_head + line;
-      const float sink = p.sinks.data && line < row.lines ? p.sinks.real(head) : minus_infinity();
+      const Head line = row.head_at(at.row + 8 * half);
+      const float sink = p.sinks.data && line.exists ? p.sinks.real(line.head) : minus_infinity();
       const Ending ending(softmax.tops[half], softmax.total(half), sink);
-      if (line < row.lines && at.quad_lane == 0) ending.write(p, ptx::afresh(row.row), head, 0);
+      if (line.exists && at.quad_lane == 0) ending.write(p, ptx::afresh(line.row), line.head, 0);
       factors[half] = ending.factor;
     }
     Turn{next.stage, next.parity ^ 1}.wait(shared().ring.empty);
@@ -75,7 +75,8 @@ struct Scorer {
         multiply(logits);
         turn.arrive(s.scored);
         const Fragment at(ptx::afresh(threadIdx.x));
-        softmax.weigh(at, logits, *reinterpret_cast<const u64*>(s.live[turn.stage]), p.scale, decays);
+        const u64* live = BUNDLED ? masks_of(turn.stage, at.warp) : reinterpret_cast<const u64*>(s.live[turn.stage]);
+        softmax.weigh(at, logits, {live[0], live[BUNDLE > 4]}, p.scale, decays);
         if (at.quad_lane == 0) s.factors[turn.stage][pair_of(at)] = {decays[0], decays[1]};
         if (HAS_ROPE) turn.wait(s.scored);
         softmax.store(logits, s.tiles[turn.stage][LAST]);

@@ -1,0 +1,1 @@
+"""Neighbouring rows that read the keys they share once."""

@@ -1,0 +1,53 @@
+"""When neighbouring rows are bundled, as a pure function of shapes."""
+
+from typing import NamedTuple
+
+from keysieve.ops.attention.sm90.plan import DECODE_ROWS, KEYS, WIDE, Entries
+from keysieve.ops.attention.splits import PARTIALS_BYTES
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+
+THREADS = 512
+# A key of the union costs more than a key of one row. It pays while the union has at most this share of the rows' keys.
+WORTH_PERCENT = 62
+VERDICT_BYTES = 16
+_MOST_HEADS = 16
+_LEAST_K, _MOST_K = 512, 4096
+LEAST_ROWS, _MOST_BUNDLES = DECODE_ROWS + 1, 0xFFFF
+_MOST_ROOM, _RUN = 8192, 4 * THREADS
+
+
+class Bundling(NamedTuple):
+    """Bundles of `size` rows, whose union has at most `room` keys."""
+
+    size: int
+    room: int
+
+    @property
+    def cells(self) -> int:
+        return power_of_two_above(max(2 * self.room, self.room + _RUN + 1))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of `Shared` in unite.cu."""
+        return 4 * self.cells + 2 * self.room + 2 * 8 * THREADS // 32
+
+    @property
+    def mask_words(self) -> int:
+        """A key has a bit for each 8 lines."""
+        return self.room * WIDE // 8 // 32
+
+    def takes(self, rows: int) -> bool:
+        bundles = ceil_div(rows, self.size)
+        scratch = bundles * (4 * self.room + 4 * self.mask_words + VERDICT_BYTES)
+        return rows >= LEAST_ROWS and bundles <= _MOST_BUNDLES and scratch < PARTIALS_BYTES
+
+    def describe(self) -> str:
+        return f"bundles of {self.size} rows that choose at most {self.room:,} keys"
+
+
+def plan_bundles(entries: Entries, heads: int, k: int) -> Bundling | None:
+    """For one list of slots. A bundle's heads fill a wide tile."""
+    if not entries.latent or entries.layout or heads > _MOST_HEADS or not _LEAST_K <= k <= _MOST_K:
+        return None
+    size = WIDE // max(8, power_of_two_above(heads))
+    return Bundling(size, min(_MOST_ROOM, ceil_div(size * k * WORTH_PERCENT, 100 * KEYS) * KEYS))
