@@ -20,6 +20,7 @@ SUITES = {
     # Last, since the short kernels above measure slower just after these long ones.
     "gqa": lambda _: gqa.cases(),
     "blocks": lambda _: blocks.cases(),
+    "blocks-fp8": lambda _: blocks.fp8_cases(),
     "attention-padding": lambda _: attention.padding_cases(),
     "attention": lambda _: attention.cases(),
     "attention-fp8": lambda _: attention.packed_prefill_cases(),

@@ -33,11 +33,11 @@ def sglang_prefill(batch: ks.Batch, rows: int) -> dict:
 
 
 class Problem:
-    def __init__(self, requests: int, new: int, length: int) -> None:
+    def __init__(self, requests: int, new: int, length: int, dtype: torch.dtype = torch.bfloat16) -> None:
         self.batch, self.length = full_batch(requests, length, BLOCK_SIZE), length
-        pages, copies = self.batch.page_table.numel(), rotation(requests * length * 2 * DIM)
-        self.caches = [filled(ks.IndexCache.empty(pages, BLOCK_SIZE, DIM, dtype=torch.bfloat16)) for _ in copies]
-        self.q = torch.randn(requests * new, 1, DIM, dtype=torch.bfloat16)
+        pages, copies = self.batch.page_table.numel(), rotation(requests * length * dtype.itemsize * DIM)
+        self.caches = [filled(ks.IndexCache.empty(pages, BLOCK_SIZE, DIM, dtype=dtype)) for _ in copies]
+        self.q = torch.randn(requests * new, 1, DIM).to(dtype)
 
     def calls(self, num_splits: int | None = None) -> Calls:
         return each(lambda cache: ks.select_blocks(self.q, cache, self.batch, K, num_splits=num_splits), self.caches)
@@ -80,3 +80,16 @@ def decode_case(requests: int, length: int) -> Case:
 def cases() -> Iterator[Case]:
     yield from (prefill_case(*shape) for shape in PREFILL)
     yield from (decode_case(*shape) for shape in DECODE)
+
+
+def fp8_case(requests: int, new: int, length: int) -> Case:
+    """e4m3 keys and queries, which take the FP8 tensor cores, beside bf16 ones."""
+    problem = Problem(requests, new, length, torch.float8_e4m3fn)
+    name = f"decode {requests}x{length}" if new == 1 else f"prefill {length - new}+{new}"
+    others = {"keysieve_bf16": lambda: Problem(requests, new, length).calls()}
+    return Case(name, problem.calls(), problem.check, None, others)
+
+
+def fp8_cases() -> Iterator[Case]:
+    yield from (fp8_case(1, new, cached + new) for cached, new in PREFILL)
+    yield from (fp8_case(requests, 1, length) for requests, length in DECODE)

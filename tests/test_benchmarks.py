@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import keysieve as ks
-from benchmarks import adapters, blocks, gqa, models, queries, timing
+from benchmarks import adapters, attention, blocks, gqa, models, queries, timing
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
 from keysieve.runtime.operation import OPERATIONS, forget
@@ -55,6 +55,12 @@ def test_so_does_an_adapters_case(real_device, monkeypatch, make, operation):
     forget()  # the shortcut
     with pytest.raises(AssertionError, match="wrong result"):
         case.check()
+
+
+def test_drifting_rows_choose_as_many_distinct_keys_as_they_should():
+    slots = attention.drifting_picks(8, 32768, 2048, 2)
+    assert {len(line.unique()) for line in slots} == {2048}
+    assert [len(four.unique()) for four in slots.view(2, -1)] == [pytest.approx(4096, rel=0.02)] * 2
 
 
 def test_a_check_that_compared_nothing_fails():

@@ -92,11 +92,11 @@ def _lines(signature: inspect.Signature, unread: Sequence[str]) -> list[str]:
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     """Of a view such as `like`, which starts its storage, with as much memory behind it."""
-    shape, steps, options = like.shape, like.stride(), {"dtype": like.dtype, "device": like.device}
+    shape, steps, dtype, device = like.shape, like.stride(), like.dtype, like.device
     (low, high), size = overlap.span(like), like.untyped_storage().nbytes()
     if high - low == size:
-        return functools.partial(torch.empty_strided, shape, steps, **options)
-    whole = functools.partial(torch.empty, size // like.itemsize, **options)
+        return functools.partial(torch.empty_strided, shape, steps, dtype=dtype, device=device)
+    whole = functools.partial(torch.empty, size // like.itemsize, dtype=dtype, device=device)
     return lambda: whole().as_strided(shape, steps)
 
 
@@ -110,7 +110,7 @@ def _repeat(planned: Planned, frame: Frame, values: Sequence[Any], results: Any)
         return None
     sources = [*values, *fresh, None]
     spans = {index: overlap.span(one) for index, one in enumerate(sources) if isinstance(one, Tensor)}
-    if any(not sources[index].numel() for index in spans):
+    if any(isinstance(one, Tensor) and not one.numel() for one in sources):
         return None
     places = []
     for name, address in vars(frame).items():

@@ -36,7 +36,8 @@ PARAMS = params.Struct(
 
 @functools.cache
 def unite_kernel(bundling: Bundling, integer: str) -> CudaKernel:
-    defines = PARAMS.defines | {
+    defines: dict[str, int | str] = {
+        **PARAMS.defines,
         "INTEGER": integer,
         "BUNDLE": bundling.size,
         "ROOM": bundling.room,

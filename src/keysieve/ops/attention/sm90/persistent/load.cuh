@@ -43,7 +43,7 @@ struct Loader {
     const Key key = finder.in_extra(tile * KEYS) ? finder.at_slot<KeyFinder::LISTS - 1>(slot) : finder.at_slot<0>(slot);
     copy<READ_ONCE>(stage, key.first, [](const char* start, int) { return start + 128 * (KEY_PANELS - 1); });
     if constexpr (BUNDLED) {
-      const u32 thread = ptx::afresh(threadIdx.x);
+      const u32 thread = ptx::afresh(threadIdx.x) - WARPGROUP;  // the team that refills the weights' panel
       if (thread < 4)
         ptx::cp_async_16(ptx::shared_address(masks_of(stage, thread)), p.masks.line(row.row) + 4 * (4 * tile + thread));
     } else {
