@@ -37,9 +37,9 @@ OPERATIONS = {
 }
 # The other suites in which an operation has a peer, and how to tell their shapes apart.
 FURTHER_SUITES = {
-    "attention": ("attention-fp8", ""),
-    "topk": ("topk-lengths", ", 1M wide"),
-    "indexer": ("indexer-trace", ", trace"),
+    "attention": {"attention-fp8": "", "attention-overlap": ""},
+    "topk": {"topk-lengths": ", 1M wide"},
+    "indexer": {"indexer-trace": ", trace"},
 }
 
 SERVED = {
@@ -70,8 +70,8 @@ def rows_of(suite: str) -> list[dict]:
 
 def compared(operation: str) -> list[dict]:
     """Every row in which the operation was timed against a peer in a graph."""
-    suite, suffix = FURTHER_SUITES.get(operation, ("", ""))
-    return rows_of(operation) + [row | {"shape": row["shape"] + suffix} for row in rows_of(suite)]
+    suites = {operation: ""} | FURTHER_SUITES.get(operation, {})
+    return [row | {"shape": row["shape"] + suffix} for suite, suffix in suites.items() for row in rows_of(suite)]
 
 
 def best_peer(row: dict) -> str:
@@ -103,7 +103,7 @@ def summary() -> str:
 def against_peers(suite: str) -> str:
     rows = rows_of(suite)
     headings = {"floor": "Floor", "keysieve": "keysieve", "keysieve_one_split": "keysieve, one split"}
-    headings |= PEERS | {"sglang_one_split": "SGLang, one split"}
+    headings |= {"keysieve_unbundled": "keysieve, row by row"} | PEERS | {"sglang_one_split": "SGLang, one split"}
     shown = [column for column in headings if any(column in row for row in rows)]
     lines = [[row["shape"], *(row.get(column, "") for column in shown), f"{speed(row):.2f}×"] for row in rows]
     return table(["Shape", *(headings[column] for column in shown), "Against the best"], lines)
@@ -114,10 +114,9 @@ def columns(suite: str, **headings: str) -> str:
     return table(["Shape", *headings.values()], lines)
 
 
-def by_capacity() -> str:
-    times = [(row["shape"], row["keysieve"], row["keysieve_tight"]) for row in rows_of("indexer-capacity")]
-    lines = [[shape, wide, tight, f"{wide / tight:.2f}×"] for shape, wide, tight in times]
-    return table(["Shape", "Table for 1M keys", "Table that just fits", "Ratio"], lines)
+def against_ourselves(suite: str, other: str, *headings: str) -> str:
+    times = [(row["shape"], row["keysieve"], row[other]) for row in rows_of(suite)]
+    return table(["Shape", *headings, "Ratio"], [[shape, a, b, f"{a / b:.2f}×"] for shape, a, b in times])
 
 
 def eager() -> str:
@@ -222,8 +221,11 @@ def tables() -> dict[str, str]:
         "serving": serving(),
         "agreement": agreement(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},
-        **{suite: against_peers(suite) for suite in ("adapters", "adapters-eager")},
-        "capacity": by_capacity(),
+        **{suite: against_peers(suite) for suite in ("attention-overlap", "adapters", "adapters-eager")},
+        "capacity": against_ourselves(
+            "indexer-capacity", "keysieve_tight", "Table for 1M keys", "Table that just fits"
+        ),
+        "indexer-bf16": against_ourselves("indexer-bf16", "keysieve_fp8", "bf16 keys", "FP8 keys"),
         "gating": columns(
             "indexer-gating", keysieve="Gated", keysieve_ungated="Score matrix", keysieve_redone="Every gate wrong"
         ),

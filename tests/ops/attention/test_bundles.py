@@ -76,7 +76,7 @@ def test_batch_invariant_rows_are_never_bundled(tuned):
         assert list(found.kernels)[:2] == (["attend", "reduce"] if invariant else ["unite", "attend together"])
 
 
-@pytest.mark.parametrize(("heads", "rows", "k"), [(16, 4099, 2048), (8, 4099, 2048), (5, 40_000, 512), (9, 1100, 4096)])
+@pytest.mark.parametrize(("heads", "rows", "k"), [(16, 4099, 2048), (8, 4099, 2048), (5, 40_000, 512), (9, 4099, 4096)])
 def test_a_graph_follows_the_overlap_and_always_gives_the_same_bits(hopper, heads, rows, k):
     size, (q, cache, slots) = 4 if heads > 8 else 8, problem("576", rows, heads, k, pages=512)
     content, options = q[..., :512], {"q_rope": q[..., 512:].clone(), "sinks": torch.randn(heads)}

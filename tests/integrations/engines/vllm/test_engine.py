@@ -13,7 +13,7 @@ from keysieve.errors import CompileError
 from keysieve.integrations.engines import crossover, plugin
 from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.vllm import latent
-from keysieve.runtime import operation
+from keysieve.runtime import device, operation
 from tests.integrations.engines.vllm.scenario import OPTIONS, config_of, forked, shadowed, start
 from tests.processes import ROOT
 
@@ -228,6 +228,19 @@ def test_a_layer_that_shares_our_selection_may_fall_back():
     (stock, _), (ours, (calls,)) = (forked(with_a_follower_that_refuses, stages) for stages in ("", "all"))
     assert ours == stock
     assert calls["attention", "refused"] > 0
+
+
+def free_sms_during_and_after_an_overlap():
+    from vllm.v1.worker.ubatch_utils import SMControlContextManager
+
+    start("minimax-m3")
+    with SMControlContextManager(32, lambda _: None, lambda _: None):
+        during = device.free_sms
+    return during, device.free_sms
+
+
+def test_the_sms_that_communicate_are_left_free():
+    assert forked(free_sms_during_and_after_an_overlap) == (32, 0)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ constexpr int LAST = VALUE_PANELS;                    // that panel, which the w
 constexpr int PANEL_BYTES = sizeof(Panel<KEYS>);
 // The steps of 16 dims of the queries that fit in the scorer's registers. ptxas keeps MMAs out of the first 24.
 constexpr int STEPS = 4 * KEY_PANELS, HELD_STEPS = 31;
-constexpr int SCORER_BARRIER = 1;
+constexpr int SCORER_BARRIER = 1, FIRST_TEAM_BARRIER = 2;
 constexpr bool BUNDLED = BUNDLE > 1;
 constexpr u16 NO_BUNDLE = 0xffff;
 

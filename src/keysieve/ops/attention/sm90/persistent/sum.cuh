@@ -65,7 +65,8 @@ KS_INLINE void sum_rows(const Params& p, int team) {
                  tile > 0);
       sums.wait();
       turn.arrive(s.ring.empty);
-      turn.wait(s.ring.empty);
+      // The first team refills only what it alone has read. The second also overwrites the weights.
+      team ? turn.wait(s.ring.empty) : ptx::named_barrier(FIRST_TEAM_BARRIER, WARPGROUP);
       loader.refill(turn.stage);
     }
     if (BUNDLED) report_sums(p, row, sums);
