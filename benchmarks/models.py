@@ -13,7 +13,7 @@ import transformers
 import typer
 
 from benchmarks.timing import write_rows
-from keysieve.integrations.transformers import enable
+from keysieve.integrations.transformers import disable, enable
 from keysieve.testing.outcome import elapsed, relative_error
 
 # Only the depth, the MLPs and the vocabulary differ from the configuration classes' defaults.
@@ -26,14 +26,38 @@ FAMILIES = {
     | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]},
     "minimax_m3_vl_text": {"dense_intermediate_size": 256, "mlp_layer_types": ["dense"] * 2}
     | {"sparse_attention_config": {"sparse_attention_freq": [1, 1]}},
+    "hy_v4": {"intermediate_size": 256, "mlp_layer_types": ["dense"] * 2, "pad_token_id": None},
+    "axk2": {"intermediate_size": 256, "mlp_layer_types": ["dense"] * 2},
+    "glm5_next_text": {"intermediate_size": 256, "mlp_layer_types": ["dense"] * 2, "pad_token_id": None}
+    | {"layer_types": ["full_attention"] * 2, "index_kpool": 4},
+    # Its class has no defaults for the indexer.
+    "qwen4_exp_text": {"layer_types": ["full_attention"] * 2, "num_experts": 2, "num_experts_per_tok": 2}
+    | {"num_attention_heads": 24, "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25}}
+    | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+    | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
 }
+VISION = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
+VISION |= {"num_heads": 2, "out_hidden_size": 64, "projection_intermediate_size": 16}
 STEP, LONG, NEW_TOKENS = 1024, 131072, 8
+COMPILED_PROMPT, TIMED_TOKENS = 4096, 256
+
+
+def with_vision(model_type: str, text: transformers.PreTrainedConfig) -> torch.nn.Module:
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=dict(VISION), projector_hidden_size=16
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def with_head(config: transformers.PreTrainedConfig) -> torch.nn.Module:
+    if config.model_type == "glm5_next_text":  # only its vision model has one
+        return with_vision("glm5_next", config)
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def build(family: str) -> torch.nn.Module:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family])
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return with_head(transformers.AutoConfig.for_model(family, **copy.deepcopy(SMALL | FAMILIES[family]))).eval()
 
 
 def prompt(tokens: int) -> torch.Tensor:
@@ -42,7 +66,7 @@ def prompt(tokens: int) -> torch.Tensor:
 
 def in_bf16(model: torch.nn.Module) -> torch.nn.Module:
     """A copy that keeps RoPE's frequencies in fp32. `model.bfloat16()` rounds them, which swamps any other error."""
-    narrow = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.bfloat16)
+    narrow = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.bfloat16)
     narrow.load_state_dict(model.state_dict())
     return narrow.eval()
 
@@ -80,10 +104,29 @@ def longest(model: torch.nn.Module, limit: int) -> int:
     return fits
 
 
+def token_ms(model: torch.nn.Module, tokens: int) -> float:
+    """A token of generation under torch.compile with a static cache, after a prompt of `tokens`."""
+    ids, cache = prompt(tokens), transformers.StaticCache(model.config, tokens + 2 * TIMED_TOKENS)
+
+    def run(count: int) -> float:
+        cache.reset()
+        options = {"past_key_values": cache, "compile_config": transformers.CompileConfig(fullgraph=True)}
+        return elapsed(lambda: model.generate(ids, max_new_tokens=count, **options))[1]
+
+    torch.compiler.reset()
+    run(TIMED_TOKENS)
+    return round((run(2 * TIMED_TOKENS) - run(TIMED_TOKENS)) / TIMED_TOKENS / 1000, 3)
+
+
 def measure(family: str, limit: int) -> Iterator[dict]:
     model = build(family)
     yield errors(model, 6144)
     model = in_bf16(model)
+    yield {"keysieve_token_ms": token_ms(enable(model), COMPILED_PROMPT)}
+    try:
+        yield {"stock_token_ms": token_ms(disable(model), COMPILED_PROMPT)}
+    except torch._dynamo.exc.TorchDynamoException as error:
+        yield {"stock_token_ms": None, "stock_does_not_compile": str(error).splitlines()[0]}
     tokens = longest(model, limit)
     yield {
         "stock_longest": tokens,

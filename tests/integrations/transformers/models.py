@@ -6,6 +6,7 @@ import functools
 import torch
 import transformers
 
+from benchmarks.models import with_head
 from keysieve.integrations.transformers import enable
 
 VOCABULARY = 256
@@ -28,9 +29,25 @@ FAMILIES = {
     | {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 3}
     | {"sparse_attention_config": {"sparse_attention_freq": [0, 1, 1]}}
     | {"mlp_layer_types": ["dense"] * 3, "dense_intermediate_size": 32},
+    "hy_v4": LATENT
+    | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "mlp_layer_types": ["dense"] * 3}
+    | {"hc_mult": 2},
+    "axk2": LATENT | {"num_hidden_layers": 2, "kv_lora_rank": 128, "qk_rope_head_dim": 32},
+    "glm5_next_text": LATENT
+    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
+    | {"indexer_types": ["full", "full", "shared"], "mlp_layer_types": ["dense"] * 3, "index_kpool": 4}
+    | {"linear_head_dim": 8, "linear_num_heads": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+    "qwen4_exp_text": {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
+    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 128, "num_key_value_heads": 2, "head_dim": 64}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 4, "hc_count": 2, "hc_lowrank": 8, "num_experts": 2}
+    | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "linear_num_key_heads": 1}
+    | {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]}},
 }
+ORIGINAL = tuple(FAMILIES)[:4]  # enough for what does not depend on the family
+HYBRID = ("glm5_next_text", "qwen4_exp_text")  # some layers have linear attention, and the others pool their index keys
 # The stock V4 and M3 cut their blocks from the padded row, at least in some releases.
-LEFT_PADDING = ("deepseek_v32", "glm_moe_dsa")
+LEFT_PADDING = ("deepseek_v32", "glm_moe_dsa", "hy_v4", "axk2", *HYBRID)
 
 
 def config_of(family, **changes):
@@ -45,17 +62,23 @@ def randomised(model):
     with torch.no_grad():
         model.get_input_embeddings().weight[0].normal_(std=0.08)
         for name, weight in model.named_parameters():
-            if name.endswith(("sinks", "position_bias")):
+            if name.endswith(("sinks", "position_bias", "compress_ape")):
                 weight.normal_()
+            elif name.endswith("compress_gate"):
+                weight.normal_(std=0.1)
             elif "norm" in name:
                 weight.add_(0.2 * torch.randn_like(weight))
     return model.eval()
 
 
+def budget_name(family):
+    return {"minimax_m3_vl_text": "index_topk_blocks", "qwen4_exp_text": "indexer_budget"}.get(family, "index_topk")
+
+
 def build(family, **changes):
     torch.manual_seed(0)
     with torch.device("cpu"):
-        return randomised(transformers.AutoModelForCausalLM.from_config(config_of(family, **changes)))
+        return randomised(with_head(config_of(family, **changes)))
 
 
 stock = functools.cache(build)  # shared, so never changed

@@ -7,7 +7,18 @@ import torch
 
 from keysieve import Unsupported
 from keysieve.integrations.transformers import enable, record
-from tests.integrations.transformers.models import FAMILIES, assert_same_logits, build, cache_of, ours, prompts, stock
+from tests.integrations.transformers.models import (
+    FAMILIES,
+    HYBRID,
+    ORIGINAL,
+    assert_same_logits,
+    budget_name,
+    build,
+    cache_of,
+    ours,
+    prompts,
+    stock,
+)
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -29,7 +40,7 @@ def assert_as_stock(model, **arguments):
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-@pytest.mark.parametrize("family", [V32, "glm_moe_dsa"])
+@pytest.mark.parametrize("family", [V32, "hy_v4"])  # the second has sinks, which a bias does not move
 @pytest.mark.parametrize("options", [{}, {"lora_bias": True, "init_lora_weights": True}, {"use_dora": True}], ids=str)
 def test_a_lora_on_the_absorbed_projection(family, options):
     model = adapted(family, **options)
@@ -92,16 +103,16 @@ def test_a_lora_bias_in_bf16_is_as_accurate_as_stock(real_device):
 def test_position_ids_that_restart_or_skip(family, ids):
     refusal = None
     try:
-        got = ours(family)(IDS, position_ids=ids[None]).logits
+        got = ours(family)(IDS, position_ids=ids.expand(3, -1)).logits
     except Unsupported as error:
         refusal = str(error)
     if refusal is None:
-        assert_same_logits(got, stock(family)(IDS, position_ids=ids[None]).logits)
+        assert_same_logits(got, stock(family)(IDS, position_ids=ids.expand(3, -1)).logits)
     else:
         assert (family in (V4, M3), "position_ids do not count" in refusal) == (True, True)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ORIGINAL)
 def test_training_mode_without_gradients(family):
     assert_same_logits(ours(family).train()(IDS).logits, copy.deepcopy(stock(family)).train()(IDS).logits)
     with pytest.raises(Unsupported, match="attention_dropout"):
@@ -110,20 +121,20 @@ def test_training_mode_without_gradients(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_k_beyond_our_limit_works_while_it_selects_everything(family):
-    name = "index_topk_blocks" if family == M3 else "index_topk"
-    model = build(family, **{name: 8192})
+    name, budget = budget_name(family), 8192 * (4 if family in HYBRID else 1)
+    model = build(family, **{name: budget})
     assert_as_stock(model)
     with record(model) as selections:
         model(IDS)
-    count = 24 if family in (V32, "glm_moe_dsa") else 6
+    count = 6 if family in (V4, M3, *HYBRID) else 24
     assert next(iter(selections.values()))[0, -1].flatten()[:8192].tolist() == [*range(count), *[-1] * (8192 - count)]
-    with pytest.raises(Unsupported, match=f"config.{name} is 8192, and there are"):
+    with pytest.raises(Unsupported, match=f"config.{name} is {budget}, and there are"):
         model(torch.ones(1, 40_000, dtype=torch.long))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_selecting_everything_on_the_kernels(gpu, family):
-    model, ids = build(family, **{"index_topk_blocks" if family == M3 else "index_topk": 8192}).cuda(), IDS.cuda()
+    model, ids = build(family, **{budget_name(family): 8192}).cuda(), IDS.cuda()
     wanted = model(ids).logits
     theirs = (model.bfloat16()(ids).logits - wanted).norm()
     assert (enable(model)(ids).logits - wanted).norm() < 1.5 * theirs
@@ -135,7 +146,7 @@ def recorded(model, ids):
     return selections[1]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*ORIGINAL, HYBRID[1]])
 def test_a_record_follows_the_cache(family):
     model, (x, y, _) = ours(family), IDS[:, None]
     whole = recorded(model, x)

@@ -13,7 +13,7 @@ import transformers
 from keysieve.integrations.transformers import disable, enable, patch, record
 from tests.integrations.transformers.models import FAMILIES, assert_same_logits, build, cache_of, ours, prompts, stock
 
-V32, V4, M3 = "deepseek_v32", "deepseek_v4", "minimax_m3_vl_text"
+V32, V4, M3, GLM53 = "deepseek_v32", "deepseek_v4", "minimax_m3_vl_text", "glm5_next_text"
 IDS = prompts(6)["input_ids"]
 
 
@@ -103,9 +103,12 @@ def with_an_offloaded_layer(model):
 
 MODELS = {
     "layer 0's o_proj.weight is sharded": with_a_sharded_weight,
-    "model is a Linear; it takes transformers' own DeepSeek-V3.2": lambda: torch.nn.Linear(1, 1),
+    "model_types: axk2, deepseek_v32, deepseek_v4, glm5_next, glm5_next_text, glm_moe_dsa, hy_v4, minimax_m3_vl, "
+    "minimax_m3_vl_text, qwen4_exp, qwen4_exp_text": lambda: torch.nn.Linear(1, 1),
+    "config.index_kpool_always_select_tail is False": lambda: build(GLM53, index_kpool_always_select_tail=False),
+    "config.layer_types has only linear attention": lambda: build(GLM53, layer_types=["linear_attention"] * 3),
     "layer 1's attention is a Mine": with_foreign_attention,
-    "config.kv_lora_rank is 64; keysieve takes 512": lambda: build(V32, kv_lora_rank=64),
+    "config.kv_lora_rank is 256 and config.qk_rope_head_dim is 64": lambda: build(V32, kv_lora_rank=256),
     "layer 1's compressor.indexer.scorer is a Identity": with_a_foreign_scorer,
     "layer 0 has no indexer": with_a_shared_first_layer,
     "layer 2's compressor is offloaded": lambda: with_an_offloaded_layer(build(V4)),
@@ -166,9 +169,7 @@ CALLS = {
     "1 sequences of 0 tokens": lambda model, cache: model(IDS[:, :0], past_key_values=cache),
     "position_ids restart": lambda model, _: model(IDS, position_ids=torch.arange(6)[None] % 3, use_cache=False),
     "cu_seq_lens_q is given": lambda model, _: model(IDS, cu_seq_lens_q=torch.tensor([0, 3, 6])),
-    "the cache is a StaticCache": lambda model, _: model(
-        IDS, past_key_values=transformers.StaticCache(model.config, 9)
-    ),
+    "the cache is a Cache": lambda model, cache: model(IDS, past_key_values=transformers.Cache(cache.layers)),
     "filled by the stock model": lambda model, _: model(IDS, past_key_values=cache_of(stock(V32)(IDS))),
     "fp8=False); this model takes 2 of": lambda _, cache: ours(V32, fp8=True)(IDS, past_key_values=cache),
     "the stock model cannot read it": lambda _, cache: stock(V32)(IDS, past_key_values=cache),
@@ -186,7 +187,7 @@ def test_a_call_that_we_cannot_serve_is_refused_and_the_cache_survives(message):
     assert_same_logits(model.eval()(IDS, past_key_values=cache).logits, stock(V32)(IDS.repeat(1, 2)).logits[:, 6:])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [V32, V4, M3, "qwen4_exp_text"])
 def test_a_backward_pass_is_refused(family):
     loss = ours(family)(IDS, labels=IDS).loss
     with pytest.raises(RuntimeError, match="has no gradients"):
@@ -212,9 +213,10 @@ def test_a_compressor_that_is_offloaded_after_enable_is_refused():
         model(IDS)
 
 
-def test_v4s_cache_cannot_be_cropped():
+@pytest.mark.parametrize("family", [V4, GLM53, "qwen4_exp_text"])
+def test_a_cache_that_keeps_only_recent_tokens_cannot_be_cropped(family):
     with pytest.raises(ValueError, match="cannot crop"):
-        cache_of(ours(V4)(IDS)).crop(-1)
+        cache_of(ours(family)(IDS)).layers[1].crop(-1)
 
 
 def test_record_takes_an_enabled_model_once():

@@ -5,7 +5,6 @@ import gc
 
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import models as real_widths
@@ -14,8 +13,10 @@ from tests.conftest import GPU
 from tests.helpers import relative_error
 from tests.integrations.transformers.models import (
     FAMILIES,
+    HYBRID,
     LEFT_PADDING,
     assert_same_logits,
+    budget_name,
     build,
     cache_of,
     config_of,
@@ -30,6 +31,11 @@ families = pytest.mark.parametrize("family", FAMILIES)
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
+def only_sparse(family):
+    """Without linear layers, whose convolutions count padding, and whose chunks are square."""
+    return build(family, layer_types=["full_attention"] * 3) if family in HYBRID else stock(family)
+
+
 @families
 @pytest.mark.parametrize(("length", "use_cache"), [(1, True), (3, False), (70, True)])
 def test_a_single_prompt(family, length, use_cache):
@@ -39,7 +45,7 @@ def test_a_single_prompt(family, length, use_cache):
 
 @families
 def test_the_selection_matters_to_these_models(family):
-    ids, dense = prompts(70)["input_ids"], build(family, index_topk=99, index_topk_blocks=99)
+    ids, dense = prompts(70)["input_ids"], build(family, **{budget_name(family): 100})
     assert (dense(ids).logits - stock(family)(ids).logits).abs().max() > 0.1
 
 
@@ -57,9 +63,10 @@ def test_with_padding_anywhere_a_sequence_gets_what_it_would_alone(family):
     inputs = prompts(44, 39, 44)
     mask = inputs["attention_mask"]
     mask[0, 9:16], mask[0, -3:], mask[2] = 0, 0, 0
-    got = ours(family)(**inputs, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    model = only_sparse(family)
+    got = enable(copy.deepcopy(model))(**inputs, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
     for row, ids in enumerate(each_alone(inputs)[:2]):
-        assert_same_logits(got[row, mask[row].bool()], stock(family)(ids).logits[0])
+        assert_same_logits(got[row, mask[row].bool()], model(ids).logits[0])
 
 
 @families
@@ -80,12 +87,9 @@ def test_embeddings_hidden_states_and_a_bare_decoder(family):
     torch.testing.assert_close(got.hidden_states, wanted.hidden_states, rtol=0, atol=1e-4)
 
 
-def test_the_text_decoder_of_minimax_m3s_vision_model():
-    vision = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        "minimax_m3_vl", text_config=config_of("minimax_m3_vl_text"), vision_config=vision, projector_hidden_size=16
-    )
-    model, inputs = randomised(transformers.AutoModelForImageTextToText.from_config(config)), prompts(30)
+@pytest.mark.parametrize("model_type", ["minimax_m3_vl", "qwen4_exp"])
+def test_the_text_decoder_of_a_vision_model(model_type):
+    model, inputs = randomised(real_widths.with_vision(model_type, config_of(f"{model_type}_text"))), prompts(30)
     wanted = model(**inputs).logits
     with record(enable(model)) as chosen:
         assert_same_logits(model(**inputs).logits, wanted)
@@ -105,22 +109,41 @@ def test_an_up_projection_that_is_not_a_plain_linear():
     assert_same_logits(enable(model)(**inputs).logits, wanted)
 
 
+def test_qwen_pools_the_angles_of_an_images_positions():
+    inputs, positions = prompts(30, 30), torch.randint(40, (3, 2, 30))
+    got, wanted = (one(inputs["input_ids"], position_ids=positions) for one in (ours(HYBRID[1]), stock(HYBRID[1])))
+    assert_same_logits(got.logits, wanted.logits)
+
+
+def pools_of(tokens):
+    """The whole pools of 4 among an indexer's positions, or within its mask."""
+    if tokens.dim() == 3:
+        tokens = (tokens[..., None] == torch.arange(50)).any(2)
+    else:
+        tokens = tokens[:, 0] if tokens.dtype == torch.bool else tokens[:, 0] == 0
+    whole = tokens[..., :48].unflatten(2, (12, 4)).all(3)
+    return torch.where(whole, torch.arange(12), -1).topk(2).values
+
+
 @families
 def test_the_recorded_selections_are_the_stock_indexers(family):
     inputs, model, wanted = prompts(50), build(family), {}
     for name, module in model.named_modules():
         if name.endswith(".indexer"):
-            layer = int(name.split(".")[2])
+            layer = int(name.partition("layers.")[2][0])
             module.register_forward_hook(lambda _, __, out, layer=layer: wanted.update({layer: out}))
     model(**inputs)
     with record(enable(model)) as chosen:
         model(**inputs)
-    if family == "glm_moe_dsa":
-        wanted |= {1: wanted[0], 2: wanted[0]}
+    for layer, kind in enumerate(FAMILIES[family].get("indexer_types", ())):
+        if kind == "shared":
+            wanted[layer] = wanted[layer - 1]
     assert sorted(chosen) == sorted(wanted)
     for layer, theirs in wanted.items():
         theirs = theirs[0] if isinstance(theirs, tuple) else theirs
-        if theirs.dim() == 4:
+        if family in HYBRID:
+            theirs = pools_of(theirs)
+        elif theirs.dim() == 4:
             theirs = theirs.transpose(1, 2)
         else:  # early rows may hold future positions
             theirs = torch.where(theirs <= torch.arange(50)[:, None], theirs, -1)
@@ -143,7 +166,8 @@ class Squares(TorchDispatchMode):
 def test_nothing_is_as_large_as_tokens_by_keys(family, monkeypatch):
     monkeypatch.setattr(step, "_ROWS_AT_ONCE", 16)
     inputs, counts = prompts(50), []
-    for model in (stock(family), ours(family)):
+    theirs = only_sparse(family)
+    for model in (theirs, enable(copy.deepcopy(theirs))):
         with Squares() as squares:
             model(**inputs)
         counts.append(squares.found)
@@ -177,7 +201,7 @@ def test_the_cache_holds_latents_or_the_engines_fp8(family, fp8, bytes_per_token
 def test_in_bf16_on_the_kernels(device, family, fp8):
     """Every key is selected, since one swapped key would swamp the rounding that this measures."""
     inputs = prompts(10, 7, side="right")
-    model = build(family, index_topk=16, index_block_size=64).to(torch.get_default_device())
+    model = build(family, **{budget_name(family): 16}, index_block_size=64).to(torch.get_default_device())
     real = inputs["attention_mask"].bool()
     wanted, model = model(**inputs).logits[real], real_widths.in_bf16(model)
     stock_error = relative_error(model(**inputs).logits[real], wanted)

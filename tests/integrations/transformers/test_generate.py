@@ -6,9 +6,20 @@ import pytest
 import torch
 
 from keysieve.integrations.transformers import record
-from tests.integrations.transformers.models import FAMILIES, LEFT_PADDING, cache_of, each_alone, ours, prompts, stock
+from tests.integrations.transformers.models import (
+    FAMILIES,
+    HYBRID,
+    LEFT_PADDING,
+    ORIGINAL,
+    cache_of,
+    each_alone,
+    ours,
+    prompts,
+    stock,
+)
 
 families = pytest.mark.parametrize("family", FAMILIES)
+original = pytest.mark.parametrize("family", ORIGINAL)
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
@@ -32,8 +43,11 @@ def test_greedy_from_a_padded_batch(family, chunk):
     assert family not in LEFT_PADDING or torch.equal(got, generate(stock(family), inputs))
 
 
-@families
-@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 3}], ids=["sampled", "beams"])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [(family, {"do_sample": True}) for family in ORIGINAL] + [(one, {"num_beams": 3}) for one in ORIGINAL + HYBRID],
+    ids=str,
+)
 def test_sampled_and_beam_generation(family, options):
     """The stock model runs without its cache, parts of which some releases forget to reorder."""
     inputs, options = prompts(22, 22), options | {"tokens": 10, "num_return_sequences": 2}
@@ -41,7 +55,7 @@ def test_sampled_and_beam_generation(family, options):
     assert torch.equal(got, wanted)
 
 
-@families
+@original
 def test_a_second_turn_on_a_kept_cache(family):
     model, first, more = ours(family), prompts(20, 13), prompts(4, 9)
     with torch.inference_mode():
@@ -55,7 +69,7 @@ def test_a_second_turn_on_a_kept_cache(family):
         assert torch.equal(got[row, -8:], generate(stock(family), {"input_ids": ids}, 8)[0, -8:])
 
 
-@families
+@original
 def test_a_copied_prefix_serves_several_continuations(family):
     model, inputs = ours(family), prompts(25, 25)
     inputs["input_ids"][1, :18] = inputs["input_ids"][0, :18]
@@ -79,7 +93,7 @@ def test_rejected_drafts_leave_the_cache_and_the_record(family):
     assert all(torch.equal(chosen[layer][:, :45], again[layer]) for layer in again)
 
 
-@families
+@original
 def test_a_record_joins_the_steps_and_starts_again_with_a_new_prompt(family):
     model = ours(family)
     with record(model) as chosen:

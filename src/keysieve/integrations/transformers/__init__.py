@@ -1,4 +1,4 @@
-"""Runs transformers' DeepSeek-V3.2, GLM-5, DeepSeek-V4 and MiniMax-M3 on keysieve."""
+"""Runs transformers' sparse-attention models on keysieve."""
 
 from keysieve.integrations.transformers.versions import NEEDS
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from keysieve.caches.latent import VALUE_DIM
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime.sizes import ceil_div
 
@@ -23,13 +22,15 @@ def _is_plain(linear: nn.Module) -> bool:
     return stock and not hooked and "forward" not in vars(linear)
 
 
-def check_absorbable(name: str, linear: nn.Module, sequences: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_absorbable(
+    name: str, linear: nn.Module, rank: int, sequences: int, dtype: torch.dtype, device: torch.device
+) -> None:
     """It must be one affine map, for every sequence and token. The probes' entries survive any quantisation."""
     if _is_plain(linear):
         return
     device = next((weight.device for weight in linear.parameters() if not weight.is_meta), device)
-    signs = torch.arange(1.0, VALUE_DIM + 1, device=device).square().sin().sign()
-    even = signs * (torch.arange(VALUE_DIM, device=device) % 2)
+    signs = torch.arange(1.0, rank + 1, device=device).square().sin().sign()
+    even = signs * (torch.arange(rank, device=device) % 2)
     probes = torch.stack([signs, 0 * signs, even, signs - even, -signs, signs]).to(dtype)
     out = linear(probes.repeat(sequences, 1, 1))
     epsilon = max(torch.finfo(out.dtype).eps, _TF32_EPSILON if out.is_cuda else 1e-5)
@@ -49,13 +50,13 @@ def check_absorbable(name: str, linear: nn.Module, sequences: int, dtype: torch.
         raise UnsupportedValue(f"{name} differs between sequences, as with mixed adapter_names; keysieve takes one map")
 
 
-def matrix_and_bias(linear: nn.Module, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+def matrix_and_bias(linear: nn.Module, rank: int, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
     """[out, in] and [out], of a projection that `check_absorbable` passed."""
     if _is_plain(linear):
         return linear.weight, linear.bias  # type: ignore[return-value]
     sequences = len(hidden)
-    bias = linear(hidden.new_zeros(sequences, 1, VALUE_DIM))[0, 0]
-    size, lines = _OVER_BIAS if bias.any() else 1.0, sequences * ceil_div(VALUE_DIM, sequences)
-    identity = size * torch.eye(lines, VALUE_DIM, dtype=hidden.dtype, device=hidden.device)
-    columns = linear(identity.view(sequences, -1, VALUE_DIM)).flatten(0, 1)[:VALUE_DIM]
-    return (columns.T, None) if size == 1 else (((columns - bias) / size).T, bias)
+    bias = linear(hidden.new_zeros(sequences, 1, rank))[0, 0]
+    size, lines = torch.where(bias.any(), _OVER_BIAS, 1.0).to(hidden), sequences * ceil_div(rank, sequences)
+    identity = size * torch.eye(lines, rank, dtype=hidden.dtype, device=hidden.device)
+    columns = linear(identity.view(sequences, -1, rank)).flatten(0, 1)[:rank]
+    return ((columns - bias) / size).T, bias

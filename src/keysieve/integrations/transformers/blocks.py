@@ -7,16 +7,8 @@ from torch import Tensor
 
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
-from keysieve.integrations.transformers.cache import Pages
-from keysieve.integrations.transformers.forward import (
-    Attend,
-    Call,
-    Forward,
-    all_of,
-    check_own_positions,
-    check_selectable,
-    require,
-)
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, check_own_positions, require
+from keysieve.integrations.transformers.index import all_of, check_selectable
 from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import block_attention, paged_attention
 from keysieve.ops.select_blocks.api import select_blocks
@@ -26,13 +18,9 @@ from keysieve.runtime.sizes import ceil_div
 _PAGE_SIZE = 128
 
 
-def _pages(call: Call, name: str, entries: Tensor) -> Pages:
-    dtype = checks.FP8 if call.fp8 else call.dtype
-    return call.layer.pages(name, call.hidden, call.step.end, entries.shape[2:], dtype, _PAGE_SIZE)
-
-
 class MiniMaxM3(Forward):
     stock_name = "MiniMaxM3VLAttention"
+    model_types = ("minimax_m3_vl", "minimax_m3_vl_text")
     dtypes = checks.HALVES
 
     @classmethod
@@ -63,12 +51,13 @@ class MiniMaxM3(Forward):
         module, indexer, step = self.module, self.module.indexer, call.step
         keys = self._heads(call, module.k_proj, module.k_norm, module.head_dim)
         values = module.v_proj(call.hidden).view(keys.shape)
-        pages = _pages(call, "keys", keys)
-        cache, slots = KVCache(pages.buffer, _pages(call, "values", values).buffer), pages.slots(step.positions)
+        pages = call.plain_pages("keys", keys.shape[2:], _PAGE_SIZE)
+        cache = KVCache(pages.buffer, call.plain_pages("values", keys.shape[2:], _PAGE_SIZE).buffer)
+        slots = pages.slots(step.positions)
         cache.write(slots, keys.flatten(0, 1), values.flatten(0, 1))
         if indexer is not None:
             index_keys = self._heads(call, indexer.k_proj, indexer.k_norm, indexer.head_dim)[:, :, 0]
-            index = IndexCache(_pages(call, "index", index_keys).buffer)
+            index = IndexCache(call.plain_pages("index", index_keys.shape[2:], _PAGE_SIZE).buffer)
             index.write(slots, index_keys.flatten(0, 1))
 
         def attend(part: slice) -> tuple[Tensor, Tensor | None]:

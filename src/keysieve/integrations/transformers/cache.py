@@ -1,6 +1,5 @@
-"""One layer's keys, as a layer of a transformers `DynamicCache`. Padding is not stored."""
+"""One layer's keys, as a layer of transformers' `DynamicCache` or `StaticCache`. Padding is not stored."""
 
-import functools
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -27,11 +26,11 @@ class Pages:
     """A view of `memory` [sequences, pages, page_size, ...], in which each sequence has its own run of pages."""
 
     def __init__(self, memory: Tensor, dtype: torch.dtype) -> None:
-        self.memory, self.buffer = memory, memory.flatten(0, 1).view(dtype)
-
-    @functools.cached_property
-    def table(self) -> Tensor:
-        return torch.arange(len(self.buffer), dtype=torch.int32, device=self.buffer.device).view(len(self.memory), -1)
+        self.memory, self.buffer = memory, memory.flatten(0, 1)
+        # An earlier release pickled e4m3 as bytes. Any view of a dtype makes torch.compile copy the cache to write it.
+        if memory.dtype != dtype:
+            self.buffer = self.buffer.view(dtype)
+        self.table = torch.arange(len(self.buffer), dtype=torch.int32, device=memory.device).view(len(memory), -1)
 
     def slots(self, positions: Tensor) -> Tensor:
         """From [sequences, tokens, ...] to [rows, ...]. A position of -1 stays -1."""
@@ -43,11 +42,17 @@ class Pages:
         return Batch(self.table, seen[:, -1], visible=seen.flatten())
 
 
+def _picked(tensor: Tensor, indices: Tensor) -> Tensor:
+    entries = tensor.view(torch.uint8) if tensor.dtype == checks.FP8 else tensor  # torch cannot index e4m3 everywhere
+    return entries[torch.as_tensor(indices, device=tensor.device)].view(tensor.dtype)
+
+
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     """`tensors` all have a leading axis of sequences. `mask` [sequences, tokens so far] is False for padding."""
 
     is_sliding = False
     supports_early_init = False
+    stamp: Stamp | None = None
 
     def __init__(self, filled_by: Format, is_croppable: bool) -> None:
         super().__init__()
@@ -57,7 +62,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     def reset(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.mask: Tensor | None = None
-        self.stamp: Stamp | None = None
+        self.stamp = None
         self.is_initialized = self.is_updating = False
 
     def pages(
@@ -65,15 +70,26 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     ) -> Pages:
         """Room for at least `keys` entries of shape `token` in each sequence of `like`. It grows by an eighth."""
         old, needed = self.tensors.get(name), max(1, ceil_div(keys, page_size))
-        if old is None or old.shape[1] < needed or (old.is_inference() and not torch.is_inference_mode_enabled()):
-            pages = max(min(needed + needed // 8, checks.MAX_KEYS // page_size), 0 if old is None else old.shape[1])
-            stored = torch.uint8 if dtype == checks.FP8 else dtype  # torch cannot index e4m3 everywhere
-            self.tensors[name] = like.new_zeros((len(like), pages, page_size, *token), dtype=stored)
+        if old is None or old.shape[1] < needed or not self._may_write(old):
+            spare = 0 if self.is_compileable else needed // 8
+            pages = max(min(needed + spare, checks.MAX_KEYS // page_size), 0 if old is None else old.shape[1])
+            memory = like.new_zeros((len(like), pages, page_size, *token), dtype=dtype)
             if old is not None:
-                self.tensors[name][:, : old.shape[1]] = old
+                memory[:, : old.shape[1]] = old.view(dtype)
+            self.keep(name, memory)
         return Pages(self.tensors[name], dtype)
 
-    def get_seq_length(self) -> int:
+    def _may_write(self, tensor: Tensor) -> bool:
+        return torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not tensor.is_inference()
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor
+
+    def advance(self, mask: Tensor, tokens: int) -> None:
+        """Ends a call that stored `tokens` more, under a `Step`'s mask."""
+        self.mask, self.is_initialized, self.is_updating = mask, True, False
+
+    def get_seq_length(self) -> Any:
         return 0 if self.mask is None else self.mask.shape[1]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -83,11 +99,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         return -1
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        def pick(tensor: Tensor) -> Tensor:
-            return tensor[torch.as_tensor(indices, device=tensor.device)]
-
         if self.mask is not None:
-            self.tensors, self.mask = {name: pick(tensor) for name, tensor in self.tensors.items()}, pick(self.mask)
+            self.tensors = {name: _picked(tensor, indices) for name, tensor in self.tensors.items()}
+            self.mask = _picked(self.mask, indices)
 
     reorder_cache = batch_select_indices
 
@@ -99,11 +113,82 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         """A negative number drops that many tokens. A positive one keeps that many, as in transformers 5.17."""
         if self.mask is None or not tokens_to_remove or tokens_to_remove >= self.mask.shape[1]:
             return
+        self._check_croppable()
+        self.mask = self.mask[:, :tokens_to_remove]
+
+    def _check_croppable(self) -> None:
         if not self.is_croppable:
             raise ValueError(f"keysieve cannot crop the cache of {self.filled_by.model}, which keeps no old tokens")
-        self.mask = self.mask[:, :tokens_to_remove]
 
     def update(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("this cache was filled with keysieve enabled, and the stock model cannot read it")
 
     lazy_initialization = update
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """Lets torch.compile put writes to it in a CUDA graph."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.mark_static_address(tensor)
+    return tensor
+
+
+class StaticPagedLayer(PagedLayer):
+    """No tensor changes its shape or address. `mask` has the full width, and its first `length` columns count."""
+
+    is_compileable = True
+    mask: Tensor
+
+    def __init__(self, filled_by: Format, is_croppable: bool, like: Tensor, max_cache_len: int) -> None:
+        """It takes the sequences and the device of `like`."""
+        CacheLayerMixin.__init__(self)
+        self.filled_by, self.is_croppable, self.max_cache_len = filled_by, is_croppable, max_cache_len
+        self.tensors, self.stamp, self.is_initialized, self.is_updating = {}, None, True, False
+        self.mask = _pinned(like.new_zeros((len(like), max_cache_len), dtype=torch.bool))
+        self.length = _pinned(like.new_zeros((), dtype=torch.int64))
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.mask)
+
+    def reset(self) -> None:
+        for tensor in (self.length, *self.tensors.values()):
+            tensor.zero_()
+        self.stamp, self.is_updating = None, False
+
+    def _may_write(self, tensor: Tensor) -> bool:
+        return True
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        if name in self.tensors:
+            self.tensors[name].copy_(tensor)
+        else:
+            self.tensors[name] = _pinned(tensor)
+
+    def advance(self, mask: Tensor, tokens: int) -> None:
+        self.mask.copy_(mask)
+        self.length.add_(tokens)
+        self.is_updating = False
+
+    def get_seq_length(self) -> Any:
+        return self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.max_cache_len, 0
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if (count := len(_picked(self.mask[:, :0], indices))) != self.batch_size:
+            raise ValueError(f"indices pick {count} sequences; a static cache keeps its {self.batch_size}")
+        for tensor in (self.mask, *self.tensors.values()):
+            tensor.copy_(_picked(tensor, indices))
+
+    reorder_cache = batch_select_indices
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            self._check_croppable()
+            kept = self.length + tokens_to_remove if tokens_to_remove < 0 else self.length.clamp(max=tokens_to_remove)
+            self.length.copy_(kept.clamp(min=0))

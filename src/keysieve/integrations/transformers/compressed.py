@@ -7,45 +7,19 @@ import torch
 from torch import Tensor
 
 from keysieve.caches.latent import VALUE_DIM, LatentCache
-from keysieve.errors import UnsupportedValue
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.integrations.transformers.cache import PAGE_SIZE
-from keysieve.integrations.transformers.forward import (
-    Attend,
-    Call,
-    Forward,
-    TokenIndex,
-    all_of,
-    check_own_positions,
-    check_selectable,
-    require,
-)
+from keysieve.integrations.transformers.forward import Attend, Call, Forward, check_own_positions, require
+from keysieve.integrations.transformers.index import TokenIndex, all_of, check_selectable
+from keysieve.integrations.transformers.recent import after_recent, members, touched_pools
 from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import sparse_attention
 from keysieve.runtime.sizes import ceil_div
 
 
-def _take(values: Tensor, index: Tensor) -> Tensor:
-    """`values` [sequences, n, dim] at `index` [sequences, ...]."""
-    return values[torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1)), index]
-
-
-def _after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
-    """The real tokens of `new`, after the `keep` before them, which the cache holds and is brought up to date with.
-
-    Position p of a sequence is at `keep + p - step.before`. Whatever lies outside its real tokens is zero.
-    """
-    step, (sequences, tokens, dim) = call.step, new.shape
-    joined, real = new.new_zeros(sequences, keep + tokens, dim), step.positions >= 0
-    if name in call.layer.tensors:
-        joined[:, :keep] = call.layer.tensors[name]
-    joined[:, keep:] = _take(new.masked_fill(~real[..., None], 0), step.real_first)
-    call.layer.tensors[name] = _take(joined, real.sum(1, keepdim=True) + torch.arange(keep, device=new.device))
-    return joined
-
-
 class DeepseekV4(Forward):
     stock_name = "DeepseekV4Attention"
+    model_types = ("deepseek_v4",)
     is_croppable = False
     needs_own_position_ids = True  # entries are rotated by their own positions, so queries must count the same way
 
@@ -55,12 +29,9 @@ class DeepseekV4(Forward):
         TokenIndex.check_config(config, fp8)
 
     def check_modules(self, loaded: bool) -> None:
-        """accelerate brings an offloaded weight back when its module is called, which a compressor never is."""
         super().check_modules(loaded)
-        compressor = self.module.compressor
-        for source in (compressor, getattr(compressor, "indexer", None)):
-            if source is not None and source.position_bias.is_meta and loaded:
-                raise UnsupportedValue(f"layer {self.index}'s compressor is offloaded; keysieve takes it on a device")
+        for path in ("compressor", "compressor.indexer"):
+            self.check_on_device(path, "position_bias", loaded)
 
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:
         indexer = getattr(self.module.compressor, "indexer", None)
@@ -80,32 +51,27 @@ class DeepseekV4(Forward):
         An entry is a softmax-weighted sum, in each dim, over its own run of tokens. Where the projections are twice as
         wide as an entry, it takes their second half from those, and their first half from the run before.
         """
-        step, rate, dim = call.step, source.compress_rate, source.head_dim
-        runs, device = source.position_bias.shape[1] // dim, call.hidden.device
-        keep = runs * rate - 1
+        rate, dim = source.compress_rate, source.head_dim
+        runs = source.position_bias.shape[1] // dim
         values, gates = (
-            _after_recent(call, f"{name} {what}", projection(call.hidden), keep)
+            after_recent(call, f"{name} {what}", projection(call.hidden), runs * rate - 1)
             for what, projection in (("values", source.kv_proj), ("gates", source.gate_proj))
         )
-        entry = step.before // rate + torch.arange(ceil_div(call.hidden.shape[1], rate), device=device)
-        members, logits = [], []
+        (entry, complete), parts, logits = touched_pools(call, rate), [], []
         for run in range(runs):
-            position = (entry[..., None] + run + 1 - runs) * rate + torch.arange(rate, device=device)
-            index = (keep + position - step.before[..., None]).clamp(max=values.shape[1] - 1)
-            half = slice(run * dim, (run + 1) * dim)
-            members.append(_take(values[..., half], index))
-            logit = _take(gates[..., half], index) + source.position_bias[:, half]
-            logits.append(logit.masked_fill(position[..., None] < 0, -math.inf))
+            pool, half = entry + run + 1 - runs, slice(run * dim, (run + 1) * dim)
+            parts.append(members(call, values[..., half], pool, rate))
+            logit = members(call, gates[..., half], pool, rate) + source.position_bias[:, half]
+            logits.append(logit.masked_fill(pool[..., None, None] < 0, -math.inf))
         weights = torch.cat(logits, 2).float().softmax(2)
-        pooled = source.kv_norm((torch.cat(members, 2) * weights).sum(2).to(values.dtype))
+        pooled = source.kv_norm((torch.cat(parts, 2) * weights).sum(2).to(values.dtype))
         angles = source.rotary_emb(pooled, position_ids=entry * rate, layer_type="compress")
-        complete = (entry + 1) * rate <= step.positions.amax(1, keepdim=True) + 1
-        return self._rotated(pooled[:, :, None], *angles)[:, :, 0], torch.where(complete, entry, -1)
+        return self._rotated(pooled[:, :, None], *angles)[:, :, 0], complete
 
     def _window(self, call: Call, keys: Tensor) -> tuple[LatentCache, Tensor]:
         """A cache of the new and recent tokens for this call alone, and the new ones' slots in it."""
         step, keep = call.step, self.module.sliding_window - 1
-        recent = _after_recent(call, "window", keys, keep)
+        recent = after_recent(call, "window", keys, keep)
         first = torch.arange(len(recent), device=keys.device)[:, None] * recent.shape[1]
         slots, recent = first + keep + step.positions - step.before, recent.flatten(0, 1)
         if not call.fp8:

@@ -1,4 +1,4 @@
-"""What the replacements for the four families' attention have in common."""
+"""What the replacements for the families' attention have in common."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -8,15 +8,11 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from keysieve.caches.index import IndexCache
 from keysieve.errors import UnsupportedType, UnsupportedValue
-from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.formats.packed import PackedFormat
-from keysieve.integrations.transformers.cache import PagedLayer, Pages
+from keysieve.integrations.transformers.cache import PAGE_SIZE, PagedLayer, Pages
 from keysieve.integrations.transformers.selections import Selections
-from keysieve.integrations.transformers.step import Step
-from keysieve.ops.select_tokens.api import select_tokens
-from keysieve.results import Selection
+from keysieve.integrations.transformers.step import Step, expect
 from keysieve.runtime import checks
 
 # We use the parts of these modules, and never call them as a whole.
@@ -45,6 +41,11 @@ class Call(NamedTuple):
         token, dtype = ((1, packed.width), packed.dtype) if self.fp8 else ((dim,), self.dtype)
         return self.layer.pages(name, self.hidden, keys, token, dtype)
 
+    def plain_pages(self, name: str, token: tuple[int, ...], page_size: int = PAGE_SIZE) -> Pages:
+        """An entry for each token, which with `fp8` is e4m3 with a scale of 1."""
+        dtype = checks.FP8 if self.fp8 else self.dtype
+        return self.layer.pages(name, self.hidden, self.step.end, token, dtype, page_size)
+
 
 class _NoGradient(torch.autograd.Function):
     """Without it, a backward pass would go round the attention and return wrong gradients."""
@@ -62,6 +63,7 @@ class Forward(ABC):
     """Stands in for the `forward` of one stock attention module, whose weights and submodules it uses."""
 
     stock_name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
     is_croppable: ClassVar[bool] = True
     needs_own_position_ids: ClassVar[bool] = False
@@ -93,6 +95,15 @@ class Forward(ABC):
             if any(type(variant).__name__.startswith("ALora") for variant in variants):
                 raise UnsupportedType(f"layer {self.index}'s {name} has an activated LoRA; keysieve takes plain ones")
 
+    def check_on_device(self, path: str, weight: str, loaded: bool) -> None:
+        """accelerate brings an offloaded weight back when its module is called, which a bypassed one never is."""
+        module = dict(self.module.named_modules()).get(path)
+        if loaded and module is not None and getattr(module, weight).is_meta:
+            raise UnsupportedValue(f"layer {self.index}'s {path} is offloaded; keysieve takes it on a device")
+
+    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:  # noqa: B027
+        """Checks that call the model's modules, and wait for the answer."""
+
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:  # noqa: B027
         """Called before any layer stores anything."""
 
@@ -106,23 +117,31 @@ class Forward(ABC):
         """A function from the model's own file."""
         return getattr(sys.modules[type(self.module).__module__], name, *default)
 
-    def __call__(self, hidden_states: Tensor, *_: Any, **arguments: Any) -> tuple[Tensor | None, ...]:
+    def __call__(
+        self, hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **arguments: Any
+    ) -> tuple[Tensor | None, ...]:
         step = arguments.get("attention_mask")
         step = next(iter(step.values()), None) if isinstance(step, dict) else step
         if not isinstance(step, Step):
             raise RuntimeError("with keysieve enabled, attention runs only inside a call of the whole model")
         step = step.on(hidden_states.device)
         layer = PagedLayer(step.filled_by, self.is_croppable) if step.layers is None else step.layers[self.index]
-        layer.is_updating = True
+        arguments["position_embeddings"] = position_embeddings
         with torch.no_grad():
             out, chosen = self._run(Call(hidden_states, step, layer, arguments))
-        layer.mask, layer.is_initialized, layer.is_updating = step.mask, True, False
-        stamp, layer.stamp = getattr(layer, "stamp", None), None  # a cache pickled by an earlier release has none
-        if self.selections is not None and chosen is not None:
-            layer.stamp = self.selections.add(self.index, step.start, chosen, stamp)
+        if self.selections is None or chosen is None:
+            layer.stamp = None
+        else:
+            self._record(self.selections, layer, chosen)
+        layer.advance(step.mask, hidden_states.shape[1])
         if torch.is_grad_enabled():
             out = _NoGradient.apply(out, hidden_states, *self.module.parameters())
         return self.outputs(out, chosen)
+
+    @torch.compiler.disable(reason="record() keeps selections outside the graph, so it cannot take fullgraph=True")
+    def _record(self, selections: Selections, layer: PagedLayer, chosen: Tensor) -> None:
+        kept = chosen.clone() if layer.is_compileable else chosen  # the next replay of a graph overwrites its results
+        layer.stamp = selections.add(self.index, int(layer.get_seq_length()), kept, layer.stamp)
 
     def _run(self, call: Call) -> tuple[Tensor, Tensor | None]:
         attend, outs, kept = self.store(call), [], []
@@ -143,54 +162,11 @@ def require(config: Any, name: str, value: int, when: str = "") -> None:
         raise UnsupportedValue(f"config.{name} is {getattr(config, name)}; keysieve takes {value}{when}")
 
 
-def check_selectable(name: str, k: int, candidates: int) -> None:
-    """A k beyond our limit is served while it takes every candidate."""
-    if checks.MAX_K < k < candidates:
-        takes = f"at most {checks.MAX_K}, unless the context is short enough to select all"
-        raise UnsupportedValue(
-            f"config.{name} is {k}, and there are {candidates} to select from; keysieve takes {takes}"
-        )
-
-
-def all_of(count: Tensor, k: int) -> Tensor:
-    """The selection of the first `count` [...] items, as [..., k]."""
-    every = torch.arange(k, dtype=torch.int32, device=count.device)
-    return torch.where(every < count[..., None], every, -1)
-
-
 def check_own_positions(step: Step, position_ids: Tensor | None) -> None:
     """For a stock model that takes from `position_ids` which keys a token sees."""
-    if (
-        position_ids is not None
-        and ((position_ids.to(step.mask.device) != step.positions) & (step.positions >= 0)).any()
-    ):
-        raise UnsupportedValue(
+    if position_ids is not None:
+        expect(
+            (position_ids.to(step.mask.device) == step.positions) | (step.positions < 0),
             "position_ids do not count each sequence's real tokens from 0, as with packed sequences; "
-            "with this model and release of transformers, keysieve takes only those"
+            "with this model and release of transformers, keysieve takes only those",
         )
-
-
-class TokenIndex:
-    """The token indexer's cache for one call."""
-
-    def __init__(self, call: Call, keys: Tensor, positions: Tensor, capacity: int) -> None:
-        """Stores `keys` [sequences, n, dim] at `positions`."""
-        self.pages, self.dtype = call.pages("index", capacity, keys.shape[2], FP8_INDEX), call.dtype
-        self.cache = IndexCache(self.pages.buffer)
-        self.cache.write(self.pages.slots(positions), keys.flatten(0, 1))
-
-    @staticmethod
-    def check_config(config: Any, fp8: bool) -> None:
-        checks.integer("config.index_topk", config.index_topk, 1, limit=checks.MAX_KEYS)
-        checks.integer("config.index_head_dim", config.index_head_dim, 1, limit=checks.MAX_HEAD_DIM)
-        if fp8:
-            require(config, "index_head_dim", FP8_INDEX.dim(), " with fp8=True")
-
-    def select(self, q: Tensor, weights: Tensor, seen: Tensor, k: int) -> Tensor:
-        """[sequences, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""
-        if k > checks.MAX_K:
-            return all_of(seen, k)
-        positions = torch.empty(*seen.shape, k, dtype=torch.int32, device=q.device)
-        queries, out = q.flatten(0, 1).to(self.dtype), Selection(positions.flatten(0, 1))
-        select_tokens(queries, weights.flatten(0, 1), self.cache, self.pages.batch(seen), k, out=out)
-        return positions

@@ -1,36 +1,65 @@
-"""DeepSeek-V3.2 and GLM-5: selected tokens, and latent attention with the up-projections absorbed."""
+"""DeepSeek-V3.2 and its relatives: selected tokens, and latent attention with the up-projections absorbed."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from keysieve.caches.latent import VALUE_DIM, LatentCache
+from keysieve.caches.index import IndexCache
+from keysieve.caches.kv import KVCache
+from keysieve.caches.latent import DIMS, VALUE_DIM, LatentCache
+from keysieve.errors import UnsupportedValue
 from keysieve.formats.fp8_v32 import FP8_V32
 from keysieve.integrations.transformers.absorbed import check_absorbable, matrix_and_bias
-from keysieve.integrations.transformers.forward import Attend, Call, Forward, TokenIndex, check_selectable, require
+from keysieve.integrations.transformers.forward import Attend, Call, Forward
+from keysieve.integrations.transformers.index import TokenIndex, check_selectable
 from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import sparse_attention
+from keysieve.runtime.checks import MAX_HEAD_DIM
 
-_ROPE_DIM = 64
-_INTERLEAVED = "apply_rotary_pos_emb_interleave"
+_INTERLEAVED, _IN_HALVES = "apply_rotary_pos_emb_interleave", "apply_rotary_pos_emb"
 
 
 def _per_head(x: Tensor, matrices: Tensor, spare: int = 0) -> Tensor:
     """`x` [rows, heads, m] times `matrices` [heads, m, n], as dense [rows, heads, n + spare] with no copy."""
+    if torch.compiler.is_compiling():  # it takes no strided `out`
+        return torch.nn.functional.pad(torch.einsum("rhm,hmn->rhn", x, matrices.to(x.dtype)), (0, spare)).contiguous()
     out = x.new_empty(*x.shape[:2], matrices.shape[2] + spare)
     torch.bmm(x.transpose(0, 1), matrices.to(x.dtype), out=out.transpose(0, 1)[..., : matrices.shape[2]])
     return out
 
 
+class _Latents:
+    """One call's cache, with the new `keys` [sequences, tokens, dim] stored. Their first `rank` dims are the values."""
+
+    def __init__(self, call: Call, keys: Tensor, rank: int) -> None:
+        self.cache: LatentCache | KVCache
+        writer: LatentCache | IndexCache
+        if rank == VALUE_DIM:
+            if call.fp8 and keys.shape[2] == VALUE_DIM:  # as vLLM does, with zeros for the RoPE part
+                keys = torch.nn.functional.pad(keys, (0, FP8_V32.dim() - VALUE_DIM))
+            self.pages = call.pages("latents", call.step.end, keys.shape[2], FP8_V32)
+            self.cache = writer = LatentCache(self.pages.buffer)
+        else:
+            self.pages = call.plain_pages("latents", keys.shape[2:])
+            one_head = self.pages.buffer[:, :, None]
+            self.cache, writer = KVCache(one_head, one_head[..., :rank]), IndexCache(self.pages.buffer)
+        writer.write(self.pages.slots(call.step.positions), keys.flatten(0, 1))
+
+
 class DeepseekV32(Forward):
+    """Its relatives override the parts in which they differ."""
+
     stock_name = "DeepseekV32Attention"
-    index_rope: ClassVar[str] = "apply_rotary_pos_emb"
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v32",)
+    rotates_last_index_dims: ClassVar[bool] = False
 
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
-        require(config, "kv_lora_rank", VALUE_DIM)
-        require(config, "qk_rope_head_dim", _ROPE_DIM)
+        rank, rope = config.kv_lora_rank, config.qk_rope_head_dim
+        if not (rank + rope in DIMS if rank == VALUE_DIM else rank + rope <= MAX_HEAD_DIM):
+            got = f"config.kv_lora_rank is {rank} and config.qk_rope_head_dim is {rope}"
+            raise UnsupportedValue(f"{got}; keysieve takes 512 with 64 or 0, or a sum of at most {MAX_HEAD_DIM}")
         TokenIndex.check_config(config, fp8)
 
     def check_modules(self, loaded: bool) -> None:
@@ -38,57 +67,113 @@ class DeepseekV32(Forward):
         if self.index == 0 and self.module.indexer is None:
             raise ValueError("layer 0 has no indexer, as if 'shared', but no earlier layer has a selection")
 
+    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:
+        name = f"layer {self.index}'s kv_b_proj"
+        check_absorbable(name, self.module.kv_b_proj, self.module.kv_lora_rank, sequences, dtype, device)
+
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:
         if self.module.indexer is not None:
-            check_selectable("index_topk", self.module.indexer.index_topk, step.end)
-        name, dtype = f"layer {self.index}'s kv_b_proj", step.filled_by.dtype
-        check_absorbable(name, self.module.kv_b_proj, len(step.mask), dtype, step.mask.device)
+            size = self.tokens_per_key()
+            check_selectable("index_topk", self.module.indexer.index_topk, step.end // size, size)
+
+    def ropes(self) -> tuple[str, str]:
+        """The names of the attention's RoPE and the indexer's."""
+        return _INTERLEAVED, _IN_HALVES
+
+    def tokens_per_key(self) -> int:
+        return 1
+
+    def queries(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The low-rank queries, the heads' [sequences, tokens, heads, dim], and any logits that gate their outputs."""
+        module = self.module
+        low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
+        return low_rank, module.q_b_proj(low_rank).unflatten(2, (module.num_heads, -1)), None
+
+    def index_keys(self, call: Call) -> tuple[Tensor, Tensor]:
+        """The new index keys, and their positions."""
+        indexer = self.module.indexer
+        keys = indexer.k_norm(indexer.wk(call.hidden).to(self.index_norm_dtype(call))).to(call.hidden.dtype)
+        return self._index_rotated(call, keys[:, :, None], slice(None))[:, :, 0], call.step.positions
+
+    def index_norm_dtype(self, call: Call) -> torch.dtype:
+        return call.hidden.dtype
+
+    def attended(self, chosen: Tensor, position: Tensor) -> Tensor:
+        """The positions of the tokens that a selection stands for."""
+        return chosen
+
+    def sinks(self) -> Tensor | None:
+        return None
 
     def _turned(self, call: Call, rope: str, x: Tensor, part: slice) -> Tensor:
-        """The model's RoPE on `x` [sequences, tokens, heads, 64]."""
-        cos, sin = (angles[:, part] for angles in call.arguments["position_embeddings"])
-        turned: Tensor = self.stock(rope)(x, x[:, :, :0], cos, sin, unsqueeze_dim=2)[0]
+        """The model's RoPE on `x` [sequences, tokens, heads, RoPE dims]."""
+        if not x.shape[3]:
+            return x
+        cos, sin = call.arguments["position_embeddings"]
+        turned: Tensor = self.stock(rope)(x, x[:, :, :0], cos[:, part], sin[:, part], unsqueeze_dim=2)[0]
         return turned
 
-    def _rotated(self, call: Call, rope: str, x: Tensor, first: int, part: slice = slice(None)) -> Tensor:
-        """`x` [sequences, tokens, heads, dim], with 64 dims from `first` turned."""
-        head, middle, tail = x.tensor_split([first, first + _ROPE_DIM], 3)
-        return torch.cat([head, self._turned(call, rope, middle, part), tail], 3)
+    def _index_rotated(self, call: Call, x: Tensor, part: slice) -> Tensor:
+        dims = self.module.qk_rope_head_dim
+        if not dims:
+            return x
+        first = x.shape[3] - dims if self.rotates_last_index_dims else 0
+        head, middle, tail = x.tensor_split([first, first + dims], 3)
+        return torch.cat([head, self._turned(call, self.ropes()[1], middle, part), tail], 3)
+
+    def _select(self, call: Call, index: TokenIndex, low_rank: Tensor, part: slice) -> Tensor:
+        indexer, size = self.module.indexer, self.tokens_per_key()
+        q = self._index_rotated(call, indexer.wq_b(low_rank).unflatten(2, (indexer.n_heads, -1)), part)
+        weights = indexer.weights_proj(call.hidden[:, part].to(indexer.weights_proj.weight.dtype))
+        seen = call.step.positions[:, part] + 1
+        return index.select(q, weights, seen if size == 1 else seen // size, indexer.index_topk // size)
+
+    def _values(
+        self, call: Call, q: Tensor, latents: _Latents, slots: Tensor, up: Tensor, bias: Tensor | None, part: slice
+    ) -> Tensor:
+        """Each head's output, [rows, heads, dim], given the up-projection's matrices and biases by head."""
+        plain, rank, scale = self.module.qk_nope_head_dim, self.module.kv_lora_rank, self.module.scaling
+        content, turned = q.flatten(0, 1)[..., :plain], self._turned(call, self.ropes()[0], q[..., plain:], part)
+        absorbed = _per_head(content, up[:, :plain], latents.cache.dim - rank)
+        absorbed[..., rank:] = turned.flatten(0, 1) if turned.shape[3] else 0
+        sinks = self.sinks()
+        out, lse = sparse_attention(
+            absorbed.to(call.dtype), latents.cache, slots, scale=scale, sinks=sinks if bias is None else None
+        )
+        values = _per_head(out.to(q.dtype), up[:, plain:].mT)
+        if bias is not None:  # the weights sum to 1, and the keys' bias moves all of a row's logits alike
+            values += bias[:, plain:]
+            if sinks is not None:  # but not the sink
+                values *= (lse + scale * (content.float() * bias[:, :plain]).sum(2) - sinks).sigmoid()[..., None]
+        return values
 
     def store(self, call: Call) -> Attend:
-        module, indexer, step = self.module, self.module.indexer, call.step
+        module, step, rank = self.module, call.step, self.module.kv_lora_rank
+        if module.indexer is None and call.arguments.get("prev_topk_indices") is None:
+            raise ValueError(f"layer {self.index} has no indexer, as if 'shared', but the one before has no selection")
         keys = module.kv_a_proj_with_mqa(call.hidden)
-        keys = torch.cat([module.kv_a_layernorm(keys[..., :VALUE_DIM]), keys[..., VALUE_DIM:]], 2)
-        pages = call.pages("latents", step.end, keys.shape[2], FP8_V32)
-        cache = LatentCache(pages.buffer)
-        keys = self._rotated(call, _INTERLEAVED, keys[:, :, None], VALUE_DIM)
-        cache.write(pages.slots(step.positions), keys.flatten(0, 2))
-        if indexer is not None:
-            index_keys = self._rotated(call, self.index_rope, indexer.k_norm(indexer.wk(call.hidden))[:, :, None], 0)
-            index = TokenIndex(call, index_keys[:, :, 0], step.positions, step.end)
-        plain = module.qk_nope_head_dim
-        up, bias = matrix_and_bias(module.kv_b_proj, call.hidden)
-        up = up.unflatten(0, (module.num_heads, -1))
+        turned = self._turned(call, self.ropes()[0], keys[:, :, None, rank:], slice(None))
+        latents = _Latents(call, torch.cat([module.kv_a_layernorm(keys[..., :rank]), turned[:, :, 0]], 2), rank)
+        if module.indexer is not None:
+            index = TokenIndex(call, *self.index_keys(call), step.end // self.tokens_per_key())
+        matrix, bias = matrix_and_bias(module.kv_b_proj, rank, call.hidden)
+        up, bias = (
+            matrix.unflatten(0, (module.num_heads, -1)),
+            None if bias is None else bias.view(module.num_heads, -1),
+        )
 
         def attend(part: slice) -> tuple[Tensor, Tensor]:
             hidden = call.hidden[:, part]
-            low_rank = module.q_a_layernorm(module.q_a_proj(hidden))
-            if indexer is None:
+            low_rank, q, gates = self.queries(hidden)
+            if module.indexer is None:
                 chosen = call.arguments["prev_topk_indices"][:, part].to(hidden.device)
             else:
-                index_q = indexer.wq_b(low_rank).unflatten(2, (indexer.n_heads, -1))
-                index_q = self._rotated(call, self.index_rope, index_q, 0, part)
-                weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-                chosen = index.select(index_q, weights, step.positions[:, part] + 1, indexer.index_topk)
-
-            q = module.q_b_proj(low_rank).unflatten(2, (module.num_heads, -1))
-            absorbed = _per_head(q.flatten(0, 1)[..., :plain], up[:, :plain], _ROPE_DIM)
-            absorbed[..., VALUE_DIM:] = self._turned(call, _INTERLEAVED, q[..., plain:], part).flatten(0, 1)
-            latents = sparse_attention(absorbed.to(call.dtype), cache, pages.slots(chosen), scale=module.scaling)
-            values = _per_head(latents.out.to(q.dtype), up[:, plain:].mT)
-            if bias is not None:  # the weights sum to 1, and the keys' bias moves all of a row's logits alike
-                values += bias.view(module.num_heads, -1)[:, plain:]
-            return module.o_proj(values.view(*hidden.shape[:2], -1)), chosen
+                chosen = self._select(call, index, low_rank, part)
+            slots = latents.pages.slots(self.attended(chosen, step.positions[:, part]))
+            values = self._values(call, q, latents, slots, up, bias, part).view(*hidden.shape[:2], -1)
+            if gates is not None:
+                values = (values * gates.flatten(2).float().sigmoid()).to(values.dtype)
+            return module.o_proj(values), chosen
 
         return attend
 
@@ -97,10 +182,48 @@ class Glm5(DeepseekV32):
     """A layer with no indexer takes the selection that the layer before it returns."""
 
     stock_name = "GlmMoeDsaAttention"
-    index_rope = _INTERLEAVED
+    model_types: ClassVar[tuple[str, ...]] = ("glm_moe_dsa",)
+
+    def ropes(self) -> tuple[str, str]:
+        return _INTERLEAVED, _INTERLEAVED
 
     def passes_selection_on(self) -> bool:
         return "shared" in self.module.config.indexer_types[self.index + 1 : self.index + 2]
 
     def outputs(self, out: Tensor, chosen: Tensor | None) -> tuple[Tensor | None, ...]:
         return out, None, chosen
+
+
+class Hunyuan4(Glm5):
+    stock_name = "HYV4Attention"
+    model_types = ("hy_v4",)
+    rotates_last_index_dims = True
+
+    def ropes(self) -> tuple[str, str]:
+        """Its file has one or the other, by release."""
+        name = _IN_HALVES if self.stock(_INTERLEAVED, None) is None else _INTERLEAVED
+        return name, name
+
+    def queries(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        low_rank, q, _ = super().queries(hidden)
+        return low_rank, q, self.module.gate_proj(hidden)
+
+    def index_norm_dtype(self, call: Call) -> torch.dtype:
+        dtype: torch.dtype = self.module.indexer.k_norm.weight.dtype
+        return dtype
+
+    def sinks(self) -> Tensor | None:
+        sinks: Tensor = self.module.sinks
+        return sinks
+
+
+class AxK2(DeepseekV32):
+    stock_name = "AXK2Attention"
+    model_types = ("axk2",)
+
+    def queries(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        module = self.module
+        raw = module.q_a_proj(hidden)
+        low_rank = module.q_a_layernorm(raw)
+        both = module.q_gate_proj(torch.cat([low_rank, raw], 2)).unflatten(2, (module.num_heads, -1))
+        return low_rank, both[..., : module.qk_head_dim], both[..., module.qk_head_dim :]

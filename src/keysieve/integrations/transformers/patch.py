@@ -2,23 +2,26 @@
 
 import contextlib
 import inspect
-from collections.abc import Container, Iterator, Mapping
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, StaticCache
 
-from keysieve.errors import UnsupportedType
+from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.integrations.transformers.blocks import MiniMaxM3
 from keysieve.integrations.transformers.cache import Format, PagedLayer
 from keysieve.integrations.transformers.compressed import DeepseekV4
 from keysieve.integrations.transformers.forward import Forward
-from keysieve.integrations.transformers.latent import DeepseekV32, Glm5
+from keysieve.integrations.transformers.latent import AxK2, DeepseekV32, Glm5, Hunyuan4
+from keysieve.integrations.transformers.layers import begin_update, layers_for, static_room
+from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
 from keysieve.integrations.transformers.selections import Selections
-from keysieve.integrations.transformers.step import check_call, kept_layers, setting, step_of
+from keysieve.integrations.transformers.step import check_call, setting, step_of
 from keysieve.integrations.transformers.versions import check_version
 from keysieve.runtime import device as devices
 
@@ -29,7 +32,12 @@ _FAMILIES: dict[str, type[Forward]] = {
     "GlmMoeDsaModel": Glm5,
     "DeepseekV4Model": DeepseekV4,
     "MiniMaxM3VLTextModel": MiniMaxM3,
+    "Glm5NextTextModel": Glm5Next,
+    "Qwen4ExpTextModel": Qwen4Exp,
+    "HYV4Model": Hunyuan4,
+    "AXK2Model": AxK2,
 }
+_LINEAR = "linear_attention"  # such layers stay as they are
 _ATTRIBUTE = "_keysieve"
 
 
@@ -37,7 +45,8 @@ def enable(model: Model, *, fp8: bool = False) -> Model:
     """Runs the model's indexers and attention on keysieve, with the same weights and `state_dict`. Returns `model`.
 
     Args:
-        model: a DeepSeek-V3.2, GLM-5, DeepSeek-V4 or MiniMax-M3 model of transformers, with or without a head.
+        model: one of transformers' DeepSeek-V3.2 and V4, GLM-5 and 5.3-Flash, MiniMax-M3, Qwen3.8-Flash-Next,
+            Hunyuan-4 or A.X-K2, with or without a head.
         fp8: cache keys in the FP8 layouts that serving engines use, instead of the model's dtype.
     """
     check_version(transformers.__version__)
@@ -45,9 +54,10 @@ def enable(model: Model, *, fp8: bool = False) -> Model:
         raise TypeError(f"fp8 is a {type(fp8).__name__}; it takes a bool")
     decoders = _decoders(model)
     if not decoders:
-        takes = "transformers' own DeepSeek-V3.2, GLM-5, DeepSeek-V4 or MiniMax-M3"
-        raise UnsupportedType(f"model is a {type(model).__name__}; it takes {takes}")
-    patches = [_Patch(decoder, fp8) for decoder in decoders]
+        takes = ", ".join(sorted(name for family in _FAMILIES.values() for name in family.model_types))
+        got = f"model is a {type(model).__name__}"
+        raise UnsupportedType(f"{got}; it takes transformers' own classes for one of these model_types: {takes}")
+    patches = [_Patch(decoder, fp8, _generators(model, decoder)) for decoder in decoders]
     disable(model)
     for patch in patches:
         patch.apply()
@@ -66,7 +76,8 @@ def record(model: nn.Module) -> Iterator[Mapping[int, Tensor]]:
     """Collects what the model selects inside the `with` block, by the index of each layer that has a selection.
 
     Each value is int32 [sequences, tokens, k], ascending and then -1, and counts positions without the padding.
-    For DeepSeek-V4 they name compressed entries. For MiniMax-M3 they name blocks, as [sequences, tokens, kv_heads, k].
+    For DeepSeek-V4 they name compressed entries, and where index keys are pooled, pools. For MiniMax-M3 they name
+    blocks, as [sequences, tokens, kv_heads, k].
     """
     patches = _patches(model)
     if len(patches) != 1:
@@ -92,6 +103,12 @@ def _decoders(model: object) -> list[Any]:
     return [module for module in modules if _is_stock(module, _FAMILIES)]
 
 
+def _generators(model: nn.Module, decoder: nn.Module) -> list[Any]:
+    """The modules that `generate` with this decoder."""
+    kind = transformers.GenerationMixin
+    return [module for module in model.modules() if isinstance(module, kind) and decoder in module.modules()]
+
+
 def _patches(model: object) -> list["_Patch"]:
     return [getattr(decoder, _ATTRIBUTE) for decoder in _decoders(model) if hasattr(decoder, _ATTRIBUTE)]
 
@@ -101,12 +118,31 @@ def _forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+@torch.compiler.assume_constant_result
+def _checked_format(decoder: Any, sequences: int) -> tuple[str, torch.dtype, bool]:
+    """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
+    patch = getattr(decoder, _ATTRIBUTE)
+    filled_by = patch.format()
+    with torch.no_grad():
+        for forward in patch.forwards:
+            forward.check_modules(True)
+            forward.probe(sequences, filled_by.dtype, decoder.embed_tokens.weight.device)
+    return (*filled_by,)
+
+
 class _Patch:
     """One decoder's replacements. Making it checks the decoder and changes nothing."""
 
-    def __init__(self, decoder: Any, fp8: bool) -> None:
+    generators: Sequence[Any] = ()
+
+    def __init__(self, decoder: Any, fp8: bool, generators: Sequence[Any]) -> None:
         self.decoder, self.fp8, self.family = decoder, fp8, _FAMILIES[type(decoder).__name__]
-        self.forwards = [self.family(layer.self_attn, index) for index, layer in enumerate(decoder.layers)]
+        self.generators, kinds = generators, decoder.config.layer_types
+        self.forwards = [
+            self.family(layer.self_attn, index) for index, layer in enumerate(decoder.layers) if kinds[index] != _LINEAR
+        ]
+        if not self.forwards:
+            raise UnsupportedValue("config.layer_types has only linear attention; keysieve takes sparse layers")
         self.parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
         loaded = not all(weight.is_meta for weight in decoder.parameters())
         for forward in self.forwards:
@@ -118,10 +154,9 @@ class _Patch:
                     raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
             forward.check_modules(loaded)
         self.family.check_config(decoder.config, fp8)
-        self._format()
+        self.format()
 
-    def _format(self) -> Format:
-        """Checked on every call too, since a model can be moved or converted after `enable`."""
+    def format(self) -> Format:
         weight = self.decoder.embed_tokens.weight
         on_gpu = devices.gpu_of(weight.device) is not None
         dtypes = self.family.dtypes if on_gpu else (*self.family.dtypes, torch.float32)
@@ -135,6 +170,8 @@ class _Patch:
         for forward in self.forwards:
             setattr(forward.module, _forward_name(forward.module), forward)
         self.hook = self.decoder.register_forward_pre_hook(self._before_call, with_kwargs=True)
+        for generator in self.generators:
+            generator.create_masks_for_generate = self._mask_for_generate
         setattr(self.decoder, _ATTRIBUTE, self)
 
     def remove(self) -> None:
@@ -145,7 +182,27 @@ class _Patch:
             else:
                 setattr(module, name, replaced or type(module).forward.__get__(module))
         self.hook.remove()
+        for generator in self.generators:
+            del generator.create_masks_for_generate
         delattr(self.decoder, _ATTRIBUTE)
+
+    def _cache_name(self) -> str:
+        return "cache" if "cache" in self.parameters else "past_key_values"
+
+    def _mask_for_generate(self, inputs_embeds: Tensor, attention_mask: Tensor | None, **others: Any) -> Tensor | None:
+        """With a static cache `generate` builds the masks itself, outside the graph. Ours stays 2-D, at one width."""
+        cache: Any = others.get("cache", others.get("past_key_values"))
+        if type(cache) is not StaticCache:
+            return attention_mask
+        layer = cache.layers[self.forwards[0].index]
+        if layer.is_initialized and not isinstance(layer, PagedLayer):
+            # It allocated the stock layers early, as it will compile the first call too. So we allocate ours.
+            token = inputs_embeds.new_zeros((len(inputs_embeds), 1), dtype=torch.int64)
+            self.decoder(input_ids=token, **{self._cache_name(): cache})
+            cache.reset()
+        if attention_mask is None:
+            return None
+        return nn.functional.pad(attention_mask, (0, static_room(cache) - attention_mask.shape[1]))
 
     def _before_call(
         self, decoder: Any, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -155,23 +212,26 @@ class _Patch:
         given = [arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None]
         if len(given) != 1:
             return None  # the decoder refuses this itself
-        cache_name = "cache" if "cache" in self.parameters else "past_key_values"
+        cache_name, inputs, mask = self._cache_name(), given[0], arguments.get("attention_mask")
         caches = [arguments.pop(name, None) for name in (cache_name, "past_key_values")]
         cache = caches[1] if caches[0] is None else caches[0]
         if cache is None and setting(decoder, arguments, "use_cache"):
             cache = DynamicCache()
 
-        filled_by, count = self._format(), len(self.forwards)
-        layers = None if cache is None else kept_layers(cache, filled_by, count)
         check_call(decoder, arguments, cache is not None)
-        step = step_of(given[0], arguments.get("attention_mask"), layers[0].mask if layers else None, filled_by)
-        with torch.no_grad():
-            for forward in self.forwards:
-                forward.check_modules(True)
-                forward.check_step(step, arguments.get("position_ids"))
+        filled_by, layers = Format(*_checked_format(decoder, operator.index(len(inputs)))), None
+        indices = [forward.index for forward in self.forwards]
         if cache is not None:
-            cache.layers = layers or [PagedLayer(filled_by, self.family.is_croppable) for _ in range(count)]
-            step = replace(step, layers=cache.layers)
+            layers = layers_for(cache, indices, filled_by, self.family.is_croppable, inputs)
+        step = step_of(inputs, mask, None if layers is None else layers[indices[0]], filled_by)
+        for forward in self.forwards:
+            forward.check_step(step, arguments.get("position_ids"))
+        if layers is not None:
+            begin_update(cache, layers, decoder.config)
+            step = replace(step, layers=layers)
         if self.family.needs_own_position_ids and arguments.get("position_ids") is None:
             arguments["position_ids"] = step.positions.clamp(min=0).long()
-        return (), arguments | {cache_name: cache, "attention_mask": dict.fromkeys(decoder.config.layer_types, step)}
+        masks: dict[str, Any] = dict.fromkeys(decoder.config.layer_types, step)
+        if _LINEAR in masks:
+            masks[_LINEAR] = None if mask is None else step.positions >= 0
+        return (), arguments | {cache_name: cache, "attention_mask": masks}

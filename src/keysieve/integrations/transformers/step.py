@@ -1,39 +1,35 @@
 """One call of the decoder: what is refused, and what its layers need to know in place of a mask."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
 
-from keysieve.errors import UnsupportedType, UnsupportedValue
-from keysieve.integrations.transformers.cache import Format, PagedLayer
+from keysieve.errors import UnsupportedValue
+from keysieve.integrations.transformers.cache import Format, PagedLayer, StaticPagedLayer
 from keysieve.runtime import checks
 
 _ROWS_AT_ONCE = 2048
+_OTHER_PADDING = "attention_mask differs from the one that the cache was filled under; keysieve drops padding"
 
 
 @dataclass(frozen=True)
 class Step:
     """A token's position counts the real tokens before it in its sequence."""
 
-    mask: Tensor  # [sequences, tokens so far], False for padding
+    mask: Tensor  # [sequences, tokens so far, or all that a static cache holds], False for padding
     before: Tensor  # [sequences, 1], the real tokens of earlier calls
     positions: Tensor  # [sequences, new tokens], -1 for padding
     filled_by: Format
-    layers: list[PagedLayer] | None = None
+    layers: dict[int, PagedLayer] | None = None
 
     @property
     def end(self) -> int:
+        """No sequence has more tokens."""
         return self.mask.shape[1]
 
     @property
-    def start(self) -> int:
-        return self.end - self.positions.shape[1]
-
-    @functools.cached_property
     def real_first(self) -> Tensor:
         """[sequences, new tokens], the order that moves the padding after the real tokens."""
         return (self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True)
@@ -48,6 +44,14 @@ class Step:
         sequences, tokens = self.positions.shape
         span = max(1, _ROWS_AT_ONCE // sequences)
         return [slice(first, first + span) for first in range(0, tokens, span)]
+
+
+def expect(holds: Tensor, message: str, error: type[Exception] = UnsupportedValue) -> None:
+    """A check of values, which must all be true. A graph cannot wait for them, so there it asserts on the device."""
+    if torch.compiler.is_compiling() or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise error(message)
 
 
 def setting(decoder: Any, arguments: dict[str, Any], name: str) -> Any:
@@ -71,51 +75,60 @@ def check_call(decoder: Any, arguments: dict[str, Any], has_cache: bool) -> None
         got = f"{mask.dim()}-D" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise UnsupportedValue(f"attention_mask is {got}; keysieve takes a 2-D padding mask, and no custom mask")
     # These are the two ways in which transformers recognises packing.
-    restarts = mask is None and not has_cache and ids is not None and bool((ids.diff() != 1).any())
-    if restarts or arguments.get("cu_seq_lens_q") is not None:
-        cause = "position_ids restart" if restarts else "cu_seq_lens_q is given"
-        raise UnsupportedValue(f"{cause}, which marks packed sequences; keysieve takes one sequence in each row")
+    packed = "which marks packed sequences; keysieve takes one sequence in each row"
+    if arguments.get("cu_seq_lens_q") is not None:
+        raise UnsupportedValue(f"cu_seq_lens_q is given, {packed}")
+    if ids is not None and ids.dim() == 3:  # three lines are an image's time, height and width, after any of the text's
+        ids = None if len(ids) == 3 else ids[0]
+    if mask is None and not has_cache and ids is not None:
+        expect(ids.diff() == 1, f"position_ids restart, {packed}")
 
 
-def kept_layers(cache: Any, filled_by: Format, count: int) -> list[PagedLayer] | None:
-    """The layers of a cache that earlier calls filled, or None if it is empty."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        got = "offloaded" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
-        raise UnsupportedType(f"the cache is {got}; keysieve takes a plain DynamicCache")
-    layers = [layer for layer in cache.layers if isinstance(layer, PagedLayer)]
-    lengths = {layer.get_seq_length() for layer in cache.layers}
-    if layers and (len(lengths) > 1 or any(layer.is_updating for layer in layers)):
-        raise ValueError("the cache was left half written by a call that failed; start a new one")
-    if not any(lengths):
-        return None
-    if not layers:
-        raise UnsupportedValue(
-            "the cache was filled by the stock model; keysieve takes an empty one, or one that it filled"
-        )
-    if (layers[0].filled_by, len(layers)) != (filled_by, count):
-        got, takes = f"{len(layers)} layers of {layers[0].filled_by}", f"{count} of {filled_by}"
-        raise ValueError(f"the cache holds {got}; this model takes {takes}")
-    return layers
-
-
-def step_of(inputs: Tensor, mask: Tensor | None, history: Tensor | None, filled_by: Format) -> Step:
-    """`inputs` is [sequences, new tokens, ...], and `history` the mask that the cache was filled under."""
+def step_of(inputs: Tensor, mask: Tensor | None, layer: PagedLayer | None, filled_by: Format) -> Step:
+    """`inputs` is [sequences, new tokens, ...], and `layer` any one of the cache's."""
     sequences, tokens = inputs.shape[:2]
     if not sequences or not tokens:
         raise ValueError(f"the input has {sequences} sequences of {tokens} tokens; it takes at least one of each")
+    history = None if layer is None or layer.mask is None else layer.mask.to(inputs.device)
     if history is not None and len(history) != sequences:
         raise ValueError(f"the input has {sequences} sequences, but the cache has {len(history)}")
+    if mask is not None:
+        mask = (mask != 0).to(inputs.device)
+    if isinstance(layer, StaticPagedLayer):
+        mask, past, new = _static_masks(inputs, mask, layer)
+    else:
+        mask, past, new = _growing_masks(inputs, mask, history)
+    before = past.sum(1, keepdim=True, dtype=torch.int32)
+    return Step(mask, before, torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1), filled_by)
+
+
+def _growing_masks(inputs: Tensor, mask: Tensor | None, history: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole mask, that of the cached tokens, and that of the new."""
     start = 0 if history is None else history.shape[1]
-    checks.integer("the context's length", start + tokens, 1, limit=checks.MAX_KEYS)
-    shape = (sequences, start + tokens)
+    shape = (len(inputs), start + inputs.shape[1])
+    checks.integer("the context's length", shape[1], 1, limit=checks.MAX_KEYS)
     if mask is None:
-        mask = torch.ones(shape, dtype=torch.bool, device=inputs.device)
+        mask = inputs.new_ones(shape, dtype=torch.bool)
     elif mask.shape != shape:
         raise ValueError(f"attention_mask has shape {list(mask.shape)}; it takes {list(shape)}, the cached tokens too")
-    mask = (mask != 0).to(inputs.device)
-    if history is not None and not torch.equal(mask[:, :start], history.to(inputs.device)):
-        raise UnsupportedValue(
-            "attention_mask differs from the one that the cache was filled under; keysieve drops padding"
+    if history is not None:
+        expect(mask[:, :start] == history, _OTHER_PADDING)
+    return mask, mask[:, :start], mask[:, start:]
+
+
+def _static_masks(inputs: Tensor, mask: Tensor | None, layer: StaticPagedLayer) -> tuple[Tensor, Tensor, Tensor]:
+    """The same where only the device knows the length. The mask may go on past the new tokens."""
+    (sequences, tokens), room, start = inputs.shape[:2], layer.max_cache_len, layer.length.to(inputs.device)
+    expect(start + tokens <= room, "the tokens do not fit in the static cache's max_cache_len", ValueError)
+    if mask is None:
+        mask = inputs.new_ones((sequences, room), dtype=torch.bool)
+    elif len(mask) != sequences:
+        raise ValueError(f"attention_mask has {len(mask)} lines; it takes one for each of {sequences} sequences")
+    else:
+        expect(
+            start + tokens <= mask.shape[1], "attention_mask is too short; it takes the cached tokens too", ValueError
         )
-    before, new = mask[:, :start].sum(1, keepdim=True, dtype=torch.int32), mask[:, start:]
-    return Step(mask, before, torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1), filled_by)
+        mask = torch.nn.functional.pad(mask, (0, room - mask.shape[1]))
+    cached = torch.arange(room, device=inputs.device) < start
+    expect((mask == layer.mask.to(inputs.device)) | ~cached, _OTHER_PADDING)
+    return mask, mask & cached, mask[:, (start + torch.arange(tokens, device=inputs.device)).clamp(max=room - 1)]
