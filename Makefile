@@ -20,9 +20,10 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 # The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
+# It leaves out the slow tests that this release has no bearing on, and compiles one family of each kind.
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/pytest \
-	  tests/integrations/transformers -k "not emulated"
+	  tests/integrations/transformers -k "not (emulated or functionalised or (one_graph and (glm or hy_v4 or axk2)))"
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: .venv/engines/installed

@@ -118,9 +118,17 @@ def path(request, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("function", ARGUMENTS, ids=name_of)
-def test_each_spoiled_argument_is_refused_by_name(path, function):
-    good, faults = ARGUMENTS[function](), []
+@pytest.mark.parametrize(
+    ("function", "more"),
+    [
+        *((function, None) for function in ARGUMENTS),
+        (ks.select_tokens, "candidates"),
+        (ks.select_tokens, "candidates_out"),
+    ],
+    ids=lambda value: name_of(value) if callable(value) else value or "",
+)
+def test_each_spoiled_argument_is_refused_by_name(path, function, more):
+    good, faults = ARGUMENTS[function]() | ({more: torch.zeros(2, 3, dtype=torch.int32)} if more else {}), []
     call(function, good)
     for name, parameter in inspect.signature(function).parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -138,4 +146,4 @@ def test_every_public_function_has_a_call():
     public = {getattr(module, name) for module in MODULES for name in module.__all__} - set(RECORDS)
     for cache in (ks.IndexCache, ks.LatentCache, ks.KVCache):
         public |= {getattr(cache, name) for name in dir(cache) if name[0] != "_" and callable(getattr(cache, name))}
-    assert public == set(ARGUMENTS)
+    assert public | {ks.Batch.new_slots} == set(ARGUMENTS)

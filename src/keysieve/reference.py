@@ -7,6 +7,7 @@ work on any device, and go a row at a time, which bounds their memory and keeps 
 from keysieve.batch.reference import rows_of, slots_of
 from keysieve.ops.attention.reference import attend, attend_blocks, attend_window, sparse_attention
 from keysieve.ops.block_scores.reference import block_scores
+from keysieve.ops.candidates.reference import nominate, select_among
 from keysieve.ops.merge.reference import merge_states
 from keysieve.ops.select_blocks.reference import select_blocks
 from keysieve.ops.token_scores.reference import index_scores
@@ -19,7 +20,9 @@ __all__ = [
     "block_scores",
     "index_scores",
     "merge_states",
+    "nominate",
     "rows_of",
+    "select_among",
     "select_blocks",
     "slots_of",
     "sparse_attention",

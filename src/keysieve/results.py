@@ -17,7 +17,10 @@ class Selection(NamedTuple):
 
 
 class AttentionState(NamedTuple):
-    """Attention over some keys: `out` [rows, heads, dim], and the fp32 natural log-sum-exp `lse` [rows, heads]."""
+    """Attention over some keys: `out` [rows, heads, dim], and the fp32 natural log-sum-exp `lse` [rows, heads].
 
-    out: Tensor
-    lse: Tensor
+    A result always has both. As the argument `out`, it may leave either out, and the call allocates that.
+    """
+
+    out: Tensor = None  # type: ignore[assignment]
+    lse: Tensor = None  # type: ignore[assignment]

@@ -17,6 +17,9 @@ CACHES = {
     "latent 656": lambda: ks.LatentCache.empty(3, 5, 656),
     "latent 584": lambda: ks.LatentCache.empty(8, 2, 584),
     "latent 576": lambda: ks.LatentCache.empty(3, 5, 576),
+    "latent 528": lambda: ks.LatentCache.empty(3, 5, 528),
+    "latent e4m3": lambda: ks.LatentCache.empty(3, 5, 576, format="e4m3", scale=0.03),
+    "index 68": lambda: ks.IndexCache.empty(3, 5, format="mxfp4_index"),
 }
 E4M3_448, E4M3_224, E4M3_MINUS_112 = 0x7E, 0x76, 0xEE
 
@@ -51,6 +54,17 @@ def test_the_656_byte_layout(device):
     assert page_bytes(cache, 1) == bytes(656) + record
 
 
+def test_the_528_byte_layout(device):
+    cache, key = ks.LatentCache.empty(2, 2, format="fp8_nope"), torch.zeros(1, 512)
+    key[0, [0, 128, 256, 511]] = torch.tensor([448.0, 896.0, 1344.0, 224.0])
+    cache.write(ints(3), key)
+    record = bytearray(512) + struct.pack("4f", 1.0, 2.0, 3.0, 0.5)
+    record[0] = record[128] = record[256] = record[511] = E4M3_448
+    assert page_bytes(cache, 1) == bytes(528) + record
+    with pytest.raises(ks.Unsupported, match=r"as DeepSeek-V4\.1's latents do too; give format='fp8_nope'"):
+        ks.LatentCache(cache.buffer)
+
+
 def test_the_584_byte_layout(device):
     cache, key = ks.LatentCache.empty(2, 2, 584), torch.zeros(1, 512)
     key[0, 0:448:64] = torch.tensor([448.0, 896.0, 1792.0, 224.0, 448.0, 448.0, 480.0])
@@ -71,7 +85,8 @@ def test_write_then_read(device, kind, power_of_two):
     keys = torch.randn(cache.dim, 7).bfloat16().T
     cache.write(slots, keys, power_of_two_scales=power_of_two)
     got, kept = cache.read(slots), [0, 2, 3, 6]
-    assert relative_error(got[kept], keys[kept]) <= (0 if cache.buffer.dtype == torch.bfloat16 else 2**-4)
+    half_a_step = {"bf16": 0, "mxfp4_index": 2**-2}.get(cache.format, 2**-4)
+    assert relative_error(got[kept], keys[kept]) <= half_a_step
     assert not got[[1, 4, 5]].any()
     assert not cache.read(ints(1, 2, 4, 5, 6, 8, 13)).any()
     assert cache.read(slots[:6].view(2, 3)).shape == (2, 3, cache.dim)

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve import reference
 from keysieve.compat import deep_gemm, flash_mla, flashinfer, sglang, vllm
 from tests.compat import problems
-from tests.helpers import FP8, ints, relative_error
+from tests.helpers import FP8, filled, ints, relative_error, write_anywhere
 
 SCORES = [[1.0, 9.0, 3.0, 7.0, 5.0, 8.0], [4.0, 2.0, 6.0, 0.0, 9.0, 9.0]]
 
@@ -217,3 +218,34 @@ def test_options_that_are_not_served_are_named():
     for named, call in calls.items():
         with pytest.raises(ValueError, match=named):
             call()
+
+
+def mxfp4(*shape):
+    """Random values as DeepGEMM takes them, and as fp64."""
+    cache = ks.IndexCache.empty(1, math.prod(shape), format="mxfp4_index")
+    gains = torch.tensor([1, 30, 0.1, 4]).repeat_interleave(32)
+    write_anywhere(cache, torch.arange(cache.page_size), torch.randn(cache.page_size, 128) * gains)
+    codes, exponents = cache.buffer.flatten().split([64 * cache.page_size, 4 * cache.page_size])
+    given = codes.view(torch.int8).view(*shape, 64), exponents.view(torch.int32).view(shape)
+    return given, cache.read(torch.arange(cache.page_size)).double().view(*shape, 128), cache.buffer
+
+
+def test_deep_gemms_logits_take_mxfp4(real_device):
+    (q, q_values, _), (kv, keys, page), weights = mxfp4(2, 32), mxfp4(64), torch.rand(2, 32)
+    wanted, ends = ((q_values @ keys.T).relu() * weights[..., None]).sum(1), ints(64, 64)
+    spans = deep_gemm.fp8_fp4_mqa_logits(q, kv, weights, ends * 0, ends, 64)
+    by_request = tuple(part[:, None] for part in q)
+    paged = deep_gemm.fp8_fp4_paged_mqa_logits(by_request, page, weights, ends, ends[:, None] * 0, None, 64)
+    assert max(relative_error(spans, wanted), relative_error(paged, wanted)) < 2**-11
+
+
+def test_flash_mla_takes_528_bytes_only_by_their_name(real_device):
+    cache, q = filled(ks.LatentCache.empty(2, 64, 528)), torch.randn(1, 1, 4, 512).bfloat16()
+    slots = torch.randperm(128)[None, None, :70].int()
+    arguments = (q, cache.buffer, None, None, 512, None, None, 0.05, False, True, slots)
+    out, _ = flash_mla.flash_mla_with_kvcache(*arguments, kv_format="V32_NO_ROPE")
+    assert relative_error(out[0], reference.sparse_attention(q[0], [(cache, slots[0])], 0.05).out) < 6e-3
+    with pytest.raises(ks.Unsupported, match=r"k_cache has 528 bytes .* give kv_format='V32_NO_ROPE'"):
+        flash_mla.flash_mla_with_kvcache(*arguments)
+    with pytest.raises(ks.Unsupported, match="kv_format is 'V41'"):
+        flash_mla.flash_mla_with_kvcache(*arguments, kv_format="V41")

@@ -72,6 +72,13 @@ def call_everything():
     ks.block_attention(wide[:1], cache, decode, blocks, scale=0.1, sinks=sinks, num_splits=1)
     ks.paged_attention(wide[..., :64], ks.KVCache.empty(4, 1, 2, 64, dtype=torch.float8_e4m3fn), ragged, scale=0.1)
 
+    cache, pools = ks.IndexCache.empty(4, format="mxfp4_index"), picks[:, :512]
+    cache.write(slots, torch.zeros(2, 128))
+    for level in ("candidates_out", "candidates"):
+        ks.select_tokens(q[:1].expand(1, 32, 128), sinks.repeat(1, 2), cache, decode, 512, **{level: pools})
+    q, latents = torch.zeros(1, 8, 512).bfloat16(), ks.LatentCache.empty(4, format="fp8_nope")
+    ks.block_attention(q, latents, decode, pools, scale=0.1, block_size=4, tail="own", num_splits=1)
+
     # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)
     cache.write(lengths, one[0])

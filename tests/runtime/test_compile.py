@@ -91,11 +91,11 @@ def test_the_triton_kernels_compile_and_fit(capability):
     """sm_89 and sm_120 get sm_80's tiles and MMA instruction, so they compile one variant of each kernel."""
     every = EVERY_TARGET or capability not in ((8, 9), (12, 0))
     compiled = forked(compile_all, capability, every, TRITON_DISABLE_LINE_INFO="1").result()
-    assert len({kernel["name"] for kernel in compiled}) == 10
+    assert len({kernel["name"] for kernel in compiled}) == 14
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
-        assert kernel["mma"] == kernel["name"].endswith(("score_kernel", "attention_kernel")), kernel
+        assert kernel["mma"] == kernel["name"].endswith(("score_kernel", "span_kernel", "attention_kernel")), kernel
         assert capability != (9, 0) or kernel["name"] == "attention_kernel" or kernel["stack"] == 0, kernel
 
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 import triton
 
+from keysieve.formats.base import Layout
+from keysieve.formats.fp8_nope import FP8_NOPE
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
 from keysieve.ops.attention.sm90.bundles.launch import unite_kernel
@@ -17,6 +19,7 @@ from keysieve.ops.select_tokens.sm90.plan import AMONG_SAMPLES
 from keysieve.ops.select_tokens.sm90.redo import redo_kernel
 from keysieve.ops.token_scores.sm90 import plan as scoring
 from keysieve.ops.token_scores.sm90.launch import Variant, score_kernel
+from keysieve.ops.token_scores.sm90.plan import Keys
 from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
 from keysieve.ops.topk.cuda.plan import plan_listed
 from keysieve.runtime import compiler
@@ -25,6 +28,7 @@ from keysieve.runtime.device import Gpu
 H100 = Gpu((9, 0), 132)
 MODES = ("all", "sample", "gated", "spans")
 V32, V4, BF16 = Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.layout), Entries(9, 8, True)
+NOPE, E4M3 = Entries(8, 8, True, FP8_NOPE.layout), Entries(9, 8, True, Layout(576, 576, 0, 576, 576, 0, 0, 0))
 
 
 def assert_sound(kernel, folder):
@@ -58,8 +62,24 @@ def test_scoring(tmp_path, heads, rows, mode, page_size):
 
 @pytest.mark.parametrize(("heads", "rows", "page_size"), [(64, 1, 64), (64, 99, 64), (32, 99, 1)])
 def test_scoring_16_bit_keys(tmp_path, heads, rows, page_size):
-    tiling = scoring.tiling_for(rows, heads, packed=False)
+    tiling = scoring.tiling_for(rows, heads, keys=Keys("plain", 256))
     assert_sound(score_kernel(tiling, Variant("all", page_size, even_rows=rows <= 8, input="bf16")), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "keys", "options"),
+    [
+        *((4, rows, Keys("plain", 256), {"input": "bf16"}) for rows in (1, 99)),
+        (2, 99, Keys("plain", 256), {"given_heads": 2}),
+        (16, 99, Keys(), {}),
+        *((32, rows, Keys("mxfp4"), {}) for rows in (1, 99)),
+        (32, 1, Keys("mxfp4"), {"entry_keys": 8}),
+    ],
+    ids=str,
+)
+def test_scoring_for_the_newer_models(tmp_path, heads, rows, keys, options):
+    tiling = scoring.tiling_for(rows, heads, keys=keys)
+    assert_sound(score_kernel(tiling, Variant("all", 64, even_rows=rows <= 8, **options)), tmp_path)
 
 
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
@@ -84,6 +104,8 @@ def test_redoing_rows(tmp_path, heads, page_size, integer):
         *((V4, Lookup("slots", 64, 2), rows, heads, 1) for rows, heads in ((32, 8), (128, 16), (128, 64))),
         *((BF16, Lookup("slots", 64), rows, heads, 1) for rows, heads in ((32, 16), (4096, 32), (4096, 128))),
         (Entries(8, 8, True), Lookup("slots", 1, 5, integer="i64", flash_mla=True), 4096, 64, 1),
+        *((NOPE, Lookup("blocks", 256, 0, 4, tail_back=0), 128, heads, 1) for heads in (16, 64)),
+        *((E4M3, Lookup("slots", 64), 128, heads, 1) for heads in (16, 64)),
         (V4, Lookup("slots", 64, 2, flash_mla=True), 128, 16, 1),
         *((Entries(2, 2), Lookup("blocks", 128, 0, 128), rows, 16, 1) for rows in (1, 32, 4096)),
         (Entries(1, 1, dense_heads=True), Lookup("window", 1), 32, 64, 8),

@@ -31,14 +31,14 @@ def test_explain_compiles_launches_and_writes_nothing(device, monkeypatch):
 
 def test_explain_names_the_kernels_and_why_not_faster_ones(tuned):
     assert ks.explain(ks.select_tokens, *selecting()).declined == {}
-    assert str(ks.explain(ks.select_tokens, *selecting(heads=24))).splitlines() == [
+    assert str(ks.explain(ks.select_tokens, *selecting(heads=80))).splitlines() == [
         "select_tokens takes the portable back end, with 2 kernel launches.",
         "  score: Triton, 1-row × 64-key tiles, 4-way split",
         "  select: CUDA, resident, 64 threads a row",
-        "  Not sm90: it takes 32 or 64 heads, and q has 24.",
+        "  Not sm90: it takes at most 64 heads, and q has 80.",
     ]
-    plain = ks.explain(ks.select_tokens, *selecting(cache=ks.IndexCache.empty(2, dtype=FP8)))
-    assert plain.declined == {"sm90": "it reads the formats fp8_index, bf16, fp16, and the cache has e4m3"}
+    plain = ks.explain(ks.select_tokens, *selecting(cache=ks.IndexCache(torch.zeros(2, 64, 256).to(FP8)[..., :128])))
+    assert plain.declined == {"sm90": "it takes pages whose keys lie end to end"}
     gated = ks.explain(ks.select_tokens, *selecting(rows=200, capacity=1 << 20))
     assert list(gated.kernels) == ["sample", "find gates", "score", "select", "redo"]
 

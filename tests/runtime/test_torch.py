@@ -39,8 +39,15 @@ class Layer:
         three = ks.block_attention(q[..., :64], self.kv, batch, blocks, scale=0.1, block_size=16)
         four = ks.paged_attention(q[..., :64], self.kv, batch, scale=0.1, window=50, sinks=weights[0, :8])
         rotated, _, folded = ks.prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
+        for cache in (self.index, self.latents, self.kv):
+            cache.copy(new, batch.new_slots(len(q), 64))
+        self.latents.write(new + 1, keys[:, :448], rope=keys[:, 448:])
+        nominated = torch.empty_like(blocks[:, 0])
+        ks.select_tokens(index_q, weights, self.index, batch, 8, candidates_out=nominated)
+        pools = ks.select_tokens(index_q, weights, self.index, batch, 8, candidates=nominated).positions
+        five = ks.block_attention(q, self.latents, batch, pools, scale=0.04, block_size=1, tail="own")
         tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
-        return [*tokens, block_values, blocks, *three, *four, rotated, folded]
+        return [*tokens, block_values, blocks, *three, *four, *five, rotated, folded]
 
     def through_adapters(self, index_q, weights, q, keys, lengths):
         """The operations that only they reach."""

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from keysieve.batch.rows import new_slots
 from keysieve.runtime import checks
 
 
@@ -42,6 +43,19 @@ class Batch:
     def capacity(self, page_size: int) -> int:
         """The most keys that a request can hold."""
         return self.page_table.shape[1] * page_size
+
+    def new_slots(self, rows: int, page_size: int) -> Tensor:
+        """Where the key of each of the step's `rows` goes, as int32 [rows], for a cache's `write`.
+
+        It is -1 for a row that is padding, lies past the capacity, or under `compression` completes no key.
+        `visible` has no bearing on it.
+        """
+        checks.integer("rows", rows, 0, limit=checks.MAX_SLOTS - 1)
+        checks.integer("page_size", page_size, 1, limit=checks.MAX_SLOTS - 1)
+        _check_own(self)
+        if self.query_starts is None and (rows % self.requests if self.requests else rows):
+            raise ValueError(f"rows is {rows}, which do not divide among {self.requests} requests; give query_starts")
+        return new_slots(self.page_table, self.lengths, self.query_starts, rows, page_size, self.compression)
 
 
 def _check_own(batch: Batch) -> None:

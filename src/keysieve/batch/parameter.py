@@ -4,6 +4,7 @@ from typing import Any
 
 from keysieve.batch.host import Batch, check_extent
 from keysieve.runtime import params
+from keysieve.runtime.checks import MAX_SLOTS
 from keysieve.runtime.signature import Array, Group, Option
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import Sizes, Value
@@ -34,10 +35,15 @@ STRUCT = params.Struct(
 
 
 class PagedBatch:
-    """The parameter `batch` of a `Call`, over a cache with pages of `page_size`."""
+    """The parameter `batch` of a `Call`, over a cache with pages of `page_size`.
 
-    def __init__(self, batch: Any, page_size: int) -> None:
-        self._batch, self.page_size = batch, page_size
+    An entry of the table stands for `entry_keys` keys. If those are less than a page, it numbers such parts of pages.
+    """
+
+    most_rows_per_request = MAX_SLOTS
+
+    def __init__(self, batch: Any, page_size: int, entry_keys: int | None = None) -> None:
+        self._batch, self.page_size, self.entry_keys = batch, page_size, entry_keys or page_size
         self.table, self.compression = batch.page_table, batch.compression
         self.ragged = batch.query_starts is not None
         self.even = not self.ragged and batch.visible is None
@@ -63,7 +69,7 @@ class PagedBatch:
             "visible": batch.visible,
             "requests": requests,
             "rows_each": 0 if self.ragged else Value("s.rows") // requests,
-            "capacity": columns * self.page_size,
+            "capacity": columns * self.entry_keys,
         }
 
     def triton_arguments(self) -> dict[str, Any]:
@@ -74,7 +80,7 @@ class PagedBatch:
             "table": self.table,
             "table_strides": strides(self.table),
             "batch": (requests, *vectors),
-            "capacity": columns * self.page_size,
+            "capacity": columns * self.entry_keys,
             "rows": Value("s.rows"),
             "COMPRESSION": self.compression,
         }

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keysieve.batch.host import Batch, check_batch, check_extent
+from keysieve.batch.rows import owners
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,10 @@ def rows_of(batch: Batch, q: Tensor, page_size: int, group: Any, **agreed: int) 
     capacity = _whole_capacity(batch, page_size, group, shared | {"batch.compression": compression})
     if not requests:
         return torch.zeros_like(row), torch.zeros_like(row)
-    even = torch.arange(requests + 1, device=q.device) * (len(q) // requests)
-    starts = even if batch.query_starts is None else batch.query_starts.long().contiguous()
-    found = torch.searchsorted(starts, row, right=True) - 1
-    request = found.clamp(0, requests - 1)
+    request, owned, later = owners(batch.query_starts, requests, len(q), q.device)
     lengths = batch.lengths[request].long().clamp(min=0).minimum((capacity + 1) * compression - 1)
-    seen = (lengths - (starts[request + 1] - 1 - row)) // compression if batch.visible is None else batch.visible.long()
-    return request, torch.where(found == request, seen, 0).clamp(min=0).minimum(capacity)
+    seen = (lengths - later) // compression if batch.visible is None else batch.visible.long()
+    return request, torch.where(owned, seen, 0).clamp(min=0).minimum(capacity)
 
 
 def own_batch(batch: Batch, keys: Deal, seen: Tensor) -> Batch:

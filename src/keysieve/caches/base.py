@@ -7,6 +7,8 @@ from keysieve import formats
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
 
+ROPE_DIM = 64  # the last dims of a latent, which a caller may hold apart
+
 
 def check_pages(name: str, buffer: Tensor) -> None:
     pages, page_size = buffer.shape[:2]

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from keysieve import formats
 from keysieve.caches.base import KeyCache, check_new
-from keysieve.caches.write import write_operation
+from keysieve.caches.copy import copy_operation
+from keysieve.caches.write import key_cache, write_operation
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.runtime import checks
 from keysieve.runtime.observe import explainable
@@ -16,9 +17,10 @@ class IndexCache(KeyCache):
 
     Args:
         buffer: uint8 [pages, page_size, 1, 132], which holds 128 e4m3 values and an fp32 scale for each key;
+            uint8 [pages, page_size, 1, 68], which holds 128 MXFP4 values;
             or bf16, fp16, e4m3 or (on a CPU) fp32 [pages, page_size, dim]. The axis of 1 may be left out.
         scale: what the values of a plain e4m3 buffer are multiplied by. A name in its place is taken as `format`.
-        format: "fp8_index", or a plain buffer's "bf16", "fp16", "e4m3" or "fp32". By default, the one that fits.
+        format: "fp8_index", "mxfp4_index", "bf16", "fp16", "e4m3" or "fp32". By default, the one that fits.
     """
 
     def __init__(self, buffer: Tensor, scale: float | str = 1.0, format: str | None = None) -> None:
@@ -56,8 +58,17 @@ class IndexCache(KeyCache):
         """
         _WRITE.run(slots, keys, self, power_of_two_scales)
 
+    @explainable
+    def copy(self, source_slots: Tensor, target_slots: Tensor) -> None:
+        """Copies entries as they are stored, scales included. A pair with -1, or a slot outside the cache, is skipped.
+
+        The targets must be distinct. All sources are read first, so they may be among the targets.
+        """
+        _COPY.run(source_slots, target_slots, self)
+
 
 _WRITE = write_operation("write_index", IndexCache)
+_COPY = copy_operation("copy_index", key_cache(IndexCache, written=True))
 
 
 def check_index_queries(q: Tensor, cache: IndexCache) -> None:

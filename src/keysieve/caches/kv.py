@@ -5,6 +5,7 @@ from torch import Tensor
 
 from keysieve import formats
 from keysieve.caches.base import check_new, check_pages, check_read, check_scale, check_write
+from keysieve.caches.copy import copy_operation
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
 from keysieve.runtime.observe import explainable
@@ -78,6 +79,14 @@ class KVCache:
         """Stores `k` and `v` [tokens, kv_heads, dim] at distinct `slots`, skipping any outside the cache."""
         _WRITE.run(slots, k, v, self)
 
+    @explainable
+    def copy(self, source_slots: Tensor, target_slots: Tensor) -> None:
+        """Copies entries as they are stored, scales included. A pair with -1, or a slot outside the cache, is skipped.
+
+        The targets must be distinct. All sources are read first, so they may be among the targets.
+        """
+        _COPY.run(source_slots, target_slots, self)
+
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values at `slots`, as fp32 [*slots.shape, kv_heads, dim]. A slot outside reads as zeros."""
         check_read(self.k, slots)
@@ -120,3 +129,4 @@ _WRITE = Operation(
     _check_write,
     [Backend("portable", "gpu", _prepare_write), reference(_write_by_reference)],
 )
+_COPY = copy_operation("copy_kv", kv_cache(written=True))

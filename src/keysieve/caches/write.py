@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from keysieve import formats
-from keysieve.caches.base import KeyCache, check_write
+from keysieve.caches.base import ROPE_DIM, KeyCache, check_write
 from keysieve.runtime import checks
-from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
+from keysieve.runtime.backends import Backend, Call, FixedLaunches, in_torch, reference, untried
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
 
@@ -22,10 +23,14 @@ def _check(slots: Tensor, keys: Tensor, cache: Any, power_of_two: bool) -> None:
     checks.flag("power_of_two_scales", power_of_two)
 
 
+def _declines(call: Call) -> str | None:
+    return formats.named(call.cache.format).why_untried()
+
+
 def _prepare(call: Call) -> FixedLaunches:
-    cache = call.cache
+    cache, rope = call.cache, getattr(call, "rope", None)
     writer = formats.named(cache.format).writer
-    return FixedLaunches(writer(call, cache.buffer, call.slots, call.keys, cache.scale, call.power_of_two))
+    return FixedLaunches(writer(call, cache.buffer, call.slots, call.keys, cache.scale, call.power_of_two, rope))
 
 
 def _reference(slots: Tensor, keys: Tensor, cache: KeyCache, power_of_two: bool) -> None:
@@ -39,4 +44,28 @@ def write_operation(name: str, kind: type[KeyCache]) -> Operation:
         "cache": key_cache(kind, written=True),
         "power_of_two": Option(bool),
     }
-    return Operation(name, parameters, _check, [Backend("portable", "gpu", _prepare), reference(_reference)])
+    return Operation(name, parameters, _check, [Backend("portable", "gpu", _prepare, _declines), reference(_reference)])
+
+
+def _check_parts(slots: Tensor, keys: Tensor, cache: Any, power_of_two: bool, rope: Tensor) -> None:
+    check_write("keys, beside rope,", cache.buffer, slots, keys, (cache.dim - ROPE_DIM,))
+    check_write("rope", cache.buffer, slots, rope, (ROPE_DIM,))
+    checks.flag("power_of_two_scales", power_of_two)
+
+
+def _declines_parts(call: Call) -> str | None:
+    layout = formats.named(call.cache.format).layout
+    if layout is not None and layout.tail != ROPE_DIM:
+        return f"the format {call.cache.format} has no RoPE part of its own"
+    return untried("keys in two parts")
+
+
+def write_parts_operation(whole: Operation) -> Operation:
+    """The same as `whole`, for keys whose last dims lie apart."""
+
+    def joined(slots: Tensor, keys: Tensor, cache: KeyCache, power_of_two: bool, rope: Tensor) -> None:
+        whole.run(slots, torch.cat([keys, rope], 1), cache, power_of_two)
+
+    parameters = whole.signature.parameters | {"rope": Array("rows _", vectors=True)}
+    backends = [Backend("portable", "gpu", _prepare, _declines_parts), in_torch(joined), reference(joined)]
+    return Operation(f"{whole.name}_parts", parameters, _check_parts, backends)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from keysieve import Batch, IndexCache, index_scores, quantize_index_queries
 from keysieve.compat._shared import drop_in, only, pair
+from keysieve.formats.mxfp4_index import MXFP4_INDEX, to_e4m3
 from keysieve.ops.span_scores.resolve import SPAN_SCORES
 from keysieve.runtime import checks, device
 from keysieve.runtime.shortcut import shortcut
@@ -152,11 +153,26 @@ def _span_logits(
     return logits
 
 
-def _values_of(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
-    values, scale = pair("q", q, "(values, None)")
-    only("q's scale", scale, None)
+def _widened(name: str, values: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP4 [..., 64] and its four exponents in an int32 [...], as e4m3 and an fp32 scale."""
+    axes = ("any",) * (checks.is_tensor(name, values).dim() - 1)
+    checks.tensor(f"{name}, with MX scales,", values, (*axes, MXFP4_INDEX.layout.record), (torch.uint8, torch.int8))
+    checks.tensor(f"{name}'s scale", exponents, values.shape[:-1], (torch.int32,), values.device)
+    return to_e4m3(values.view(torch.uint8), exponents[..., None].contiguous().view(torch.uint8))
+
+
+def _queries(q: tuple[Tensor, Tensor | None], weights: Tensor, logits_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, exponents = pair("q", q, "(values, scales or None)")
     only("logits_dtype", logits_dtype, torch.float32)
-    return checks.is_tensor("q", values)
+    if exponents is None:
+        return checks.is_tensor("q", values), weights
+    if checks.is_tensor("q", values).dtype == checks.FP8:
+        only("q's scale, beside e4m3 values,", exponents, None)
+    codes, scales = _widened("q", values, exponents)
+    checks.shape_of("q", codes, ("B", "n", "heads", "dim") if codes.dim() == 4 else ("rows", "heads", "dim"))
+    scales = scales.flatten(0, -2)
+    checks.tensor("weights", weights, scales.shape, checks.FLOATS, codes.device)
+    return codes, weights * scales
 
 
 @drop_in(_PAGED_NAMES, _PAGED_NAMES)
@@ -171,11 +187,13 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """`fp8_paged_mqa_logits` with `q` as (values, None). Columns past a row's length are not written."""
+    """`fp8_paged_mqa_logits` with `q` as (e4m3, None), or MXFP4 and its scales.
+
+    Columns past a row's length are not written.
+    """
     only("indices", indices, None)
-    return fp8_paged_mqa_logits(
-        _values_of(q, logits_dtype), kv_cache, weights, context_lens, block_tables, None, max_model_len
-    )
+    values, weights = _queries(q, weights, logits_dtype)
+    return fp8_paged_mqa_logits(values, kv_cache, weights, context_lens, block_tables, None, max_model_len)
 
 
 @drop_in(_BOUND_NAMES, _BOUND_NAMES)
@@ -189,6 +207,12 @@ def fp8_fp4_mqa_logits(
     logits_dtype: torch.dtype = torch.float32,
     schedule_meta: Tensor | None = None,
 ) -> Tensor:
-    """`fp8_mqa_logits` with `q` as (values, None). A row's scores start at column 0, and the rest mean nothing."""
+    """`fp8_mqa_logits` with `q` as (e4m3, None), or with `q` and `kv` as MXFP4 and its scales.
+
+    A row's scores start at column 0, and the rest mean nothing.
+    """
     checks.integer("max_seqlen_k", max_seqlen_k, 1)
-    return fp8_mqa_logits(_values_of(q, logits_dtype), kv, weights, cu_seqlen_ks, cu_seqlen_ke, False, max_seqlen_k)
+    values, weights = _queries(q, weights, logits_dtype)
+    if q[1] is not None:
+        kv = _widened("kv", *pair("kv", kv, "(keys, scales)"))
+    return fp8_mqa_logits(values, kv, weights, cu_seqlen_ks, cu_seqlen_ke, False, max_seqlen_k)

@@ -16,6 +16,7 @@ from keysieve.runtime.overlap import check_outputs
 from keysieve.runtime.shortcut import shortcut
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+_FORMATS = {None: None, "V32": "fp8_v32", "V32_NO_ROPE": "fp8_nope"}
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -35,12 +36,14 @@ def _state(q: Tensor, out: Tensor | None) -> AttentionState:
     return AttentionState(values, q.new_empty(q.shape[:2], dtype=torch.float32))
 
 
-def _packed(name: str, buffer: Tensor, q: Tensor) -> LatentCache:
+def _packed(name: str, buffer: Tensor, q: Tensor, format: str | None) -> LatentCache:
     checks.tensor(name, buffer, ("pages", "page_size", 1, "bytes"), (torch.uint8, torch.int8, checks.FP8), q.device)
     try:
-        return LatentCache(buffer.view(torch.uint8))
+        return LatentCache(buffer.view(torch.uint8), format)
     except ValueError as error:
-        raise type(error)(str(error).replace("buffer", name, 1)) from None
+        raise type(error)(
+            str(error).replace("buffer", name, 1).replace("format='fp8_nope'", "kv_format='V32_NO_ROPE'")
+        ) from None
 
 
 @drop_in({"scale": "softmax_scale", "batch_invariant": "enable_batch_invariant", "extra's cache": "extra_k_cache"})
@@ -64,25 +67,32 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
     enable_batch_invariant: bool = False,
+    kv_format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sparse decode for `q` [B, n, heads, dim], with any head count. Returns the output and `lse` [B, heads, n]."""
     if indices is None:
         raise UnsupportedValue("indices is None, which asks for dense attention; keysieve serves only the sparse form")
     only("head_dim_v", head_dim_v, VALUE_DIM)
+    only("kv_format", kv_format, *_FORMATS)
     only("causal", causal, False)
     only("is_fp8_kvcache", is_fp8_kvcache, True)
     checks.tensor("q", q, ("B", "n", "heads", "dim"), (torch.bfloat16,))
     requests, each, heads, _ = q.shape
     checks.tensor("indices", indices, (requests, each, "k"), checks.INTEGERS, q.device)
     checks.optional_tensor("out", out, (requests, each, heads, VALUE_DIM), (q.dtype,), q.device)
-    cache, extra_cache, extra_slots, extra_lengths = _packed("k_cache", k_cache, q), None, None, None
+    cache, extra_cache, extra_slots, extra_lengths = (
+        _packed("k_cache", k_cache, q, _FORMATS[kv_format]),
+        None,
+        None,
+        None,
+    )
     lengths = _lengths("topk_length", topk_length, indices)
     if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
         raise ValueError("only one of extra_k_cache and extra_indices_in_kvcache is given; it takes both or neither")
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         more = extra_indices_in_kvcache
         checks.tensor("extra_indices_in_kvcache", more, (requests, each, "k"), checks.INTEGERS, q.device)
-        extra_cache, extra_slots = _packed("extra_k_cache", extra_k_cache, q), more.flatten(0, 1)
+        extra_cache, extra_slots = _packed("extra_k_cache", extra_k_cache, q, _FORMATS[kv_format]), more.flatten(0, 1)
         extra_lengths = _lengths("extra_topk_length", extra_topk_length, more)
     checks.optional_tensor("attn_sink", attn_sink, (heads,), checks.FLOATS, q.device)
     if out is not None:

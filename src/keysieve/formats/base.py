@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
+from keysieve.runtime.backends import untried
 from keysieve.runtime.launch import Launch, Target
 from keysieve.runtime.symbols import Operand
 
@@ -16,7 +17,7 @@ Half = tuple[Operand, Operand, float]  # a buffer, what to store in it, and its 
 
 
 class Layout(NamedTuple):
-    """Where a page of grouped e4m3 values keeps token i, in bytes. Kernels take it as a constant.
+    """Where a page of grouped values keeps token i, in bytes. Kernels take it as a constant.
 
     Its `quantized` values start at `record * i`, and its `tail` bf16 values `tail_at` further on. Its scales, one for
     each `group` of values, start at `scale_plane * page_size + scale_at + scale_stride * i`.
@@ -31,6 +32,7 @@ class Layout(NamedTuple):
     scale_at: int
     scale_stride: int
     exponent_scales: bool = False  # a byte b means 2 ** (b - 127); otherwise scales are fp32
+    bits: int = 8  # of a value: e4m3, or e2m1
 
 
 class Format(ABC):
@@ -40,10 +42,13 @@ class Format(ABC):
         holders: the caches that may have it.
         dtype: the buffer's.
         width: the bytes for each token, if the buffer is raw bytes [pages, page_size, 1, width].
-        layout: set if kernels can read it as grouped e4m3.
+        layout: set if kernels can read it as grouped values.
         quantized: whether it holds fewer than 16 bits a value, so that queries are not in its dtype.
         takes_scale: whether the cache has one scale for the whole buffer.
         on_gpu: false if only the reference reads it.
+        untried: whether its kernels have yet to run on a GPU.
+        mistaken_for: other data of the same width. The caller must then name the format.
+        power_of_two_queries: whether index queries are quantised with such scales, which keeps MXFP4 values exact.
     """
 
     name: str
@@ -54,6 +59,12 @@ class Format(ABC):
     quantized: bool = True
     takes_scale: bool = False
     on_gpu: bool = True
+    untried: bool = False
+    mistaken_for: str | None = None
+    power_of_two_queries: bool = False
+
+    def why_untried(self) -> str | None:
+        return untried(f"the format {self.name}") if self.untried else None
 
     @abstractmethod
     def checked(self, name: str, buffer: Tensor, axes: tuple[str, ...]) -> Tensor:
@@ -68,6 +79,10 @@ class Format(ABC):
         """A buffer for keys of shape `token`."""
 
     @abstractmethod
+    def stored(self, buffer: Tensor) -> list[Tensor]:
+        """Views [pages, page_size, ...] that hold, among them, every byte of each token."""
+
+    @abstractmethod
     def read(self, buffer: Tensor, slots: Tensor, scale: float) -> Tensor:
         """The reference for kernels that read it: fp32 keys, and zeros for a slot outside the buffer."""
 
@@ -77,9 +92,16 @@ class Format(ABC):
 
     @abstractmethod
     def writer(
-        self, target: Target, buffer: Operand, slots: Operand, keys: Operand, scale: float, power_of_two: bool
+        self,
+        target: Target,
+        buffer: Operand,
+        slots: Operand,
+        keys: Operand,
+        scale: float,
+        power_of_two: bool,
+        rope: Operand | None = None,
     ) -> Launch:
-        """The launch that quantises and stores `keys`."""
+        """The launch that quantises and stores `keys`, whose last dims may lie apart in `rope`."""
 
     def kv_writers(self, target: Target, slots: Operand, keys: Half, values: Half) -> list[Launch]:
         """The launches that store both halves of a `KVCache`."""
@@ -125,4 +147,7 @@ def identify(holder: Holder, label: str, buffer: Tensor, name: str | None) -> Fo
         raise error(f"{label} has {buffer.shape[-1]} bytes a token; it takes {widths}")
     if len(fitting) > 1 and buffer.dim():
         raise ValueError(f"{label} may be {' or '.join(format.name for format in fitting)}; give format=")
+    if name is None and (other := fitting[0].mistaken_for):
+        takes = f"give format={fitting[0].name!r} if it is that"
+        raise UnsupportedValue(f"{label} has {fitting[0].width} bytes a token, as {other} do too; {takes}")
     return fitting[0]

@@ -5,15 +5,18 @@ import triton.language as tl
 
 from keysieve.formats import e4m3
 from keysieve.formats.base import named
+from keysieve.formats.mxfp4_index import MXFP4_INDEX, load_widened
 from keysieve.formats.packed import scale_addresses
 
 
 def declines(name: str) -> str | None:
-    """`load_keys` reads plain tensors, and e4m3 with one fp32 scale for each key."""
+    """`load_keys` reads plain tensors, e4m3 with one fp32 scale for each key, and MXFP4."""
     format = named(name)
     layout = format.layout
     one_scale = layout is not None and layout.group == layout.quantized and not (layout.tail or layout.exponent_scales)
-    return None if format.width is None or one_scale else f"it does not read the format {name}"
+    if format.width is None or one_scale or format is MXFP4_INDEX:
+        return format.why_untried()
+    return f"it does not read the format {name}"
 
 
 @triton.jit
@@ -42,10 +45,14 @@ def load_keys(
     """A tile of an `IndexCache` as [keys, dim], and each key's own scale if the cache is packed."""
     dim = tl.arange(0, SHAPE.dim_block)[None, :]
     page = buffer + page_id.to(tl.int64) * strides[0]
-    if LAYOUT is None:
-        addresses = (page + token.to(tl.int64) * strides[1])[:, None] + dim.to(tl.int64) * strides[2]
-        scales = 1.0
+    if LAYOUT is not None and LAYOUT.bits == 4:
+        keys, scales = load_widened(page, token, present, PAGE_SIZE, LAYOUT)
     else:
-        addresses = (page + token * LAYOUT.record)[:, None] + dim
-        scales = tl.load(scale_addresses(page, token, 0, PAGE_SIZE, LAYOUT), present)
-    return load_operand(addresses, present[:, None] & (dim < SHAPE.dim), SHAPE.native_fp8), scales
+        if LAYOUT is None:
+            addresses = (page + token.to(tl.int64) * strides[1])[:, None] + dim.to(tl.int64) * strides[2]
+            scales = 1.0
+        else:
+            addresses = (page + token * LAYOUT.record)[:, None] + dim
+            scales = tl.load(scale_addresses(page, token, 0, PAGE_SIZE, LAYOUT), present)
+        keys = load_operand(addresses, present[:, None] & (dim < SHAPE.dim), SHAPE.native_fp8)
+    return keys, scales

@@ -20,6 +20,11 @@ _MANTISSA_BITS = 23  # of fp32
 _SCALE_BYTES = 4
 
 
+def scales_of_exponents(exponents: Tensor) -> Tensor:
+    bits = (exponents.int() << _MANTISSA_BITS).clamp(min=1 << _MANTISSA_BITS - 1)  # 2 ** -127 is subnormal
+    return bits.view(torch.float32)
+
+
 class PackedFormat(Format):
     """`zeros` pads each page to a multiple of `page_multiple` bytes, as the engines do."""
 
@@ -54,23 +59,31 @@ class PackedFormat(Format):
         padded = ceil_div(page, self._page_multiple) * self._page_multiple
         return torch.zeros(pages, padded, dtype=self.dtype, device=device)[:, :page].view(pages, page_size, 1, -1)
 
-    def _regions(self, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Byte views [pages, page_size, n] of the values, the scales and the tail."""
+    def stored(self, buffer: Tensor) -> list[Tensor]:
+        planes = self.planes(buffer)
+        return [plane.view(torch.int32) for plane in (planes if self.layout.scale_plane else planes[:1])]
+
+    def planes(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        """Byte views [pages, page_size, n] of the records, and of what holds the scales, which may be the same."""
         layout, page_size, pages = self.layout, buffer.shape[1], buffer.flatten(1)
 
         def plane(start: int, stride: int) -> Tensor:
             return pages[:, start * page_size : (start + stride) * page_size].view(-1, page_size, stride)
 
-        records = plane(0, layout.record)
+        return plane(0, layout.record), plane(layout.scale_plane, layout.scale_stride)
+
+    def _regions(self, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same of the values, the scales and the tail."""
+        layout, (records, scales) = self.layout, self.planes(buffer)
         scale_bytes = layout.quantized // layout.group * (1 if layout.exponent_scales else _SCALE_BYTES)
-        scales = plane(layout.scale_plane, layout.scale_stride)[..., layout.scale_at : layout.scale_at + scale_bytes]
+        scales = scales[..., layout.scale_at : layout.scale_at + scale_bytes]
         return records[..., : layout.quantized], scales, records[..., layout.tail_at : layout.tail_at + 2 * layout.tail]
 
     def read(self, buffer: Tensor, slots: Tensor, scale: float) -> Tensor:
         layout = self.layout
         codes, scales, tail = (gather(region, slots) for region in self._regions(buffer))
         if layout.exponent_scales:
-            scales = (scales.int() << _MANTISSA_BITS).clamp(min=1 << _MANTISSA_BITS - 1)  # 2 ** -127 is subnormal
+            scales = scales_of_exponents(scales)
         groups = codes.view(checks.FP8).float().view(*slots.shape, layout.quantized // layout.group, layout.group)
         values = (groups * scales.view(torch.float32)[..., None]).flatten(-2)
         return torch.cat([values, tail.view(torch.bfloat16).float()], -1) if layout.tail else values
@@ -87,8 +100,16 @@ class PackedFormat(Format):
                 scatter(region, slots, part.flatten().contiguous().view(torch.uint8).view(len(slots), -1))
 
     def writer(
-        self, target: Target, buffer: Operand, slots: Operand, keys: Operand, scale: float, power_of_two: bool
+        self,
+        target: Target,
+        buffer: Operand,
+        slots: Operand,
+        keys: Operand,
+        scale: float,
+        power_of_two: bool,
+        rope: Operand | None = None,
     ) -> Launch:
+        kernel, options = self.write_kernel(power_of_two, rope and (rope, *strides(rope)))
         (pages, page_size, *_), layout = buffer.shape, self.layout
         arguments = {
             "buffer": buffer,
@@ -101,9 +122,12 @@ class PackedFormat(Format):
             "PAGE_SIZE": page_size,
             "LAYOUT": layout,
             "GROUPS": power_of_two_above(layout.quantized // layout.group),
-            "POWER_OF_TWO": power_of_two or layout.exponent_scales,
         }
-        return triton_launch(target, "write", write_packed_kernel, slots.shape, arguments, num_warps=1)
+        return triton_launch(target, "write", kernel, slots.shape, arguments | options, num_warps=1)
+
+    def write_kernel(self, power_of_two: bool, rope: object) -> tuple[object, dict[str, object]]:
+        """The kernel, and its arguments beyond those that `writer` gives to any."""
+        return write_packed_kernel, {"rope": rope, "POWER_OF_TWO": power_of_two or self.layout.exponent_scales}
 
 
 @triton.jit
@@ -128,12 +152,13 @@ def write_packed_kernel(
     slot_stride: tl.tensor,
     source: tl.tensor,
     source_strides: tl.tuple,
+    rope: tl.tuple,
     PAGE_SIZE: tl.constexpr,
     LAYOUT: tl.constexpr,
     GROUPS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
-    """One program writes one token."""
+    """One program writes one token. Its tail follows in `source`, or else is in `rope`, a pointer and strides."""
     index = tl.program_id(0).to(tl.int64)
     token_stride, dim_stride = source_strides
     slot = tl.load(slots + index * slot_stride).to(tl.int64)
@@ -151,5 +176,8 @@ def write_packed_kernel(
         tl.store(addresses, scales, group * LAYOUT.group < LAYOUT.quantized)
         if LAYOUT.tail > 0:
             rest = tl.arange(0, LAYOUT.tail)
-            tail = tl.load(source + (LAYOUT.quantized + rest).to(tl.int64) * dim_stride).to(tl.float32)
+            if rope is None:
+                tail = tl.load(source + (LAYOUT.quantized + rest).to(tl.int64) * dim_stride).to(tl.float32)
+            else:
+                tail = tl.load(rope[0] + index * rope[1] + rest.to(tl.int64) * rope[2]).to(tl.float32)
             tl.store((page + token * LAYOUT.record + LAYOUT.tail_at).to(tl.pointer_type(tl.bfloat16)) + rest, tail)

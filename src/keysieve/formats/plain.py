@@ -1,5 +1,7 @@
 """Formats that are ordinary tensors: bf16, fp16, e4m3 with one scale for the whole tensor, or on a CPU fp32."""
 
+import dataclasses
+
 import torch
 import triton
 import triton.language as tl
@@ -39,6 +41,9 @@ class PlainFormat(Format):
     def zeros(self, pages: int, page_size: int, token: tuple[int, ...], device: torch.device | str | None) -> Tensor:
         return torch.zeros(pages, page_size, *token, dtype=self.dtype, device=device)
 
+    def stored(self, buffer: Tensor) -> list[Tensor]:
+        return [_storage(buffer)]
+
     def read(self, buffer: Tensor, slots: Tensor, scale: float) -> Tensor:
         return gather(_storage(buffer), slots).view(self.dtype).float() * scale
 
@@ -49,9 +54,21 @@ class PlainFormat(Format):
         scatter(_storage(buffer), slots, _storage(stored))
 
     def writer(
-        self, target: Target, buffer: Operand, slots: Operand, keys: Operand, scale: float, power_of_two: bool
+        self,
+        target: Target,
+        buffer: Operand,
+        slots: Operand,
+        keys: Operand,
+        scale: float,
+        power_of_two: bool,
+        rope: Operand | None = None,
     ) -> Launch:
-        return _writer(target, slots, (buffer.permute(0, 1, None, 2), keys.permute(0, None, 1), scale))
+        halves = []
+        for part in (keys,) if rope is None else (keys, rope):
+            own = dataclasses.replace(buffer, shape=(*buffer.shape[:2], part.shape[1]))
+            halves.append((own.permute(0, 1, None, 2), part.permute(0, None, 1), scale))
+            buffer = dataclasses.replace(buffer, address=buffer.address + part.shape[1] * buffer.byte_strides[2])
+        return _writer(target, slots, *halves)
 
     def kv_writers(self, target: Target, slots: Operand, keys: Half, values: Half) -> list[Launch]:
         return [_writer(target, slots, keys, values)]
@@ -78,7 +95,7 @@ def _writer(target: Target, slots: Operand, *halves: Half) -> Launch:
 
 register(PlainFormat("bf16", torch.bfloat16, "index", "latent", "kv"))
 register(PlainFormat("fp16", torch.float16, "index", "kv"))
-register(PlainFormat("e4m3", checks.FP8, "index", "kv"))
+register(PlainFormat("e4m3", checks.FP8, "index", "latent", "kv"))
 register(PlainFormat("fp32", torch.float32, "index", "latent", "kv"))
 
 

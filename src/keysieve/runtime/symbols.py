@@ -119,6 +119,9 @@ class Operand:
         """The same without its first rows. The shape is left as it is."""
         return dataclasses.replace(self, address=self.address + rows * self.byte_strides[0])
 
+    def with_rows(self, rows: Int) -> "Operand":
+        return dataclasses.replace(self, shape=(rows, *self.shape[1:]))
+
     def permute(self, *axes: int | None) -> "Operand":
         """Picks axes in this order. None is a new axis of size 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)

@@ -9,7 +9,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from keysieve import Batch, IndexCache, KVCache, block_scores, index_scores, quantize_index_queries, reference
+from keysieve import (
+    Batch,
+    IndexCache,
+    KVCache,
+    LatentCache,
+    block_scores,
+    formats,
+    index_scores,
+    quantize_index_queries,
+    reference,
+)
 from keysieve.ops.attention.reference import Source
 from keysieve.ops.token_scores.inputs import needs_quantizing
 from keysieve.runtime.sizes import ceil_div
@@ -19,6 +29,7 @@ T = TypeVar("T")
 # docs/promises.md gives the reasons.
 LIMITS = {"wrong_selections": 0.0, "score_error": 2**-11, "attention_error": 6e-3}
 CHECKED_ROWS = 4
+CANDIDATE_SIZE = 8
 BLOCK_SIZE = 128
 
 
@@ -83,11 +94,18 @@ def _note_scores(outcome: Outcome, pairs: Sequence[tuple[Tensor, Tensor]]) -> No
 
 
 def check_selection(
-    outcome: Outcome, q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, positions: Tensor
+    outcome: Outcome,
+    q: Tensor,
+    weights: Tensor,
+    cache: IndexCache,
+    batch: Batch,
+    positions: Tensor,
+    candidates: Tensor | None = None,
 ) -> None:
     """Scores a few rows alone. Their scores must be near the reference's, and their selection exactly their top k.
 
     The error is that of all their scores together: a first row has one score, which may cancel to nearly nothing.
+    With `candidates`, the other keys are out of the running.
     """
     owners, pairs = reference.rows_of(batch, len(q), cache.page_size), []
     for row in some_rows(len(q)):
@@ -95,14 +113,31 @@ def check_selection(
         table, lengths = batch.page_table[request : request + 1], batch.lengths.new_tensor([seen])
         query = (q[row : row + 1], weights[row : row + 1])
         if needs_quantizing(q.dtype, cache.format):
-            query = quantize_index_queries(*query)
+            query = quantize_index_queries(*query, power_of_two_scales=formats.named(cache.format).power_of_two_queries)
         scores = index_scores(*query, cache, Batch(table, lengths))[:, :seen]
         wanted = reference.index_scores(*query, cache, table, [(0, seen)])[:, :seen]
         pairs.append((scores, wanted))
-        best = reference.topk(scores, positions.shape[1]).positions
-        assert best is not None
+        keys = torch.arange(seen, device=q.device)
+        if candidates is not None:
+            keys = keys[torch.isin(keys // CANDIDATE_SIZE, candidates[row])]
+        best = torch.nn.functional.pad(keys, (0, 1), value=-1)[
+            reference.topk(scores[:, keys], positions.shape[1]).positions
+        ]
         outcome.note_error("wrong_selections", float((best[0] != positions[row]).sum()))
     _note_scores(outcome, pairs)
+
+
+def check_candidates(
+    outcome: Outcome, q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, candidates: Tensor
+) -> None:
+    """A few rows' nominated blocks must be exactly those that their scores give."""
+    owners = reference.rows_of(batch, len(q), cache.page_size)
+    for row in some_rows(len(q)):
+        (request, seen), one = owners[row], slice(row, row + 1)
+        alone = Batch(batch.page_table[request : request + 1], batch.lengths.new_tensor([seen]))
+        scores = index_scores(q[one], weights[one], cache, alone)
+        wanted = reference.nominate(scores, [seen], candidates.shape[1], CANDIDATE_SIZE)
+        outcome.note_error("wrong_selections", float((wanted != candidates[one]).sum()))
 
 
 def check_attention(
@@ -128,7 +163,15 @@ def check_block_selection(outcome: Outcome, q: Tensor, cache: IndexCache, batch:
 
 
 def check_paged_attention(
-    outcome: Outcome, q: Tensor, cache: KVCache, batch: Batch, blocks: Tensor | None, scale: float, out: Tensor
+    outcome: Outcome,
+    q: Tensor,
+    cache: LatentCache | KVCache,
+    batch: Batch,
+    blocks: Tensor | None,
+    scale: float,
+    out: Tensor,
+    block_size: int = BLOCK_SIZE,
+    tail: str | None = None,
 ) -> None:
     """`out` is attention over `blocks`, or without them over every visible key."""
     owners, rows, wanted = reference.rows_of(batch, len(q), cache.page_size), some_rows(len(q)), []
@@ -137,5 +180,7 @@ def check_paged_attention(
         if blocks is None:
             wanted.append(reference.attend_window(q[row], cache, pages, seen, seen, scale).out)
         else:
-            wanted.append(reference.attend_blocks(q[row], cache, pages, seen, blocks[row], BLOCK_SIZE, scale).out)
+            wanted.append(
+                reference.attend_blocks(q[row], cache, pages, seen, blocks[row], block_size, scale, None, tail).out
+            )
     outcome.note_error("attention_error", relative_error(out[rows], torch.stack(wanted)))

@@ -11,7 +11,7 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.ops.attention.reference import Source
 from keysieve.runtime.sizes import ceil_div
-from keysieve.testing.outcome import Outcome, check_attention, check_selection
+from keysieve.testing.outcome import Outcome, check_attention, check_candidates, check_selection
 
 PAGE_SIZE = 64
 INDEX_DIM = 128
@@ -28,6 +28,8 @@ class TokenModel:
     scale: float
     compression: int = 1
     window: int = 0  # recent raw tokens; models with a window have sinks too
+    index_format: str = "fp8_index"
+    candidates: int = 0  # blocks, which an earlier layer nominates
 
     def layer(self, requests: int, tokens: int, hollow: bool = False) -> "_Layer":
         """A `hollow` layer's caches have one page, which is enough for `explain`."""
@@ -41,7 +43,7 @@ class _Layer:
         pages = ceil_div(tokens, preset.compression * PAGE_SIZE)
         self.preset, self.tokens = preset, tokens
         self.table = torch.randperm(requests * pages, dtype=torch.int32).view(requests, pages)
-        self.index = ks.IndexCache.empty(1 if hollow else requests * pages, PAGE_SIZE)
+        self.index = ks.IndexCache.empty(1 if hollow else requests * pages, PAGE_SIZE, format=preset.index_format)
         self.latents = ks.LatentCache.empty(1 if hollow else requests * pages, PAGE_SIZE, preset.width)
         self.raw = ks.LatentCache.empty(requests, tokens, preset.width) if preset.window else None
         self.sinks = torch.randn(preset.heads) if preset.window else None
@@ -88,9 +90,17 @@ class _Step:
         if layer.raw is not None:
             self.sources.append((layer.raw, self.window))
         chosen, extra = ks.Selection(self.positions, self.slots), self.sources[1] if preset.window else None
+        self.candidates = torch.empty(rows, preset.candidates, dtype=torch.int32) if preset.candidates else None
+        indexer: Any = (layer.index, self.batch, preset.k)
         self.select = functools.partial(
-            ks.select_tokens, self.index_q, self.weights, layer.index, self.batch, preset.k, out=chosen
+            ks.select_tokens, self.index_q, self.weights, *indexer, candidates=self.candidates, out=chosen
         )
+        if self.candidates is not None:
+            self.source_q = torch.empty_like(self.index_q)
+            self.inputs.append(self.source_q)
+            self.nominate = functools.partial(
+                ks.select_tokens, self.source_q, self.weights, *indexer, candidates_out=self.candidates, out=chosen
+            )
         options: dict[str, Any] = {"scale": preset.scale, "sinks": layer.sinks, "extra": extra, "out": self.state}
         self.attend = functools.partial(ks.sparse_attention, self.q, layer.latents, self.slots, **options)
 
@@ -108,6 +118,7 @@ class _Step:
     def stages(self) -> dict[str, Callable[[], object]]:
         return {
             "write": lambda: self.layer.write(self.key_slots, self.raw_slots, self.index_keys, self.keys),
+            **({} if self.candidates is None else {"nominate, in an earlier layer": self.nominate}),
             "score and select": self.select,
             "attend and reduce": self.attend,
         }
@@ -117,5 +128,7 @@ class _Step:
 
     def check(self, outcome: Outcome) -> None:
         layer = self.layer
-        check_selection(outcome, self.index_q, self.weights, layer.index, self.batch, self.positions)
+        check_selection(outcome, self.index_q, self.weights, layer.index, self.batch, self.positions, self.candidates)
+        if self.candidates is not None:
+            check_candidates(outcome, self.source_q, self.weights, layer.index, self.batch, self.candidates)
         check_attention(outcome, self.q, self.sources, layer.preset.scale, layer.sinks, self.state.out)

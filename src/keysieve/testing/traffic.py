@@ -11,7 +11,7 @@ import torch
 
 import keysieve as ks
 from keysieve.runtime.sizes import ceil_div
-from keysieve.testing import block_layer, token_layer
+from keysieve.testing import block_layer, pooled_layer, token_layer
 from keysieve.testing.outcome import BLOCK_SIZE
 from keysieve.testing.presets import PRESETS
 
@@ -27,8 +27,10 @@ class Traffic:
     def __init__(self, model: str) -> None:
         self._model = preset = PRESETS[model]
         if isinstance(preset, token_layer.TokenModel):
-            self._index = ks.IndexCache.empty(_PAGES, token_layer.PAGE_SIZE)
+            self._index = ks.IndexCache.empty(_PAGES, token_layer.PAGE_SIZE, format=preset.index_format)
             self._latents = ks.LatentCache.empty(_PAGES, token_layer.PAGE_SIZE, preset.width)
+        elif isinstance(preset, pooled_layer.PooledModel):
+            self._index, self._pooled = preset.caches(_PAGES)
         else:
             self._index = ks.IndexCache.empty(_PAGES, BLOCK_SIZE, block_layer.DIM, dtype=torch.bfloat16)
             self._kv = ks.KVCache.empty(_PAGES, BLOCK_SIZE, 1, block_layer.DIM)
@@ -54,7 +56,7 @@ class Traffic:
     def step(self, counts: Sequence[int], lengths: Sequence[int], capacity: int, ragged: bool) -> Calls:
         """The calls for requests with these new rows and lengths, under a table for `capacity` tokens."""
         preset, rows = self._model, sum(counts)
-        compression = preset.compression if isinstance(preset, token_layer.TokenModel) else 1
+        compression = 1 if isinstance(preset, block_layer.BlockModel) else preset.compression
         columns = ceil_div(capacity, compression * self._index.page_size)
         batch = ks.Batch(
             torch.randint(_PAGES, (len(counts), columns), dtype=torch.int32),
@@ -74,14 +76,33 @@ class Traffic:
                 call(ks.select_blocks, zeros(1, dim), self._index, batch, preset.k, out=blocks),
                 call(ks.block_attention, zeros(preset.heads, dim), self._kv, batch, blocks, scale=block_layer.SCALE),
             ]
-        latents, slots = self._latents, zeros(preset.k, dtype=torch.int32)
-        queries = (zeros(preset.index_heads, dim), zeros(preset.index_heads))
+        chosen = zeros(preset.k, dtype=torch.int32)
+        select = call(
+            ks.select_tokens, zeros(preset.index_heads, dim), zeros(preset.index_heads), self._index, batch, preset.k
+        )
+        if isinstance(preset, pooled_layer.PooledModel):
+            cache, tokens = (
+                self._pooled,
+                ks.Batch(batch.page_table, batch.lengths, batch.query_starts, max_queries=max(counts)),
+            )
+            entries = [zeros(1, cache.dim)] * 2 if isinstance(cache, ks.KVCache) else [zeros(cache.dim)]
+            attend = call(ks.block_attention, zeros(preset.heads, cache.dim), cache, tokens, chosen, scale=preset.scale)
+            return [
+                write_index,
+                call(cache.write, new, *entries),
+                call(select, out=ks.Selection(chosen)),
+                call(attend, block_size=compression, tail="unfinished"),
+            ]
+        latents, candidates = self._latents, zeros(preset.candidates, dtype=torch.int32)
+        levels: list[dict[str, Any]] = (
+            [{"candidates_out": candidates}, {"candidates": candidates}] if preset.candidates else [{}]
+        )
         extra = (latents, zeros(preset.window, dtype=torch.int32)) if preset.window else None
         return [
             write_index,
             call(latents.write, new, zeros(latents.dim)),
-            call(ks.select_tokens, *queries, self._index, batch, preset.k, out=ks.Selection(slots=slots)),
+            *(call(select, out=ks.Selection(slots=chosen), **level) for level in levels),
             call(
-                ks.sparse_attention, zeros(preset.heads, latents.dim), latents, slots, scale=preset.scale, extra=extra
+                ks.sparse_attention, zeros(preset.heads, latents.dim), latents, chosen, scale=preset.scale, extra=extra
             ),
         ]

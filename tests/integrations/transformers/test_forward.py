@@ -115,6 +115,13 @@ def test_qwen_pools_the_angles_of_an_images_positions():
     assert_same_logits(got.logits, wanted.logits)
 
 
+def test_qwens_ngram_embeddings_keep_their_state_and_their_padding():
+    ngrams = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": 255}
+    model, inputs = build(HYBRID[1], **ngrams), prompts(20, 13)
+    wanted = model.generate(**inputs, max_new_tokens=6)
+    assert torch.equal(enable(model).generate(**inputs, max_new_tokens=6), wanted)
+
+
 def pools_of(tokens):
     """The whole pools of 4 among an indexer's positions, or within its mask."""
     if tokens.dim() == 3:
@@ -200,6 +207,8 @@ def test_the_cache_holds_latents_or_the_engines_fp8(family, fp8, bytes_per_token
 @pytest.mark.parametrize("device", ["reference", "emulated", *GPU], indirect=True)
 def test_in_bf16_on_the_kernels(device, family, fp8):
     """Every key is selected, since one swapped key would swamp the rounding that this measures."""
+    if device == "emulated" and family in ("glm_moe_dsa", "hy_v4"):
+        pytest.skip("it takes DeepSeek-V3.2's kernels")
     inputs = prompts(10, 7, side="right")
     model = build(family, **{budget_name(family): 16}, index_block_size=64).to(torch.get_default_device())
     real = inputs["attention_mask"].bool()

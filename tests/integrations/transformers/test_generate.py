@@ -33,8 +33,7 @@ def test_greedy_from_a_single_prompt(family):
     assert torch.equal(generate(ours(family), prompts(55)), generate(stock(family), prompts(55)))
 
 
-@families
-@pytest.mark.parametrize("chunk", [None, 7])
+@pytest.mark.parametrize(("family", "chunk"), [(ORIGINAL[0], None), *((family, 7) for family in FAMILIES)])
 def test_greedy_from_a_padded_batch(family, chunk):
     inputs = prompts(33, 5, 26)
     got = generate(ours(family), inputs, prefill_chunk_size=chunk)

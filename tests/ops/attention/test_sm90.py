@@ -20,7 +20,9 @@ def force(monkeypatch, splits, cluster):
     replan(monkeypatch, plans, plan_hopper=plan)
 
 
-@pytest.mark.parametrize(("kind", "heads"), [("656", 32), ("656", 70), ("584", 64), ("576", 64), ("kv bf16", 80)])
+@pytest.mark.parametrize(
+    ("kind", "heads"), [("656", 32), ("656", 70), ("584", 64), ("528", 64), ("e4m3", 64), ("576", 64), ("kv bf16", 80)]
+)
 def test_many_heads_over_more_tiles_than_the_ring_holds(tuned, monkeypatch, kind, heads):
     q, cache, slots = problem(kind, 1, heads, 520 if kind == "kv bf16" else 200)
     slots[0, 5:130:7] = -1

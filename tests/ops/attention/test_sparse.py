@@ -16,6 +16,8 @@ CACHES = {
     "584": lambda pages: ks.LatentCache.empty(pages * 32, 2, 584),
     "576": lambda pages: ks.LatentCache.empty(pages, 64, 576),
     "512": lambda pages: ks.LatentCache.empty(pages * 13, 5, 512),
+    "528": lambda pages: ks.LatentCache.empty(pages, 64, 528),
+    "e4m3": lambda pages: ks.LatentCache.empty(pages * 16, 4, 576, format="e4m3", scale=0.02),
     "kv bf16": lambda pages: ks.KVCache.empty(pages, 64, 2, 64),
     "kv fp16": lambda pages: ks.KVCache.empty(pages * 64, 1, 4, 80, dtype=torch.float16),
     "kv e4m3": lambda pages: ks.KVCache.empty(pages, 64, 1, 128, dtype=FP8, k_scale=0.02, v_scale=0.05),

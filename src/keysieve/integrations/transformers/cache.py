@@ -53,6 +53,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     is_sliding = False
     supports_early_init = False
     stamp: Stamp | None = None
+    indexer_position_ids = None  # Qwen's decoder reads it, in some releases
 
     def __init__(self, filled_by: Format, is_croppable: bool) -> None:
         super().__init__()

@@ -61,6 +61,13 @@ class Glm5Next(Glm5):
         self.check_on_device("indexer", "index_kpool_compress_gate", loaded)
 
 
+def _forget_position_ids(call: Call) -> None:
+    """Some releases of Qwen's decoder keep them in the cache, and then make all tokens' angles in each later call."""
+    call.layer.indexer_position_ids = None
+    if hasattr(cache := call.arguments.get("past_key_values"), "position_ids"):
+        delattr(cache, "position_ids")
+
+
 class Qwen4Exp(Forward):
     stock_name = "Qwen4ExpTextAttention"
     model_types = ("qwen4_exp", "qwen4_exp_text")
@@ -93,8 +100,7 @@ class Qwen4Exp(Forward):
 
     def store(self, call: Call) -> Attend:
         module, indexer, step = self.module, self.module.indexer, call.step
-        if hasattr(kept := call.arguments.get("past_key_values"), "position_ids"):
-            delattr(kept, "position_ids")  # or 5.17's decoder would make the cached tokens' angles in every later call
+        _forget_position_ids(call)
         size, (cos, sin) = indexer.compress_ratio, call.arguments["position_embeddings"]
         keys = self._rotated(module.k_norm(module.k_proj(call.hidden).unflatten(2, (-1, module.head_dim))), cos, sin)
         pages = call.plain_pages("keys", keys.shape[2:])

@@ -1,17 +1,20 @@
 """`sparse_attention`, `block_attention` and `paged_attention`."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from keysieve.batch.host import Batch
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.ops.attention.checks import AXES
+from keysieve.ops.attention.checks import AXES, dims
 from keysieve.ops.attention.resolve import SPARSE_KV, SPARSE_LATENT
-from keysieve.ops.attention.resolve_paged import PAGED
-from keysieve.ops.merge.states import new_state
+from keysieve.ops.attention.resolve_paged import PAGED_KV, PAGED_LATENT
+from keysieve.ops.merge.states import is_whole, new_state
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
 from keysieve.runtime.observe import explainable
+from keysieve.runtime.operation import Operation
 
 
 @explainable
@@ -31,7 +34,7 @@ def sparse_attention(
     """Attends each row to the keys at its slots. A row with no keys gives zeros, and -inf or its sink as `lse`.
 
     Args:
-        q: [rows, heads, dim], in the cache's dtype; bf16 for packed latents, and bf16 or fp16 for e4m3 keys.
+        q: [rows, heads, dim], in the cache's dtype; bf16 for FP8 latents, and bf16 or fp16 for e4m3 keys.
         cache: the keys and values.
         slots: [rows, k], shared by all heads. -1 and any slot outside the cache are ignored; a repeat counts twice.
         scale: multiplies `q . key`.
@@ -40,7 +43,7 @@ def sparse_attention(
         extra: a second cache of the same kind and dims, and its slots, in the same softmax.
         num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
         batch_invariant: give a row the same bits whatever the other rows are.
-        out: buffers to write; `out.out` may be fp32, bf16 or fp16. By default the output has the dtype of `q`.
+        out: buffers to write, of which one may be left out. `out.out` is fp32, bf16 or fp16; by default, as `q` is.
     """
     checks.instance("cache", cache, LatentCache, KVCache)
     kind, operation = (KVCache, SPARSE_KV) if isinstance(cache, KVCache) else (LatentCache, SPARSE_LATENT)
@@ -50,7 +53,7 @@ def sparse_attention(
             raise TypeError(f"extra is a {type(extra).__name__}; it takes a pair (cache, slots)")
         extra_cache, extra_slots = extra
         checks.instance("extra's cache", extra_cache, kind)
-    out = _new_state(q, cache) if out is None else out
+    out = out if is_whole(out) else _new_state(q, cache, out)
     operation.run(q, q_rope, cache, slots, extra_cache, extra_slots, scale, sinks, num_splits, batch_invariant, out)
     return out
 
@@ -58,12 +61,14 @@ def sparse_attention(
 @explainable
 def block_attention(
     q: Tensor,
-    cache: KVCache,
+    cache: LatentCache | KVCache,
     batch: Batch,
     blocks: Tensor,
     *,
     scale: float,
     block_size: int = 128,
+    tail: Literal["unfinished", "own"] | None = None,
+    q_rope: Tensor | None = None,
     sinks: Tensor | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
@@ -72,27 +77,33 @@ def block_attention(
     """Attends each row to the keys that it sees within its selected blocks.
 
     Args:
-        blocks: [rows, kv_heads, k], in any order. -1 and any block that the row does not see are ignored;
-            a repeat counts twice.
+        blocks: [rows, kv_heads, k], or [rows, k] for all KV heads, in any order. -1 and any block that the row does
+            not see are ignored; a repeat counts twice.
         block_size: the keys in a block. It need not match the page size.
+        tail: one more block. "unfinished" is the keys after the row's last whole block, if there are any. "own" is
+            the block of its last key, whole or not.
 
     The other arguments are those of `paged_attention`.
     """
-    checks.instance("cache", cache, KVCache)
-    checks.is_tensor("blocks", blocks)
-    out = _new_state(q, cache) if out is None else out
-    PAGED.run(q, cache, batch, blocks, block_size, None, scale, sinks, num_splits, batch_invariant, out)
+    operation = _paged(cache)
+    if checks.is_tensor("blocks", blocks).dim() == 2:
+        blocks = blocks[:, None].expand(-1, dims(cache)[0], -1)
+    out = out if is_whole(out) else _new_state(q, cache, out)
+    operation.run(
+        q, q_rope, cache, batch, blocks, block_size, tail, None, scale, sinks, num_splits, batch_invariant, out
+    )
     return out
 
 
 @explainable
 def paged_attention(
     q: Tensor,
-    cache: KVCache,
+    cache: LatentCache | KVCache,
     batch: Batch,
     *,
     scale: float,
     window: int | None = None,
+    q_rope: Tensor | None = None,
     sinks: Tensor | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
@@ -101,22 +112,28 @@ def paged_attention(
     """Attends each row to the keys that it sees. A row with no keys gives zeros, and -inf or its sink as `lse`.
 
     Args:
-        q: [rows, heads, dim], in the cache's dtype; bf16 or fp16 for e4m3 keys. Consecutive heads share a KV head.
+        q: as for `sparse_attention`. Consecutive heads share a KV head.
         cache: the keys and values.
         batch: which of them each row sees.
         scale: multiplies `q . key`.
         window: attend to only this many of the latest keys, the row's own included.
+        q_rope: [rows, heads, 64], the last dims of a latent's queries, if they lie apart. `q` then has the others.
         sinks: [heads], an unscaled logit that joins the softmax's denominator.
         num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
         batch_invariant: give a row the same bits whatever the other rows are.
-        out: buffers to write; `out.out` may be fp32, bf16 or fp16. By default the output has the dtype of `q`.
+        out: buffers to write, of which one may be left out. `out.out` is fp32, bf16 or fp16; by default, as `q` is.
     """
-    checks.instance("cache", cache, KVCache)
-    out = _new_state(q, cache) if out is None else out
-    PAGED.run(q, cache, batch, None, 1, window, scale, sinks, num_splits, batch_invariant, out)
+    operation = _paged(cache)
+    out = out if is_whole(out) else _new_state(q, cache, out)
+    operation.run(q, q_rope, cache, batch, None, 1, None, window, scale, sinks, num_splits, batch_invariant, out)
     return out
 
 
-def _new_state(q: Tensor, cache: LatentCache | KVCache) -> AttentionState:
+def _paged(cache: LatentCache | KVCache) -> Operation:
+    checks.instance("cache", cache, LatentCache, KVCache)
+    return PAGED_KV if isinstance(cache, KVCache) else PAGED_LATENT
+
+
+def _new_state(q: Tensor, cache: LatentCache | KVCache, given: AttentionState | None) -> AttentionState:
     rows, heads, _ = checks.shape_of("q", q, AXES)
-    return new_state(q, rows, heads, cache.value_dim)
+    return new_state(q, rows, heads, cache.value_dim, given)

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from keysieve import formats
+from keysieve.caches.base import ROPE_DIM
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
+from keysieve.errors import UnsupportedValue
 from keysieve.ops.merge.states import SINKS, STATE, check_state
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
@@ -15,6 +17,7 @@ Cache = LatentCache | KVCache
 AXES = ("rows", "heads", "dim")
 
 QUERIES = Array("rows _ _", vectors=True)
+ROPE_QUERIES = Array("rows _ _", optional=True, vectors=True)
 OPTIONS: dict[str, Leaf | Group] = {
     "scale": Option(float),
     "sinks": SINKS,
@@ -37,6 +40,16 @@ def check_queries(q: Tensor, cache: Cache, whose: str, apart: int = 0) -> None:
     checks.tensor(name, q, ("rows", "heads", cache.dim - apart), dtypes, buffer.device)
     if q.shape[1] % (kv_heads := dims(cache)[0]):
         raise ValueError(f"q has {q.shape[1]} heads; it takes a multiple of the cache's {kv_heads} KV heads")
+
+
+def check_both_parts(q: Tensor, q_rope: Tensor | None, cache: Cache) -> int:
+    """Returns the dims that lie apart."""
+    if q_rope is not None and isinstance(cache, KVCache):
+        raise UnsupportedValue("q_rope is given with a KVCache; it takes None, and whole queries in q")
+    apart = 0 if q_rope is None else ROPE_DIM
+    check_queries(q, cache, "the ", apart)
+    checks.optional_tensor("q_rope", q_rope, (*q.shape[:2], ROPE_DIM), (q.dtype,), q.device)
+    return apart
 
 
 def check_scale(scale: float, cache: Cache) -> None:

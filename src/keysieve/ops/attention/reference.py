@@ -10,6 +10,7 @@ from keysieve.batch.reference import keys_at_once, slots_of
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.formats.slots import in_cache
+from keysieve.ops.attention.reach import TAILS
 from keysieve.ops.merge.reference import merge_states, weigh
 from keysieve.results import AttentionState
 from keysieve.runtime.sizes import ceil_div
@@ -49,7 +50,7 @@ def sparse_attention(q: Tensor, sources: Sequence[Source], scale: float, sinks: 
 
 
 def _attend_positions(
-    q: Tensor, cache: KVCache, pages: Tensor, positions: Tensor, scale: float, sinks: Tensor | None
+    q: Tensor, cache: LatentCache | KVCache, pages: Tensor, positions: Tensor, scale: float, sinks: Tensor | None
 ) -> AttentionState:
     runs = slots_of(pages, cache.page_size, positions).split(keys_at_once(q))
     outs, lses = zip(*(attend(q, [(cache, slots)], scale) for slots in runs), strict=True)
@@ -57,7 +58,13 @@ def _attend_positions(
 
 
 def attend_window(
-    q: Tensor, cache: KVCache, pages: Tensor, seen: int, window: int, scale: float, sinks: Tensor | None = None
+    q: Tensor,
+    cache: LatentCache | KVCache,
+    pages: Tensor,
+    seen: int,
+    window: int,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> AttentionState:
     """One row against the last `window` of its `seen` keys, given its line of the page table."""
     return _attend_positions(q, cache, pages, torch.arange(max(seen - window, 0), seen, device=q.device), scale, sinks)
@@ -65,21 +72,26 @@ def attend_window(
 
 def attend_blocks(
     q: Tensor,
-    cache: KVCache,
+    cache: LatentCache | KVCache,
     pages: Tensor,
     seen: int,
     blocks: Tensor,
     block_size: int,
     scale: float,
     sinks: Tensor | None = None,
+    tail: str | None = None,
 ) -> AttentionState:
-    """One row against those of its `seen` keys that lie in each KV head's `blocks` [kv_heads, k]."""
-    states, group = [], len(q) // cache.kv_heads
-    for head, chosen in enumerate(blocks.long()):
+    """One row against those of its `seen` keys that lie in each KV head's `blocks` [kv_heads, k], or in its `tail`."""
+    states, group, blocks = [], len(q) // len(blocks), blocks.long()
+    if tail is not None:
+        blocks = torch.nn.functional.pad(blocks, (1, 0), value=(seen - TAILS.index(tail)) // block_size)
+    for head, chosen in enumerate(blocks):
         starts = chosen[(chosen >= 0) & (chosen < ceil_div(seen, block_size))] * block_size
         positions = (starts[:, None] + torch.arange(min(block_size, seen), device=q.device)).flatten()
         one, heads = slice(head, head + 1), slice(head * group, (head + 1) * group)
-        own = KVCache(cache.k[:, :, one], cache.v[:, :, one], cache.k_scale, cache.v_scale)
+        own = cache
+        if isinstance(cache, KVCache):
+            own = KVCache(cache.k[:, :, one], cache.v[:, :, one], cache.k_scale, cache.v_scale)
         own_sinks = None if sinks is None else sinks[heads]
         states.append(_attend_positions(q[heads], own, pages, positions[positions < seen], scale, own_sinks))
     return AttentionState(torch.cat([state.out for state in states]), torch.cat([state.lse for state in states]))

@@ -5,17 +5,26 @@ import math
 import torch
 from torch import Tensor
 
-from keysieve.caches.kv import KVCache, kv_cache
+from keysieve.caches.kv import kv_cache
 from keysieve.caches.latent import LatentCache
 from keysieve.caches.write import key_cache
-from keysieve.errors import UnsupportedValue
 from keysieve.ops.attention import reference as definition
-from keysieve.ops.attention.checks import OPTIONS, QUERIES, Cache, check_options, check_queries, check_scale, dims
+from keysieve.ops.attention.checks import (
+    OPTIONS,
+    QUERIES,
+    ROPE_QUERIES,
+    Cache,
+    check_both_parts,
+    check_options,
+    check_queries,
+    check_scale,
+    dims,
+)
 from keysieve.ops.attention.portable import operands as portable
 from keysieve.ops.attention.portable.sparse_launch import PortableSparse
 from keysieve.ops.attention.sm90 import launch as sm90
 from keysieve.ops.attention.sm90.bundles import launch as bundles
-from keysieve.ops.attention.sources import ROPE_DIM, FlashMla
+from keysieve.ops.attention.sources import FlashMla
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, reference
@@ -37,11 +46,7 @@ def _check_sparse(
     out: AttentionState,
     flash_mla: FlashMla | None = None,
 ) -> None:
-    if q_rope is not None and isinstance(cache, KVCache):
-        raise UnsupportedValue("q_rope is given with a KVCache; it takes None, and whole queries in q")
-    apart = 0 if q_rope is None else ROPE_DIM
-    check_queries(q, cache, "the ", apart)
-    checks.optional_tensor("q_rope", q_rope, (*q.shape[:2], ROPE_DIM), (q.dtype,), q.device)
+    apart = check_both_parts(q, q_rope, cache)
     checks.tensor("slots", slots, (q.shape[0], "k"), checks.INTEGERS, q.device)
     if extra_cache is not None:
         if (got := dims(extra_cache)) != dims(cache):
@@ -85,7 +90,7 @@ def _sparse_by_reference(
 
 def _sparse(name: str, cache: Group, extra_cache: Group, **more: Group) -> Operation:
     sources: dict[str, Leaf | Group] = {
-        "q_rope": Array("rows _ _", optional=True, vectors=True),
+        "q_rope": ROPE_QUERIES,
         "cache": cache,
         "slots": Array("rows _", vectors=True),
         "extra_cache": extra_cache,

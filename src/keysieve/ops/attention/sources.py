@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from keysieve import formats
+from keysieve.caches.base import ROPE_DIM
 from keysieve.caches.latent import VALUE_DIM
-from keysieve.runtime.backends import Call
+from keysieve.runtime.backends import Call, untried
 from keysieve.runtime.symbols import Operand
-
-ROPE_DIM = 64
 
 
 class FlashMla(NamedTuple):
@@ -72,6 +71,18 @@ def sources_of(call: Call) -> list[Source]:
     more: Any = call.flash_mla if is_flash_mla(call) else FlashMla()
     lists = ((call.cache, call.slots, more.lengths), (call.extra_cache, call.extra_slots, more.extra_lengths))
     return [_source(cache, slots)._replace(lengths=lengths) for cache, slots, lengths in lists if cache is not None]
+
+
+def why_untried(call: Call) -> str | None:
+    """What no GPU has run, in either back end."""
+    for source in sources_of(call):
+        if source.values is None and source.format.takes_scale:
+            return untried("plain e4m3 latents")
+        if source.values is None and hasattr(call, "batch"):
+            return untried("latents found through a page table")
+        if reason := source.format.why_untried():
+            return reason
+    return untried("a tail") if getattr(call, "tail", None) else None
 
 
 def is_flash_mla(call: Call) -> bool:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from keysieve.ops.merge.resolve import AXES, MERGE_STATES
-from keysieve.ops.merge.states import new_state
+from keysieve.ops.merge.states import is_whole, new_state
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
 from keysieve.runtime.observe import explainable
@@ -22,9 +22,10 @@ def merge_states(
         lses: fp32 [splits, rows, heads]. Both -inf and +inf mark an empty part, whose values are ignored.
         sinks: [heads], a natural logit that joins the denominator once. The parts must not include it.
         base: the base of the logarithms in `lses`. The result's `lse` is always a natural log.
-        out: buffers to write. By default the output has the dtype of `outs`.
+        out: buffers to write, of which one may be left out. By default the output has the dtype of `outs`.
     """
-    if out is None:
-        out = new_state(outs, *checks.shape_of("outs", outs, AXES)[1:])
+    if not is_whole(out):
+        _, rows, heads, dim = checks.shape_of("outs", outs, AXES)
+        out = new_state(outs, rows, heads, dim, out)
     MERGE_STATES.run(outs, lses, sinks, base, out)
     return out

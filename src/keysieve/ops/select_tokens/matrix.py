@@ -27,12 +27,15 @@ def skip_up_to(call: Call) -> int:
 class FromMatrix:
     """A prepared `select_tokens`, for any scorer."""
 
-    def __init__(self, scorer: type[Scorer], in_vectors: bool, call: Call) -> None:
+    def __init__(self, scorer: type[Scorer], in_vectors: bool, call: Call, score_all: bool = False) -> None:
         self._call, self._scratch = call, Scratch(call.device)
         scores = self._scratch.take(torch.float32, STEP, given("width", 4))
         requests, lengths = (self._scratch.take(torch.int32, STEP) for _ in range(2))
         self.inputs = Inputs(call, self._scratch, in_vectors)
-        self._scorer = scorer(self.inputs, scores, found=(requests, lengths), skip_up_to=skip_up_to(call))
+        self._scorer = scorer(
+            self.inputs, scores, found=(requests, lengths), skip_up_to=0 if score_all else skip_up_to(call)
+        )
+        self.scores, self.lengths = scores, lengths
         batch = self.inputs.batch
         rows = Rows.of(call, scores, batch.table, page_size=batch.page_size, lengths=lengths, requests=requests)
         self._selector = Selector(call, rows, self._scratch)
@@ -40,15 +43,25 @@ class FromMatrix:
     def plan(self, sizes: Sizes) -> list[Step]:
         call, inputs, selector = self._call, self.inputs, self._selector
         rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
-        step, width = rows_per_pass(rows, capacity, inputs.row_bytes, call.scratch_bytes), scratch_width(capacity)
-        steps = self._scratch.steps(step=step, width=width)
+        (more_bytes, widths), width = self.more_scratch(capacity), scratch_width(capacity)
+        step = rows_per_pass(rows, capacity, inputs.row_bytes + more_bytes, call.scratch_bytes)
+        steps = self._scratch.steps(step=step, width=width, **widths)
         for offset, count in passes(rows, step):
             plan = plan_topk(call.gpu, count, capacity, call.k, call.hint is not None)
             hints = selector.hint_values(sizes.hint_lines, rows, offset, count)
             steps += inputs.steps(offset, count)
             steps.append(self._scorer.step(sizes, offset, count, width=width))
             steps += selector.steps(plan, offset, count, capacity, width=width, **hints)
+            steps += self.more_steps(offset, count, widths | {"width": width})
         return steps
+
+    def more_scratch(self, capacity: int) -> tuple[int, dict[str, int]]:
+        """What a subclass needs for each row: the bytes, and the values that its regions' shapes hold."""
+        return 0, {}
+
+    def more_steps(self, offset: int, count: int, widths: dict[str, int]) -> list[Step]:
+        """What a subclass does with a pass's `scores`."""
+        return []
 
     def variants(self) -> Iterable[Launch]:
         plans = every_plan(self._call.gpu, self._call.k, self._call.hint is not None)

@@ -15,7 +15,7 @@ from keysieve.ops.select_tokens.sm90.gated import MatrixOrGated
 from keysieve.ops.token_scores import inputs
 from keysieve.ops.token_scores.portable.launch import PortableScorer
 from keysieve.ops.token_scores.resolve import portable_declines, scores_by_reference
-from keysieve.ops.token_scores.sm90.launch import HopperScorer, declines, is_packed
+from keysieve.ops.token_scores.sm90.launch import HopperScorer, declines, has_gate
 from keysieve.ops.topk import outputs
 from keysieve.ops.topk.reference import topk
 from keysieve.results import Selection
@@ -26,7 +26,7 @@ from keysieve.runtime.signature import Option
 from keysieve.runtime.symbols import Sizes
 
 
-def _check(
+def check(
     q: Tensor,
     weights: Tensor,
     cache: IndexCache,
@@ -43,10 +43,19 @@ def _check(
     outputs.check(q.shape[0], k, torch.float32, q.device, hint, hint_shifts, hint_shift, out)
 
 
-def _check_sizes(call: Call, sizes: Sizes) -> None:
+def check_sizes(call: Call, sizes: Sizes) -> None:
     batches.check_sizes(call.batch, call.cache.buffer.shape[1], sizes)
     if call.hint is not None:
         outputs.check_hint_lines(sizes.hint_lines, sizes.rows, sizes.requests)
+
+
+def query_bytes(q: Tensor, cache: IndexCache) -> int:
+    return q.shape[1] * (q.shape[2] + 4) if inputs.needs_quantizing(q.dtype, cache.format) else 0
+
+
+def best_of(scores: Tensor, k: int, cache: IndexCache, batch: Batch, owners: list[tuple[int, int]]) -> Selection:
+    requests, seen = torch.tensor(owners, device=scores.device).T
+    return topk(scores, k, lengths=seen, page_table=batch.page_table, page_size=cache.page_size, requests=requests)
 
 
 def _by_reference(
@@ -61,31 +70,26 @@ def _by_reference(
     hint_shift: int,
     out: Selection,
 ) -> None:
-    (rows, heads, dim), page_size = q.shape, cache.page_size
-    query_bytes = heads * (dim + 4) if inputs.needs_quantizing(q.dtype, cache.format) else 0
-    owners = rows_of(batch, rows, page_size)
-    for offset, count in passes(rows, rows_per_pass(rows, batch.capacity(page_size), query_bytes, scratch_bytes)):
+    rows, capacity, owners = len(q), batch.capacity(cache.page_size), rows_of(batch, len(q), cache.page_size)
+    for offset, count in passes(rows, rows_per_pass(rows, capacity, query_bytes(q, cache), scratch_bytes)):
         some = slice(offset, offset + count)
-        requests, seen = torch.tensor(owners[some], device=q.device).T
         scores = scores_by_reference(q[some], weights[some], cache, batch, owners[some])
-        chosen = topk(scores, k, lengths=seen, page_table=batch.page_table, page_size=page_size, requests=requests)
+        outputs.copy_into(out, best_of(scores, k, cache, batch, owners[some]), some)
         del scores  # before the next pass allocates
-        outputs.copy_into(out, chosen, some)
 
 
 def _on_hopper(call: Call) -> Prepared:
-    """16-bit queries leave no shared memory for a gate's trays."""
-    return MatrixOrGated(call) if is_packed(call) else FromMatrix(HopperScorer, True, call)
+    return MatrixOrGated(call) if has_gate(call) else FromMatrix(HopperScorer, True, call)
 
 
 SELECT_TOKENS = Operation(
     "select_tokens",
     {**inputs.PARAMETERS, "k": Option(int), "scratch_bytes": Option(int), **outputs.PARAMETERS},
-    _check,
+    check,
     [
         Backend("sm90", "hopper", _on_hopper, declines),
         Backend("portable", "gpu", functools.partial(FromMatrix, PortableScorer, False), portable_declines),
         reference(_by_reference),
     ],
-    _check_sizes,
+    check_sizes,
 )

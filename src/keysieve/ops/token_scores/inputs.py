@@ -43,17 +43,18 @@ class Inputs:
 
     Args:
         in_vectors: whether the scorer needs fp32 weights, and both of them `Operand.in_vectors`.
+        batch: in place of the call's.
 
     Attributes:
         row_bytes: the scratch that they take for each row.
     """
 
-    def __init__(self, call: Call, scratch: Scratch, in_vectors: bool) -> None:
+    def __init__(self, call: Call, scratch: Scratch, in_vectors: bool, batch: PagedBatch | None = None) -> None:
         self.call, self.cache = call, call.cache
-        self.batch = PagedBatch(call.batch, call.cache.buffer.shape[1])
+        self.batch = batch or PagedBatch(call.batch, call.cache.buffer.shape[1])
         _, self.heads, dim = call.q.shape
-        q, weights = call.q, call.weights
-        if in_vectors and not formats.named(call.cache.format).quantized:
+        q, weights, format = call.q, call.weights, formats.named(call.cache.format)
+        if in_vectors and not format.quantized:
             q, weights = call.copies.in_vectors(q), call.copies.in_vectors(weights, torch.float32)
         q, weights = q.skip(OFFSET), weights.skip(OFFSET)
         self.q: Operand = q
@@ -64,7 +65,7 @@ class Inputs:
         if needs_quantizing(q.dtype, call.cache.format) or (in_vectors and not as_given):
             self.q = scratch.take(checks.FP8, STEP, self.heads, dim)
             self.weights = scratch.take(torch.float32, STEP, self.heads)
-            self.launches = [quantizer(call, COUNT, q, weights, self.q, self.weights, False)]
+            self.launches = [quantizer(call, COUNT, q, weights, self.q, self.weights, format.power_of_two_queries)]
             self.row_bytes = self.heads * (dim + torch.float32.itemsize)
 
     def steps(self, offset: int, count: int) -> list[Step]:

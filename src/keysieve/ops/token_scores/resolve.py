@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from keysieve import formats
 from keysieve.batch import parameter as batches
 from keysieve.batch.host import Batch
 from keysieve.batch.reference import rows_of
@@ -57,12 +58,17 @@ class _Kernel:
         return [*self._inputs.launches, *self._scorer.variants()]
 
 
+def queries_by_reference(q: Tensor, weights: Tensor, cache: IndexCache) -> tuple[Tensor, Tensor]:
+    """As they are scored against `cache`."""
+    if inputs.needs_quantizing(q.dtype, cache.format):
+        return quantize_queries(q, weights, formats.named(cache.format).power_of_two_queries)
+    return q, weights
+
+
 def scores_by_reference(
     q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, owners: Sequence[tuple[int, int]]
 ) -> Tensor:
-    if inputs.needs_quantizing(q.dtype, cache.format):
-        q, weights = quantize_queries(q, weights)
-    return definition.index_scores(q, weights, cache, batch.page_table, owners)
+    return definition.index_scores(*queries_by_reference(q, weights, cache), cache, batch.page_table, owners)
 
 
 def _by_reference(q: Tensor, weights: Tensor, cache: IndexCache, batch: Batch, fill: bool, out: Tensor) -> None:

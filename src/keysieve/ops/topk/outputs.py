@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from keysieve.ops.topk.hints import HintBuffer, unpack_hints
+from keysieve.batch.host import Batch
+from keysieve.ops.topk.hints import HintBuffer, unpack_hints, unpack_ragged
 from keysieve.results import Selection
 from keysieve.runtime import checks
 from keysieve.runtime.signature import Array, Group, Leaf, Option
@@ -28,6 +29,7 @@ def complete(
     hint_shift: int | Tensor,
     return_scores: bool,
     out: Selection | None,
+    ragged: Batch | None = None,
 ) -> tuple[Tensor | None, Tensor | None, int, Selection]:
     """`PARAMETERS` from a caller's arguments, allocating what `out` does not give.
 
@@ -47,7 +49,8 @@ def complete(
             raise ValueError("out.positions is given with a HintBuffer; it takes None, as the positions go there")
         if isinstance(hint_shift, Tensor) or hint_shift:
             raise ValueError("hint_shift is given with a HintBuffer; it takes 0, as the buffer has its own shifts")
-        hint, hint_shift, positions = unpack_hints(hint, checks.shape_of(name, like, axes)[0])
+        rows = checks.shape_of(name, like, axes)[0]
+        hint, hint_shift, positions = unpack_hints(hint, rows) if ragged is None else unpack_ragged(hint, ragged, rows)
         out = None if out is None else Selection(positions, out.slots, out.scores)
     if out is None:
         checks.integer("k", k, 0, limit=checks.MAX_K)

@@ -45,11 +45,11 @@ def _load_packed(
     LAYOUT: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The dequantised e4m3 part of a packed latent, and its bf16 tail."""
+    """The dequantised main part of a packed latent, and its tail, which is bf16 or else its last codes."""
     start = tensor[0] + page * tensor[1]
     record = start + token * LAYOUT.record
     dim = tl.arange(0, SHAPE.main_block)[None, :]
-    codes = tl.load(record[:, None] + dim, live[:, None] & (dim < LAYOUT.quantized), 0)
+    codes = tl.load(record[:, None] + dim, live[:, None] & (dim < SHAPE.main), 0)
     group = tl.arange(0, SHAPE.main_block // LAYOUT.group)[None, :]
     addresses = scale_addresses(start[:, None], token[:, None], group, PAGE_SIZE, LAYOUT)
     scales = tl.load(addresses, live[:, None] & (group * LAYOUT.group < LAYOUT.quantized), 0)
@@ -57,8 +57,17 @@ def _load_packed(
         scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     values = e4m3.decode(codes, SHAPE.native_fp8).to(tl.float32)
     values = values.reshape(SHAPE.keys, SHAPE.main_block // LAYOUT.group, LAYOUT.group) * scales[:, :, None]
-    tail = (record + LAYOUT.tail_at).to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, LAYOUT.tail)[None, :]
-    return values.reshape(codes.shape), tl.load(tail, live[:, None], 0.0)
+    if LAYOUT.tail > 0:
+        tail = (record + LAYOUT.tail_at).to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, LAYOUT.tail)[None, :]
+        main, tail = values.reshape(codes.shape), tl.load(tail, live[:, None], 0.0)
+    else:
+        last = tl.load(record[:, None] + SHAPE.main + tl.arange(0, SHAPE.tail)[None, :], live[:, None], 0)
+        last_scale = tl.sum(tl.where(group == SHAPE.main // LAYOUT.group, scales, 0.0), 1)
+        main, tail = (
+            values.reshape(codes.shape),
+            e4m3.decode(last, SHAPE.native_fp8).to(tl.float32) * last_scale[:, None],
+        )
+    return main, tail
 
 
 @triton.jit
@@ -117,6 +126,7 @@ def attend_tile(
     main = main.to(q_main.dtype)
     logits = tl.dot(q_main, tl.trans(main))
     if SHAPE.tail > 0:
+        tail = tail.to(q_main.dtype)
         logits = tl.dot(q_tail, tl.trans(tail), logits)
     logits = tl.where(live[None, :] if allowed is None else allowed, logits * scale, float("-inf"))
 
@@ -124,6 +134,8 @@ def attend_tile(
     anchor = tl.where(new_top == float("-inf"), 0.0, new_top)
     weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(top - anchor)
     top, total = new_top, total * decay + tl.sum(weights, 1)
+    if values is None and LAYOUT is None and keys[0].dtype.element_ty == tl.uint8:
+        weights *= keys[5]  # a plain e4m3 latent's scale, for which bf16 has the range
     rounded = weights.to(q_main.dtype)
     if values is None:
         main_sum = tl.dot(rounded, main, main_sum * decay[:, None])

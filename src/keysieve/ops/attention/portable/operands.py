@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from keysieve.ops.attention.sources import ROPE_DIM, Source, sources_of
+from keysieve.caches.base import ROPE_DIM
+from keysieve.ops.attention.sources import Source, sources_of, why_untried
 from keysieve.ops.attention.splits import Targets
 from keysieve.runtime.backends import Call
 from keysieve.runtime.device import Gpu
@@ -27,12 +28,12 @@ class Shape(NamedTuple):
 
 
 def declines(call: Call) -> str | None:
-    """The core reads plain tensors, and latents of grouped e4m3 with a bf16 tail."""
+    """The core reads plain tensors, and latents of grouped e4m3 with a bf16 tail or none."""
     for source in sources_of(call):
         layout = source.format.layout
-        if source.format.width is not None and (layout is None or layout.tail != ROPE_DIM):
+        if source.format.width is not None and (layout is None or layout.tail not in (0, ROPE_DIM) or layout.bits != 8):
             return f"it does not read the format {source.format.name}"
-    return None
+    return why_untried(call)
 
 
 def shape_of(gpu: Gpu, source: Source, heads: int, head_block: int, keys: int) -> Shape:

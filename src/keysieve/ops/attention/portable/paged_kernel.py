@@ -1,4 +1,4 @@
-"""Grouped-query attention over keys found through a page table, for one split of one tile's keys."""
+"""Attention over keys found through a page table, for one split of one tile's keys."""
 
 import triton
 import triton.language as tl
@@ -22,9 +22,30 @@ def _block_tile(
 
 
 @triton.jit
+def _listed_positions(
+    n: tl.tensor,
+    blocks: tl.tensor,
+    stride: tl.tensor,
+    k: tl.tensor,
+    end: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    TAIL_BACK: tl.constexpr,
+) -> tl.tensor:
+    """Keys `n` of the listed blocks, laid end to end after any tail. An unseen one is at `end` or past it."""
+    column = n // BLOCK_SIZE - (1 if TAIL_BACK >= 0 else 0)
+    block = tl.load(blocks + column.to(tl.int64) * stride, (column >= 0) & (n // BLOCK_SIZE < k), -1)
+    if TAIL_BACK >= 0:
+        block = tl.where(column < 0, (end - TAIL_BACK) // BLOCK_SIZE, block)
+    seen = (block >= 0) & (block < tl.cdiv(end, BLOCK_SIZE))
+    return tl.where(seen, block.to(tl.int32) * BLOCK_SIZE + n % BLOCK_SIZE, end)
+
+
+@triton.jit
 def paged_attention_kernel(
     q: tl.tensor,
     q_strides: tl.tuple,
+    rope: tl.tensor,
+    rope_strides: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
     pages: tl.tensor,
@@ -50,7 +71,10 @@ def paged_attention_kernel(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     ONE_PAGE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    END_TO_END: tl.constexpr,
+    TAIL_BACK: tl.constexpr,
     COMPRESSION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -58,7 +82,7 @@ def paged_attention_kernel(
 
     The grid is (tiles × KV heads, splits). A row is WIDTH lines, one for each head of a group and any padding, and
     rows share a tile, and so each read of the keys, unless WIDTH is whole tiles. The keys are those of the k `blocks`
-    of the tile's one row, or else each row's last `window`.
+    of the tile's one row, or else each row's last `window`. A block starts a new step, unless END_TO_END.
     """
     pdl_wait_and_launch_dependents(PDL)
     kv_head = (tl.program_id(0) % SHAPE.kv_heads).to(tl.int64)
@@ -73,20 +97,32 @@ def paged_attention_kernel(
     else:
         blocks += tl.max(row) * block_strides[0] + kv_head * block_strides[1]
         earliest = 0
-        first, last = share_of(tl.where(end > 0, k * ((BLOCK_SIZE + SHAPE.keys - 1) // SHAPE.keys), 0))
+        if END_TO_END:
+            first, last = share_of(tl.where(end > 0, tl.cdiv(k * BLOCK_SIZE, SHAPE.keys), 0))
+        else:
+            first, last = share_of(tl.where(end > 0, k * ((BLOCK_SIZE + SHAPE.keys - 1) // SHAPE.keys), 0))
 
     head, real = kv_head * SHAPE.group + member, real & (member < SHAPE.group)
-    query, state = (load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0), begin(real, SHAPE)
+    q_main, q_tail = load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0
+    if rope is not None:
+        q_tail = load_queries(rope, rope_strides, row, head, real, SHAPE.tail, SHAPE.tail)
+    query, state = (q_main, q_tail), begin(real, SHAPE)
     line = table + request.to(tl.int64) * table_strides[0]
     scale *= LOG2_E * keys[5]
     for step in range(first, last):
-        if blocks is None:
-            start, limit = (earliest // SHAPE.keys + step) * SHAPE.keys, end
+        if END_TO_END:
+            n, limit = step * SHAPE.keys + tl.arange(0, SHAPE.keys), end
+            position = _listed_positions(n, blocks, block_strides[2], k, end, BLOCK_SIZE, TAIL_BACK)
+            page = tl.load(line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < end, -1)
+            token = position % PAGE_SIZE
         else:
-            start, limit = _block_tile(step, blocks, block_strides[2], end, SHAPE.keys, BLOCK_SIZE)
-        position = start + tl.arange(0, SHAPE.keys)
-        page, token = find_pages(line, table_strides[1], start, limit, SHAPE.keys, PAGE_SIZE, ONE_PAGE)
-        page = tl.broadcast_to(page, position.shape)
+            if blocks is None:
+                start, limit = (earliest // SHAPE.keys + step) * SHAPE.keys, end
+            else:
+                start, limit = _block_tile(step, blocks, block_strides[2], end, SHAPE.keys, BLOCK_SIZE)
+            position = start + tl.arange(0, SHAPE.keys)
+            page, token = find_pages(line, table_strides[1], start, limit, SHAPE.keys, PAGE_SIZE, ONE_PAGE)
+            page = tl.broadcast_to(page, position.shape)
         live = (page >= 0) & (page < pages) & (position >= earliest) & (position < limit)
         allowed = None
         if WIDTH % SHAPE.head_block != 0:
@@ -103,7 +139,7 @@ def paged_attention_kernel(
             allowed,
             scale,
             PAGE_SIZE,
-            None,
+            LAYOUT,
             SHAPE,
         )
 

@@ -10,7 +10,7 @@ from keysieve.ops.attention.portable.operands import shape_of, target_arguments,
 from keysieve.ops.attention.portable.paged_kernel import paged_attention_kernel
 from keysieve.ops.attention.portable.paged_plan import MAX_LINES, PagedPlan, plan_paged
 from keysieve.ops.attention.reach import Reach
-from keysieve.ops.attention.sources import sources_of
+from keysieve.ops.attention.sources import rope_of, sources_of
 from keysieve.ops.attention.splits import Reduction
 from keysieve.runtime.backends import Call
 from keysieve.runtime.checks import MAX_KEYS
@@ -37,11 +37,14 @@ class PortablePaged:
     def _bind(self, plan: PagedPlan) -> Launch:
         call, source, reach, in_parts = self._call, self._source, self._reach, plan.splits > 1
         keys, values = tensors_of(source)
+        rope = rope_of(call.q, call.q_rope) if values is None else None
         arguments = {
             **self.batch.triton_arguments(),
             **target_arguments(self._reduction.targets(in_parts)),
             "q": call.q,
             "q_strides": strides(call.q),
+            "rope": rope,
+            "rope_strides": rope and strides(rope),
             "keys": keys,
             "values": values,
             "pages": wide(source.keys.shape[0]),
@@ -56,7 +59,10 @@ class PortablePaged:
             "WIDTH": plan.width,
             "PAGE_SIZE": source.page_size,
             "ONE_PAGE": plan.one_page,
+            "LAYOUT": source.format.layout,
             "BLOCK_SIZE": reach.block_size,
+            "END_TO_END": plan.end_to_end,
+            "TAIL_BACK": reach.tail_back,
             "PDL": call.gpu.tuned,
         }
         return triton_launch(

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from keysieve.ops.attention.reach import Reach
 from keysieve.ops.attention.splits import invariant_splits
+from keysieve.runtime.checks import MAX_HEAD_DIM
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
@@ -23,6 +24,7 @@ class PagedPlan(NamedTuple):
     splits: int
     warps: int
     stages: int
+    end_to_end: bool = False  # whether a step may span several blocks
 
     def describe(self) -> str:
         shared = (
@@ -51,7 +53,9 @@ def plan_paged(
     lines = min(max(16, power_of_two_above(each * group)), MAX_LINES if gpu.tuned and dim <= 128 else 16)
     width = group if each > 1 else ceil_div(group, lines) * lines
     keys = min(max(32, _VALUES_PER_TILE // dim), 128) if gpu.tuned and lines == 16 else 32
-    if reach.block_size is None:
+    latent = dim > MAX_HEAD_DIM
+    end_to_end = reach.block_size is not None and (latent or reach.tail is not None)
+    if reach.block_size is None or end_to_end:
         steps = ceil_div(most, keys)
     else:
         keys = min(keys, max(16, power_of_two_above(reach.block_size)))
@@ -64,4 +68,4 @@ def plan_paged(
     one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
     # With an id for each key, Triton spends half the stages on loading those.
     stages = (3 if one_page else 5) if gpu.tuned else 2
-    return PagedPlan(lines, width, keys, one_page, splits, 4, stages)
+    return PagedPlan(lines, width, keys, one_page, splits, 4, 1 + gpu.tuned if latent else stages, end_to_end)

@@ -7,8 +7,7 @@ constexpr int MATH_BARRIER = 1, COUNT_BARRIER = 2;
 // A narrow block keeps packed keys as records, which are an odd number of 16-byte chunks apart. Their scales get a
 // panel of weights each, and so does a tail that is part of the value.
 constexpr bool RECORDS = QUANTIZED > 0 && !WIDE;
-constexpr int RECORD = TAIL_AT + 128 + (EXPONENT_SCALES ? 16 : 0),
-              SCALES_IN_RECORD = EXPONENT_SCALES ? RECORD - 16 : QUANTIZED;
+constexpr int RECORD = STORED_BYTES | 16, SCALES_IN_RECORD = EXPONENT_SCALES ? RECORD - 16 : QUANTIZED;
 constexpr int WEIGHT_PANELS = RECORDS ? SCALE_GROUPS + (VALUE_DIM > QUANTIZED) : 1;
 
 union Tile {

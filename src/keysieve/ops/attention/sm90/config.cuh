@@ -23,10 +23,13 @@ constexpr int VALUE_DIM = 64 * VALUE_PANELS;
 
 // A packed latent's `Layout`, from formats/base.py. QUANTIZED is 0 for a 16-bit cache.
 constexpr int QUANTIZED = KS_QUANTIZED, SCALE_GROUPS = KS_SCALE_GROUPS, TAIL_AT = KS_TAIL_AT;
+constexpr int TAIL_BYTES = KS_TAIL_BYTES, STORED_BYTES = TAIL_AT + TAIL_BYTES;
 constexpr bool EXPONENT_SCALES = KS_EXPONENT_SCALES;
+constexpr bool ONE_SCALE = KS_ONE_SCALE;  // for the whole cache. A key's `second` is then its bits, and no address.
 
 constexpr u32 PAGE_SIZE = KS_PAGE_SIZE, EXTRA_PAGE_SIZE = KS_EXTRA_PAGE_SIZE;  // the latter is 0 with one source
 constexpr u32 BLOCK_SIZE = KS_BLOCK_SIZE;
+constexpr int TAIL_BACK = KS_TAIL_BACK;  // unless it is -1, a list's first block is that of position `seen - TAIL_BACK`
 constexpr bool FLASH_MLA = KS_FLASH_MLA;  // the conventions of `FlashMla`, in sources.py
 
 // The rows in a bundle. To the persistent kernel a bundle is then one row, and the other kernel skips those that it

@@ -21,19 +21,21 @@ struct Packed {
 
   KS_INLINE Packed(const Gatherer& g, Key found, int round) {
     const char* record = g.of_round(found.first, round);
-    const char* scales_at = EXPONENT_SCALES ? g.of_round(found.second, round) : record + QUANTIZED;
+    const char* scales_at = EXPONENT_SCALES || ONE_SCALE ? g.of_round(found.second, round) : record + QUANTIZED;
     if (!record) return;
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
       if (has(g, run)) codes[run] = ptx::load<false>(reinterpret_cast<const uint4*>(record + 128 * run) + g.chunk);
     }
-    if constexpr (EXPONENT_SCALES) {
+    if constexpr (ONE_SCALE) {
+      scales.x = u64(scales_at);
+    } else if constexpr (EXPONENT_SCALES) {
       const uint2 exponents = ptx::load<false>(reinterpret_cast<const uint2*>(scales_at));
       scales.x = exponents.x, scales.y = exponents.y;
     } else {
       scales = ptx::load<false>(reinterpret_cast<const uint4*>(scales_at));
     }
-    tail = ptx::load<false>(reinterpret_cast<const uint4*>(record + TAIL_AT) + g.chunk);
+    if (TAIL_BYTES) tail = ptx::load<false>(reinterpret_cast<const uint4*>(record + TAIL_AT) + g.chunk);
   }
 
   static KS_INLINE bool has(const Gatherer& g, int run) {
@@ -41,8 +43,8 @@ struct Packed {
   }
 
   KS_INLINE float scale(const Gatherer& g, int run) const {
-    static_assert(!QUANTIZED || (RUNS == 4 && QUANTIZED == SCALE_GROUPS * (EXPONENT_SCALES ? 64 : 128)));
-    if (!EXPONENT_SCALES) return scale_from(scales, run);
+    static_assert(!QUANTIZED || ONE_SCALE || (RUNS == 4 && QUANTIZED == SCALE_GROUPS * (EXPONENT_SCALES ? 64 : 128)));
+    if (!EXPONENT_SCALES) return scale_from(scales, ONE_SCALE ? 0 : run);
     return scale_from({scales.x >> g.chunk / 4 * 8, scales.y >> g.chunk / 4 * 8}, 2 * run);
   }
 
@@ -57,14 +59,14 @@ struct Packed {
       Panel<KEYS>& panel = tile.panels[2 * run + odd];
       if (has(g, run)) panel.at<uint4>(offset) = first, panel.at<uint4>(offset ^ 16) = second;
     }
-    tile.panels[QUANTIZED / 64].at<uint4>(Panel<KEYS>::offset(g.row(round), g.chunk)) = tail;
+    if constexpr (TAIL_BYTES > 0) tile.panels[PANELS - 1].at<uint4>(Panel<KEYS>::offset(g.row(round), g.chunk)) = tail;
   }
 
   static KS_INLINE void prefetch(Key found) {
     if (!found.first) return;
 #pragma unroll
-    for (int at = 0; at < TAIL_AT + 128; at += 256)
-      ptx::prefetch_line(found.first + min(at + warp::lane() / WARP_KEYS * 128, TAIL_AT + 127));
+    for (int at = 0; at < STORED_BYTES; at += 256)
+      ptx::prefetch_line(found.first + min(at + warp::lane() / WARP_KEYS * 128, STORED_BYTES - 1));
     if (EXPONENT_SCALES && warp::lane() < WARP_KEYS) ptx::prefetch_line(found.second);
   }
 };

@@ -49,14 +49,18 @@ KS_INLINE void copy_panels(const Gatherer& g, Tile& tile, Key found) {
 // TMA takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs. The warp zeroes the
 // dead ones: copying them from one record of zeros would queue the whole GPU on a few lines of L2.
 KS_INLINE void copy_records(const Gatherer& g, Tile& tile, Key found, ptx::Mbarrier* full) {
-  constexpr int BYTES = TAIL_AT + 128;
   const u32 own = ptx::shared_address(tile.records[g.first_key + warp::lane() % WARP_KEYS]);
   const u32 dead = warp::vote(!found.first) >> WARP_KEYS;
-  if (warp::lane() == 0) ptx::mbarrier_expect_tx(full, (WARP_KEYS - __popc(dead)) * BYTES);
+  if (warp::lane() == 0) ptx::mbarrier_expect_tx(full, (WARP_KEYS - __popc(dead)) * STORED_BYTES);
   __syncwarp();
-  if (found.first && warp::lane() < WARP_KEYS) ptx::tma_load_bulk<READ_ONCE>(own, found.first, BYTES, full);
+  if (found.first && warp::lane() < WARP_KEYS) ptx::tma_load_bulk<READ_ONCE>(own, found.first, STORED_BYTES, full);
   const int word = warp::lane() / WARP_KEYS * 4;
   if (found.first && EXPONENT_SCALES) ptx::cp_async_4(own + SCALES_IN_RECORD + word, found.second + word);
+  if constexpr (ONE_SCALE) {
+    unsigned char* record = tile.records[g.first_key + warp::lane() % WARP_KEYS];
+    if (found.first && warp::lane() < WARP_KEYS)
+      *reinterpret_cast<u32*>(record + (RECORDS ? SCALES_IN_RECORD : 0)) = u64(found.second);
+  }
 #pragma unroll 1
   for (u32 left = dead; left; left &= left - 1) {
     uint4* record = reinterpret_cast<uint4*>(tile.records[g.first_key + __ffs(left) - 1]);

@@ -57,7 +57,8 @@ struct KeyFinder {
   KS_INLINE Integer entry(int list, u32 column) const {
     const Source& source = p.sources[list];
     if (column >= u32(source.k)) return -1;
-    if (REACH != Reach::slots) return source.list(unit.row, unit.kv_head, column);
+    if (TAIL_BACK >= 0 && column == 0) return (seen - TAIL_BACK) / int(BLOCK_SIZE);
+    if (REACH != Reach::slots) return source.list(unit.row, unit.kv_head, column - (TAIL_BACK >= 0));
     return source.list(unit.row, column) | -Integer(FLASH_MLA && Integer(column) >= lengths[list]);
   }
 

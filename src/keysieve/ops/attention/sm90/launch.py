@@ -2,16 +2,18 @@
 
 import functools
 import math
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from keysieve.batch import parameter as batches
+from keysieve.formats.base import Layout
 from keysieve.ops.attention.reach import Reach
 from keysieve.ops.attention.sm90 import plan as plans
 from keysieve.ops.attention.sm90.plan import KEYS, PANEL_DIMS, Entries, HopperPlan, Tiling
-from keysieve.ops.attention.sources import Source, is_flash_mla, max_logits_of, rope_of, sources_of
+from keysieve.ops.attention.sources import Source, is_flash_mla, max_logits_of, rope_of, sources_of, why_untried
 from keysieve.ops.attention.splits import Reduction
 from keysieve.runtime import params
 from keysieve.runtime.backends import Call
@@ -20,14 +22,14 @@ from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Address, Operand, Sizes, given
 
-FORMATS = ("fp8_v32", "fp8_v4", "bf16", "fp16")
+FORMATS = ("fp8_v32", "fp8_v4", "fp8_nope", "bf16", "fp16")  # and e4m3, for latents
 
 SOURCE = params.Struct(
     "SOURCE",
     keys=STRIDED,  # [pages, page_size, kv_heads]
-    second=STRIDED,  # the same, of a KV cache's values or a packed one's scales
+    second=STRIDED,  # the same, of a KV cache's values or a packed one's scales; or the bits of the one scale
     list=params.integers("REACH == Reach::blocks ? 3 : 2"),  # slots [rows, k], or blocks [rows, kv_heads, k]
     lengths=params.integers(1),
     k=WORD,
@@ -59,6 +61,9 @@ PARAMS = params.Struct(
 
 def entries_of(source: Source) -> Entries:
     panels = (source.dim // PANEL_DIMS, source.value_dim // PANEL_DIMS)
+    if source.values is None and source.format.takes_scale:
+        dim = source.dim
+        return Entries(*panels, latent=True, layout=Layout(dim, dim, 0, dim, dim, 0, 0, 0))
     if source.values is None:
         return Entries(*panels, latent=True, layout=source.format.layout)
     return Entries(
@@ -71,17 +76,15 @@ def declines(call: Call) -> str | None:
     sources = sources_of(call)
     for source in sources:
         buffers = [source.keys] if source.values is None else [source.keys, source.values]
-        if source.format.name not in FORMATS:
+        if source.format.name not in FORMATS and not (source.values is None and source.format.takes_scale):
             return f"it reads the formats {', '.join(FORMATS)}, and the cache has {source.format.name}"
         if source.dim % PANEL_DIMS or source.value_dim % PANEL_DIMS:
             return f"it takes dims in multiples of {PANEL_DIMS}, and the cache has {source.dim, source.value_dim}"
         if not all(buffer.in_vectors(-1 if source.format.width is None else 1) for buffer in buffers):
             return "it takes dense keys and values that each start on a multiple of 16 bytes"
-    return (
-        "it takes two caches only if their formats and layouts agree"
-        if len(set(map(entries_of, sources))) > 1
-        else None
-    )
+    if len(set(map(entries_of, sources))) > 1:
+        return "it takes two caches only if their formats and layouts agree"
+    return why_untried(call)
 
 
 class Lookup(NamedTuple):
@@ -96,6 +99,7 @@ class Lookup(NamedTuple):
     even_rows: bool = True
     flash_mla: bool = False
     bundle: int = 1
+    tail_back: int = -1
 
 
 @functools.cache
@@ -121,6 +125,8 @@ def attention_kernel(tiling: Tiling, lookup: Lookup, dtype: torch.dtype, cluster
         "QUANTIZED": layout.quantized if layout else 0,
         "SCALE_GROUPS": layout.quantized // layout.group if layout else 0,
         "TAIL_AT": layout.tail_at if layout else 0,
+        "TAIL_BYTES": 2 * layout.tail if layout else 0,
+        "ONE_SCALE": bool(layout and not layout.scale_stride),
         "EXPONENT_SCALES": bool(layout and layout.exponent_scales),
         "ROWS_PER_BLOCK": plans.ROWS_PER_BLOCK if lookup.bundle == 1 else plans.BUNDLES_PER_BLOCK,
         "SHARED_BYTES": tiling.shared_bytes,
@@ -136,6 +142,9 @@ def source_fields(source: Source) -> dict[str, Any]:
         scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
         second = Operand(keys.dtype, scales, keys.shape[:2], (keys.strides[0], layout.scale_stride))
         keys = Operand(keys.dtype, keys.address, keys.shape[:2], (keys.strides[0], layout.record))
+    elif source.format.takes_scale:
+        (bits,) = struct.unpack("I", struct.pack("f", source.key_scale))
+        second = Operand(keys.dtype, Address(str(bits)), keys.shape[:2], (0, 0))
     listed = {"list": source.listed, "lengths": source.lengths, "k": source.k}
     return {"keys": keys, "second": second, "pages": keys.shape[0], **listed}
 
@@ -149,7 +158,7 @@ class HopperAttention:
         self._heads, self._kv_heads = call.q.shape[1], sources[0].kv_heads
         self._reduction = Reduction(call, call.copies.in_vectors(call.out.out))
         q, rope = call.copies.in_vectors(call.q), getattr(call, "q_rope", None)
-        self._fields = {
+        self._fields: dict[str, Any] = {
             "q": q,
             "rope": rope_of(q, rope and call.copies.in_vectors(rope)) if self._entries.latent else None,
             "max_logits": max_logits_of(call),
@@ -170,9 +179,11 @@ class HopperAttention:
         if hasattr(call, "batch"):
             batch, self._reach = batches.PagedBatch(call.batch, page_sizes[0]), Reach.of(call)
             self._fields |= {"batch": batch.cuda_fields(), "window": self._reach.window}
+            self._fields["sources"][0]["k"] = self._reach.k
             self._lookup = self._lookup._replace(
                 reach="window" if call.blocks is None else "blocks",
                 block_size=self._reach.block_size or 1,
+                tail_back=self._reach.tail_back,
                 compression=batch.compression,
                 integer=params.integer_type(*lists, *batch.operands),
                 even_rows=batch.even,
@@ -187,6 +198,7 @@ class HopperAttention:
             call.batch_invariant,
             self._lookup.reach != "blocks",
             max_logits_of(call) is not None,
+            reach is None,
         )
         return plans.plan_hopper(call.gpu, self._entries, rows, self._heads, self._kv_heads, keys, *options)
 

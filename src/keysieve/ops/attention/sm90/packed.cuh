@@ -143,7 +143,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
     NarrowSoftmax::Pairs logits = {}, products[2];
     uint4 steps[2][4];
 #pragma unroll
-    for (int panel = 0; panel <= CODE_PANELS; ++panel) {
+    for (int panel = 0; panel < KEY_PANELS; ++panel) {
       load_keys(row_address, panel, steps[panel % 2]);
       multiply(products[panel % 2], panel, steps[panel % 2], s.queries[panel], false);
       if (panel == 0) continue;
@@ -154,11 +154,13 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       ptx::pin(logits);
     }
     ptx::wgmma_wait<0>();
-    ptx::pin(products[CODE_PANELS % 2]);
+    auto& last = products[(KEY_PANELS - 1) % 2];
+    ptx::pin(last);
 
 #pragma unroll
     for (int i = 0; i < 2 * MINE; ++i) {
-      const float logit = fmaf(logits[i], unscale[i / 4 * 2 + i % 2], products[CODE_PANELS % 2][i]) * scale;
+      if (!TAIL_BYTES) logits[i] = fmaf(last[i], scales[i / 2 % 2].of_panel(CODE_PANELS - 1), logits[i]);
+      const float logit = fmaf(logits[i], unscale[i / 4 * 2 + i % 2], TAIL_BYTES ? last[i] : 0.0f) * scale;
       logits[i] = live >> (i / 2 % 2 ? partner(g) : g) & 1 ? logit : minus_infinity();
     }
     softmax.weigh(logits, {scales[0].lift(), scales[1].lift()});

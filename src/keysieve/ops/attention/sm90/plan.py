@@ -67,7 +67,7 @@ class Tiling(NamedTuple):
         row_bytes, math_warps = 2 * PANEL_DIMS, self.threads // 32 - 4
         tile, weight_panels = self.together * (key_panels + (0 if latent else value_panels)) * KEYS * row_bytes, 1
         if layout and self.lines < WIDE:
-            tile = ceil_div(KEYS * (layout.record + 16 * layout.exponent_scales), _KIB) * _KIB
+            tile = ceil_div(KEYS * (layout.record | 16), _KIB) * _KIB
             weight_panels = layout.quantized // layout.group + (PANEL_DIMS * value_panels > layout.quantized)
         padding, state = 8 if self.lines == WIDE else 4, 2
         partial = 4 * self.lines * (PANEL_DIMS * value_panels + padding + state)
@@ -153,10 +153,12 @@ def plan_hopper(
     batch_invariant: bool = False,
     same_keys: bool = True,
     one_part: bool = False,
+    by_slots: bool = True,
 ) -> HopperPlan:
     """`keys` bounds a row's keys; under `batch_invariant` that bound must not depend on the batch.
 
     `same_keys` says that all KV heads attend to the same positions. With `one_part`, no reduce may follow.
+    The persistent kernel takes only keys that are named `by_slots`.
     """
     group, tiles = heads // kv_heads, max(1, ceil_div(keys, KEYS))
     tiling = _tiling(entries, group, same_keys and kv_heads % 2 == 0)
@@ -175,7 +177,7 @@ def plan_hopper(
         cluster = splits if splits <= _PORTABLE_CLUSTER else 1
     if one_part and splits > cluster:
         splits = cluster = min(splits, _PORTABLE_CLUSTER)
-    if tiling.lines == WIDE and not entries.layout and splits == 1 and tiles <= _MOST_PERSISTENT_TILES:
+    if by_slots and tiling.lines == WIDE and not entries.layout and splits == 1 and tiles <= _MOST_PERSISTENT_TILES:
         tiling = persistent_tiling(entries)
     return HopperPlan(tiling, splits, cluster)
 

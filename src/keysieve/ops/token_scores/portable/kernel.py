@@ -29,7 +29,7 @@ def _load_queries(
 @triton.jit
 def _sum_heads(keys: tl.tensor, q: tl.tensor, half_weights: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """[keys, rows]. `x + |x|` is twice the ReLU, at twice the rate of a maximum. But it needs finite logits."""
-    logits = tl.dot(keys, q)
+    logits = tl.dot(keys.to(q.dtype), q)
     if SHAPE.halves:
         terms = tl.maximum(logits, 0.0, tl.PropagateNan.ALL) * (2 * half_weights)[None, :]
     else:
@@ -57,6 +57,7 @@ def score_kernel(
     row_lengths: tl.tensor,
     SHAPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    ENTRY_KEYS: tl.constexpr,
     LAYOUT: tl.constexpr,
     COMPRESSION: tl.constexpr,
     FILL: tl.constexpr,
@@ -90,7 +91,12 @@ def score_kernel(
         line = table + owner.to(tl.int64) * table_strides[0]
         for start in range(split * share, tl.minimum((split + 1) * share, longest), SHAPE.keys):
             position = start + tl.arange(0, SHAPE.keys)
-            if PAGE_SIZE % SHAPE.keys == 0:
+            place = position
+            if ENTRY_KEYS < PAGE_SIZE:
+                entry = tl.load(line + (position // ENTRY_KEYS).to(tl.int64) * table_strides[1], position < longest, -1)
+                place = tl.maximum(entry, 0) * ENTRY_KEYS + position % ENTRY_KEYS
+                page_id = tl.where(entry < 0, -1, place // PAGE_SIZE)
+            elif PAGE_SIZE % SHAPE.keys == 0:
                 page_id = tl.load(line + tl.cast(start // PAGE_SIZE, tl.int64) * table_strides[1])
                 page_id = tl.broadcast_to(page_id, position.shape)
             else:
@@ -98,7 +104,7 @@ def score_kernel(
                     line + (position // PAGE_SIZE).to(tl.int64) * table_strides[1], position < longest, -1
                 )
             present = (page_id >= 0) & (page_id < pages)
-            token = position % PAGE_SIZE
+            token = place % PAGE_SIZE
             keys, scale = load_keys(buffer, buffer_strides, page_id, present, token, SHAPE, PAGE_SIZE, LAYOUT)
             scale = cache_scale if LAYOUT is None else scale[:, None]
             if SHAPE.heads <= SHAPE.head_block:

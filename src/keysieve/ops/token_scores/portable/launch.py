@@ -70,6 +70,7 @@ class PortableScorer:
                 inputs.q.dtype.itemsize == 2,
             ),
             "PAGE_SIZE": inputs.batch.page_size,
+            "ENTRY_KEYS": inputs.batch.entry_keys,
             "LAYOUT": formats.named(cache.format).layout,
             "FILL": self._fill,
         }
@@ -91,4 +92,5 @@ class PortableScorer:
         return launch.bind(offset=offset, count=count, tiles=tiles, splits=plan.splits, **values), launch, plan
 
     def variants(self) -> Iterable[Launch]:
-        return {self._launch(self._plan(rows, rows, 0)) for rows in range(1, MAX_ROWS_PER_TILE + 1)}
+        most = min(MAX_ROWS_PER_TILE, self._inputs.batch.most_rows_per_request)
+        return {self._launch(self._plan(rows, rows, 0)) for rows in range(1, most + 1)}

@@ -2,7 +2,7 @@
 #pragma once
 #include "ops/token_scores/sm90/work.cuh"
 
-constexpr int SCALES_AT = KS_SCALES_AT;  // within a page
+constexpr int SCALES_AT = KEY_BYTES * PAGE_SIZE;  // within a page
 
 #define KS_FOUR(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
 __device__ const uint4 no_keys[KEYS / 4] = {KS_FOUR(KS_FOUR({KS_FOUR(NO_KEY)}))};  // the scales of a missing page
@@ -17,7 +17,21 @@ KS_INLINE const void* scale_address(const Params& p, int page, u32 token) {
   return page < 0 ? static_cast<const void*>(no_keys) : p.cache.line(page) + SCALES_AT + 4 * token;
 }
 
-KS_INLINE float plain_scale(bool present) { return present ? 1.0f : __uint_as_float(NO_KEY); }
+KS_INLINE float plain_scale(const Params& p, bool present) {
+  return !present ? __uint_as_float(NO_KEY) : FP8 ? float(p.scale) : 1.0f;
+}
+
+// One lane calls it. The scales already mark a missing page.
+KS_INLINE void request_narrow(const Params& p, u32 stage, int page, int token) {
+  Narrow& to = shared().narrow(stage);
+  ptx::Mbarrier* landed = shared().landed + stage;
+  ptx::mbarrier_arrive_expect_tx(landed, page < 0 ? 0 : sizeof to);
+  if (page < 0) return;
+  const char* codes = p.cache.line(page) + token * KEY_BYTES;
+  ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(to.codes), codes, sizeof to.codes, landed);
+  ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(to.exponents), scale_address(p, page, token), sizeof to.exponents,
+                                landed);
+}
 
 // A lane looks up each of 32 tiles.
 template <class Items>
@@ -36,10 +50,11 @@ KS_INLINE void request_tiles(const Params& p, Items work) {
         const void* scales = scale_address(p, page, token);
         s.ring.wait_until_empty(turn);
         if constexpr (!PACKED) {
-          s.scales[stage][warp::lane()] = s.scales[stage][warp::lane() + 32] = plain_scale(page >= 0);
+          s.scales[stage][warp::lane()] = s.scales[stage][warp::lane() + 32] = plain_scale(p, page >= 0);
           __syncwarp();
         }
-        if (warp::lane() == 0) {
+        if (MXFP4 && warp::lane() == 0) request_narrow(p, stage, page, token);
+        if (!MXFP4 && warp::lane() == 0) {
           ptx::Mbarrier* full = s.ring.full + stage;
           ptx::mbarrier_arrive_expect_tx(full, sizeof s.keys[0] + PACKED * sizeof s.scales[0]);
 #pragma unroll
@@ -94,14 +109,38 @@ struct ScatteredTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 key = tile * KEYS + 32 * half + warp::lane();
-      const u32 position = MODE == Mode::sample ? sampled_position(key) : key, token = position % PAGE_SIZE;
-      const int page = page_at(p, group, key < u32(group.keys), position);
+      const u32 position = MODE == Mode::sample ? sampled_position(key) : key;
+      u32 token = position % PAGE_SIZE;
+      int page;
+      if constexpr (ENTRY_KEYS == PAGE_SIZE) {
+        page = page_at(p, group, key < u32(group.keys), position);
+      } else {
+        const int entry = key < u32(group.keys) ? p.batch.table(group.request, position / ENTRY_KEYS) : -1;
+        const u32 slot = u32(entry) * ENTRY_KEYS + position % ENTRY_KEYS;
+        page = entry >= 0 && slot / PAGE_SIZE < u32(p.pages) ? int(slot / PAGE_SIZE) : -1, token = slot % PAGE_SIZE;
+      }
       keys[half] = page < 0 ? nullptr : p.cache.line(page) + token * KEY_BYTES;
       scales[half] = scale_address(p, page, token);
     }
   }
 
-  KS_INLINE void copy_to(u32 stage) const {
+  KS_INLINE void copy_narrow(u32 stage) const {
+    Narrow& to = shared().narrow(stage);
+#pragma unroll
+    for (int first = 0; first < KEYS; first += 8) {
+      const int row = first + warp::lane() / 4, chunk = warp::lane() % 4;
+      const char* key = pointer_from_lane(keys[first / 32], row % 32);
+      ptx::cp_async_16(ptx::shared_address(to.codes[row] + chunk), key + 16 * chunk, key);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ptx::cp_async_4(ptx::shared_address(to.exponents + 32 * half + warp::lane()), scales[half]);
+      shared().scales[stage][32 * half + warp::lane()] = __uint_as_float(keys[half] ? 0 : NO_KEY);
+    }
+  }
+
+  KS_INLINE void copy_to(const Params& p, u32 stage) const {
+    if (MXFP4) return copy_narrow(stage);
     const int chunk = warp::lane() % 8;
 #pragma unroll
     for (int first = 0; first < KEYS; first += 4) {
@@ -119,7 +158,7 @@ struct ScatteredTile {
       if constexpr (PACKED) {
         ptx::cp_async_4(ptx::shared_address(to), scales[half]);
       } else {
-        *to = plain_scale(keys[half]);
+        *to = plain_scale(p, keys[half]);
       }
     }
   }
@@ -136,7 +175,7 @@ KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
       const u32 mine = turn + tile - item.begin, stage = s.ring.stage(mine);
       const ScatteredTile source(p, item.group, tile);
       s.ring.wait_until_empty(mine);
-      source.copy_to(stage);
+      source.copy_to(p, stage);
       ptx::cp_async_mbarrier_arrive(s.landed + stage);
       s.ring.arrive_as_warp(s.landed + stage);
     }

@@ -8,26 +8,31 @@ import torch
 
 from keysieve.batch import parameter as batches
 from keysieve.formats.fp8_index import FP8_INDEX
+from keysieve.formats.mxfp4_index import MXFP4_INDEX, magnitude_tables
 from keysieve.ops.token_scores.inputs import Inputs
 from keysieve.ops.token_scores.sm90.plan import (
     DIM,
     HEADS,
+    KEY_BYTES,
     KEYS,
+    MOST_HEADS,
     SAMPLE_STRIDE,
     THREADS,
+    Keys,
     Tiling,
     plan_hopper,
     tiling_for,
 )
 from keysieve.runtime import params
-from keysieve.runtime.backends import Call
+from keysieve.runtime.backends import Call, untried
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.params import STRIDED, WORD
 from keysieve.runtime.symbols import COUNT, OFFSET, Address, Operand, Sizes, Value, given
 
 _STAGE_NAMES = {"all": "score", "gated": "score", "sample": "sample"}
-_INPUTS = {FP8_INDEX.name: "e4m3", "bf16": "bf16", "fp16": "fp16"}  # by format
+_INPUTS = {FP8_INDEX.name: "e4m3", MXFP4_INDEX.name: "e4m3", "e4m3": "e4m3", "bf16": "bf16", "fp16": "fp16"}
+_STORED = {FP8_INDEX.name: "scaled", MXFP4_INDEX.name: "mxfp4"}
 
 # A launch takes rows [offset, offset + count) of the batch. All tensors but the batch's hold only those.
 PARAMS = params.Struct(
@@ -58,27 +63,34 @@ PARAMS = params.Struct(
     span_scales=params.pointer("const float"),
     from_start=WORD,  # whether a span's scores start at column 0
     width=WORD,  # of `out`, for spans
+    scale=params.DOUBLE,  # of plain e4m3 keys
 )
 
 
-def is_packed(call: Call) -> bool:
-    return bool(call.cache.format == FP8_INDEX.name)
+def keys_of(call: Call) -> Keys:
+    return Keys(_STORED.get(call.cache.format, "plain"), call.q.shape[2] * call.cache.buffer.dtype.itemsize)
+
+
+def has_gate(call: Call) -> bool:
+    """Other keys leave no shared memory for its trays, and other heads have had no such kernel tuned."""
+    return call.cache.format == FP8_INDEX.name and call.q.shape[1] in HEADS
 
 
 def declines(call: Call) -> str | None:
     """It depends on nothing of the batch, so a row always gets the same kernel."""
-    buffer, (_, heads, dim) = call.cache.buffer, call.q.shape
-    if call.cache.format not in _INPUTS:
-        return f"it reads the formats {', '.join(_INPUTS)}, and the cache has {call.cache.format}"
-    if heads not in HEADS:
-        return f"it takes {' or '.join(map(str, HEADS))} heads, and q has {heads}"
-    if dim != DIM:
-        return f"it takes {DIM} dims, and q has {dim}"
-    if not is_packed(call) and not (buffer.dense and (buffer.shape[1] == 1 or buffer.strides[1] == DIM)):
+    buffer, format, keys, (_, heads, dim) = call.cache.buffer, call.cache.format, keys_of(call), call.q.shape
+    if format not in _INPUTS:
+        return f"it reads the formats {', '.join(_INPUTS)}, and the cache has {format}"
+    if heads > MOST_HEADS:
+        return f"it takes at most {MOST_HEADS} heads, and q has {heads}"
+    if keys.size not in KEY_BYTES:
+        return f"it takes keys of {' or '.join(map(str, KEY_BYTES))} bytes, and the cache's have {keys.size}"
+    if keys.stored == "plain" and not (buffer.dense and (buffer.shape[1] == 1 or buffer.strides[1] == dim)):
         return "it takes pages whose keys lie end to end"
     if not buffer.strides[0] or not buffer.in_vectors(1):
         return "it takes distinct pages that each start on a multiple of 16 bytes"
-    return None
+    tried = heads in HEADS and dim == DIM and format in (FP8_INDEX.name, "bf16", "fp16")
+    return None if tried else untried(f"{heads} heads of {dim} dims in {format}")
 
 
 class Variant(NamedTuple):
@@ -90,11 +102,15 @@ class Variant(NamedTuple):
     integer: str = "int"
     even_rows: bool = False
     input: str = "e4m3"
+    given_heads: int = 0  # if fewer than the tiling's
+    entry_keys: int = 0  # if less than a page
 
     @classmethod
     def of(cls, mode: str, inputs: Inputs, even_rows: bool = False) -> "Variant":
         batch, integer = inputs.batch, params.integer_type(*inputs.batch.operands)
-        return cls(mode, batch.page_size, batch.compression, integer, even_rows, _INPUTS[inputs.cache.format])
+        heads = inputs.heads if inputs.heads < tiling_for(1, inputs.heads).heads else 0
+        entry_keys, kind = batch.entry_keys % batch.page_size, _INPUTS[inputs.cache.format]
+        return cls(mode, batch.page_size, batch.compression, integer, even_rows, kind, heads, entry_keys)
 
 
 def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
@@ -108,7 +124,9 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
         "SHARED_TILES": tiling.shared_tiles,
         "STAGES": tiling.stages,
         "TRAY": tiling.tray,
-        "SCALES_AT": FP8_INDEX.layout.scale_plane * variant.page_size,
+        "STORED": tiling.keys.stored,
+        "KEY_BYTES": tiling.keys.size,
+        "MAGNITUDES": ", ".join(f"{{{low}u, {high}u}}" for low, high in magnitude_tables()),
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
         "SCORER_BYTES": tiling.shared_bytes,
     }
@@ -116,7 +134,8 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
 
 @functools.cache
 def score_kernel(tiling: Tiling, variant: Variant) -> CudaKernel:
-    defines = score_defines(tiling, variant) | {"BLOCKS_PER_SM": 2 if tiling.rows * tiling.heads <= 64 else 1}
+    few_registers = tiling.rows * tiling.heads <= 64 and tiling.rows <= 4
+    defines = score_defines(tiling, variant) | {"BLOCKS_PER_SM": 2 if few_registers else 1}
     program = Program.of("ops/token_scores/sm90/kernel.cu", "keysieve_score", defines)
     return CudaKernel(program, THREADS, tiling.claimed_bytes(variant.mode), pdl=True)
 
@@ -134,9 +153,10 @@ def score_fields(inputs: Inputs, out: Operand | None) -> dict[str, Any]:
         "pages": pages,
         "offset": OFFSET,
         "count": COUNT,
+        "scale": inputs.cache.scale,
     }
-    if page_size % KEYS == 0:
-        key_bytes = DIM * buffer.dtype.itemsize
+    stored, key_bytes = keys_of(inputs.call)
+    if page_size % KEYS == 0 and stored != "mxfp4":
         described = (inputs.call.device.index, buffer.address, pages, page_bytes, page_size, key_bytes, KEYS)
         fields["map"] = Address(f"driver.tensor_map({', '.join(map(str, described))})")
     return fields
@@ -171,7 +191,7 @@ class HopperScorer:
     def step(self, sizes: Sizes, offset: int, count: int, **values: int) -> Step:
         inputs, batch = self._inputs, self._inputs.batch
         each, keys = min(batch.rows_per_request(sizes), sizes.rows), batch.capacity(sizes)
-        plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling, is_packed(inputs.call))
+        plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling, keys_of(inputs.call))
         launch = self._launch(plan.tiling, batch.even and each <= plan.tiling.group)
         run = launch.bind(
             blocks=plan.blocks,
@@ -185,6 +205,7 @@ class HopperScorer:
         return run, launch, plan
 
     def variants(self) -> Iterable[Launch]:
-        heads, even, packed = self._inputs.heads, self._inputs.batch.even, is_packed(self._inputs.call)
-        tilings = {each: tiling_for(each, heads, self._sampling, packed) for each in range(1, KEYS)}
+        inputs, even = self._inputs, self._inputs.batch.even
+        counts = range(1, min(KEYS, inputs.batch.most_rows_per_request + 1))
+        tilings = {each: tiling_for(each, inputs.heads, self._sampling, keys_of(inputs.call)) for each in counts}
         return {self._launch(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}

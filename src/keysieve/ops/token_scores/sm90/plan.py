@@ -5,10 +5,12 @@ from typing import NamedTuple
 from keysieve.runtime.device import Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
-HEADS = (32, 64)
+HEADS = (32, 64)  # those that have a gate, and spans
+MOST_HEADS, KEY_BYTES = 64, (128, 256, 512)
 KEYS, DIM, THREADS = 64, 128, 384
 SAMPLE_STRIDE = 64
-_MATH_THREADS, _MAX_COLUMNS = 256, 256
+_MATH_THREADS, _LEAST_HEADS, _LEAST_COLUMNS, _MOST_ROWS = 256, 4, 8, 16
+_NARROW_KEY_BYTES = 68
 _TEAMS = 2
 _PREFILL_TRAY, _DECODE_TRAY = 47, 15  # candidates for each thread
 _CANDIDATE_BYTES = _MBARRIER_BYTES = 8
@@ -17,22 +19,28 @@ _HALF_AN_SM = 114 << 10  # of shared memory
 _TILES_PER_BLOCK = 4  # with fewer, a block would spend most of its time starting
 
 
+class Keys(NamedTuple):
+    """How a cache has them `stored`: "scaled" e4m3, "plain" or "mxfp4". `size` is a key's bytes in a tile."""
+
+    stored: str = "scaled"
+    size: int = DIM
+
+
+PACKED = Keys()
+
+
 class Tiling(NamedTuple):
     """One variant of the kernel. The fields are the constants of the same meaning in setup.cuh."""
 
     heads: int
     rows: int
     shared_tiles: bool
-    packed: bool = True
-
-    @property
-    def key_bytes(self) -> int:
-        return DIM if self.packed else 2 * DIM
+    keys: Keys = PACKED
 
     @property
     def stages(self) -> int:
-        """Six of 16-bit keys fit beside a prefill's queries."""
-        return 8 if self.packed else 6
+        """As many as fit beside a prefill's queries."""
+        return 12 if self.keys.stored == "mxfp4" else {128: 8, 256: 6, 512: 4}[self.keys.size]
 
     @property
     def group(self) -> int:
@@ -41,8 +49,8 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """The size of `Shared` in setup.cuh."""
-        queries = _TEAMS * self.rows * self.heads * self.key_bytes
-        stage, scalars = KEYS * (self.key_bytes + 4) + 3 * _MBARRIER_BYTES, 4 * (THREADS // 32 + 3)
+        queries = _TEAMS * self.rows * self.heads * self.keys.size
+        stage, scalars = KEYS * (self.keys.size + 4) + 3 * _MBARRIER_BYTES, 4 * (THREADS // 32 + 3)
         return queries + ceil_div(self.stages * stage + scalars, _PANEL_ALIGNMENT) * _PANEL_ALIGNMENT
 
     @property
@@ -57,7 +65,8 @@ class Tiling(NamedTuple):
     def claimed_bytes(self, mode: str) -> int:
         """Over half an SM's, so that blocks which start early cannot crowd onto the SMs that are free first."""
         trays = _MATH_THREADS * self.lane_rows * self.tray * _CANDIDATE_BYTES if mode == "gated" else 0
-        return max(self.shared_bytes + trays, _HALF_AN_SM)
+        narrow = self.stages * KEYS * _NARROW_KEY_BYTES if self.keys.stored == "mxfp4" else 0
+        return max(self.shared_bytes + trays + narrow, _HALF_AN_SM)
 
 
 class HopperPlan(NamedTuple):
@@ -68,18 +77,20 @@ class HopperPlan(NamedTuple):
         return f"{self.tiling.group}-row × {KEYS}-key tiles, {self.blocks} persistent blocks"
 
 
-def tiling_for(rows_per_request: int, heads: int, sampling: bool = False, packed: bool = True) -> Tiling:
-    """Sampling is bound by its scattered reads, so a narrower MMA would only add variants."""
-    most = _MAX_COLUMNS // heads
-    rows = most if sampling else min(power_of_two_above(rows_per_request), most)
-    return Tiling(heads, rows, rows_per_request > most, packed)
+def tiling_for(rows_per_request: int, heads: int, sampling: bool = False, keys: Keys = PACKED) -> Tiling:
+    """Heads are padded. Sampling is bound by its scattered reads, so a narrower MMA would only add variants."""
+    heads = max(_LEAST_HEADS, power_of_two_above(heads))
+    columns = 64 if keys.size == KEY_BYTES[-1] else 256 if heads in HEADS else 128  # what memory and registers hold
+    most = min(columns // heads, _MOST_ROWS)
+    rows = most if sampling else min(max(power_of_two_above(rows_per_request), _LEAST_COLUMNS // heads), most)
+    return Tiling(heads, rows, rows_per_request > most, keys)
 
 
 def plan_hopper(
-    gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads: int, sampling: bool = False, packed: bool = True
+    gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads: int, sampling: bool = False, keys: Keys = PACKED
 ) -> HopperPlan:
     """No choice here changes a score's bits."""
-    tiling = tiling_for(rows_per_request, heads, sampling, packed)
-    keys = capacity // SAMPLE_STRIDE if sampling else capacity
+    tiling = tiling_for(rows_per_request, heads, sampling, keys)
+    scored = capacity // SAMPLE_STRIDE if sampling else capacity
     groups = ceil_div(rows, max(1, min(rows_per_request, tiling.group)))
-    return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(keys, _TILES_PER_BLOCK * KEYS))))
+    return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(scored, _TILES_PER_BLOCK * KEYS))))

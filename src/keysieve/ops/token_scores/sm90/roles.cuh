@@ -2,6 +2,7 @@
 #pragma once
 #include "ops/token_scores/sm90/feed.cuh"
 #include "ops/token_scores/sm90/score.cuh"
+#include "ops/token_scores/sm90/widen.cuh"
 
 constexpr bool MOVES_REGISTERS = COLUMNS > 128;
 constexpr int MATH_REGISTERS = 232, LOADER_REGISTERS = 40;  // for each thread; together, all that the block has
@@ -25,8 +26,9 @@ KS_INLINE void score_items(const Params& p, const Items& work) {
       if (role == 0) SPANS ? request_spans(p, work) : request_tiles(p, work);
     } else {
       if (role < LOADERS) gather_tiles(p, work, role);
-      if (role == LOADERS) publish_tiles(p, work);
+      if (!MXFP4 && role == LOADERS) publish_tiles(p, work);
     }
-    if (MODE != Mode::redo && role > LOADERS && p.row_lengths) report_rows(p);
+    if (MXFP4 && role > 0) widen_tiles(p, work, role - 1);
+    if (MODE != Mode::redo && role > 2 && p.row_lengths) report_rows(p);
   }
 }

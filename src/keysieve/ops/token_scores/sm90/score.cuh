@@ -11,8 +11,8 @@ constexpr int PARTS = COLUMNS > 128 ? 2 : 1;  // MMAs a tile; one part is summed
 constexpr int PART_COLUMNS = LANE_COLUMNS / PARTS;
 
 // `x + |x|` is twice the ReLU, at twice the rate of a maximum. But only e4m3 keeps a logit far from infinity.
-constexpr float WEIGHT_FACTOR = PACKED ? 0.5f : 1.0f;
-KS_INLINE float rectified(float x) { return PACKED ? x + fabsf(x) : ptx::relu(x); }
+constexpr float WEIGHT_FACTOR = FP8 ? 0.5f : 1.0f;
+KS_INLINE float rectified(float x) { return FP8 ? x + fabsf(x) : ptx::relu(x); }
 
 struct Team {
   const Params& p;
@@ -27,6 +27,23 @@ struct Team {
 
   KS_INLINE void barrier() const { ptx::named_barrier(1 + index, WARPGROUP); }
 
+  template <int COUNT>
+  KS_INLINE void load_weights(float* to, int row, int first_head) const {
+    if constexpr (COUNT >= 4 && GIVEN_HEADS == HEADS) {
+      const float4* from = reinterpret_cast<const float4*>(p.weights.at(row)) + first_head / 4;
+#pragma unroll
+      for (int i = 0; i < COUNT; i += 4) {
+        const float4 v = from[i / 4];
+        to[i] = WEIGHT_FACTOR * v.x, to[i + 1] = WEIGHT_FACTOR * v.y;
+        to[i + 2] = WEIGHT_FACTOR * v.z, to[i + 3] = WEIGHT_FACTOR * v.w;
+      }
+    } else {
+      const float* from = reinterpret_cast<const float*>(p.weights.at(row)) + first_head;
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) to[i] = first_head + i < GIVEN_HEADS ? WEIGHT_FACTOR * from[i] : 0.0f;
+    }
+  }
+
   // Loads this team's rows of a group. Returns false if it has none.
   KS_INLINE bool open(const Group& group) {
     const int skipped = SHARED_TILES ? index * ROWS : 0, rows = group.rows - skipped;
@@ -40,21 +57,15 @@ struct Team {
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
         ptx::cp_async_16(shared().queries[index][panel].address() + Panel<COLUMNS>::offset(column, chunk),
-                         p.q.at(first + flat / HEADS, flat % HEADS) + 128 * panel + 16 * chunk, flat / HEADS < rows);
+                         p.q.at(first + flat / HEADS, flat % HEADS) + 128 * panel + 16 * chunk,
+                         flat / HEADS < rows && flat % HEADS < GIVEN_HEADS);
       }
     }
 #pragma unroll
     for (int n = 0; n < LANE_ROWS; ++n) {
       constexpr int MINE = LANE_COLUMNS / LANE_ROWS;
       const int flat = at.quad_lane * LANE_COLUMNS + n * MINE, row = first + min(flat / HEADS, rows - 1);
-      const float4* from = reinterpret_cast<const float4*>(p.weights.at(row)) + flat % HEADS / 4;
-#pragma unroll
-      for (int i = 0; i < MINE / 4; ++i) {
-        const float4 v = from[i];
-        float* to = weights + n * MINE + 4 * i;
-        to[0] = WEIGHT_FACTOR * v.x, to[1] = WEIGHT_FACTOR * v.y, to[2] = WEIGHT_FACTOR * v.z,
-        to[3] = WEIGHT_FACTOR * v.w;
-      }
+      load_weights<MINE>(weights + n * MINE, row, flat % HEADS);
       // With `query_starts` out of order, several groups may claim a row. Only its own request's may have it.
       const bool owned = flat / HEADS < rows && (DECODE || p.batch.request_of(p.offset + row) == group.request);
       limits[n] = owned && at.quad_lane % LANES_PER_ROW == 0 ? keys_to_score(p, p.offset + row, group.request) : 0;

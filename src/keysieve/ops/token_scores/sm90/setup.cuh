@@ -12,10 +12,16 @@ constexpr bool SPANS = MODE == Mode::spans;  // all rows are then one request's,
 constexpr bool DECODE = KS_EVEN_ROWS;        // also, each request is one group
 constexpr bool READ_ONCE = KS_READ_ONCE;     // whether keys should be the first to leave L2
 constexpr ptx::Input INPUT = ptx::Input::KS_INPUT;
-constexpr bool PACKED = INPUT == ptx::Input::e4m3;  // other keys have no scales in the cache, and get a 1
-constexpr int PANELS = PACKED ? 1 : 2, KEY_BYTES = 128 * PANELS;
-constexpr int HEADS = KS_HEADS;
+
+// Keys are e4m3 with a scale each; or an ordinary tensor's, with one scale for all; or MXFP4, which gets widened.
+enum class Stored { scaled, plain, mxfp4 };
+
+constexpr bool FP8 = INPUT == ptx::Input::e4m3;
+constexpr bool PACKED = Stored::KS_STORED == Stored::scaled, MXFP4 = Stored::KS_STORED == Stored::mxfp4;
+constexpr int PANELS = KS_KEY_BYTES / 128, KEY_BYTES = MXFP4 ? 64 : KS_KEY_BYTES;       // the latter as stored
+constexpr int HEADS = KS_HEADS, GIVEN_HEADS = KS_GIVEN_HEADS ? KS_GIVEN_HEADS : HEADS;  // the others are zeros
 constexpr int PAGE_SIZE = KS_PAGE_SIZE;
+constexpr int ENTRY_KEYS = KS_ENTRY_KEYS ? KS_ENTRY_KEYS : PAGE_SIZE;  // as `PagedBatch` in batch/parameter.py has it
 constexpr int STAGES = KS_STAGES;
 constexpr int SAMPLE_STRIDE = KS_SAMPLE_STRIDE;
 
@@ -30,12 +36,12 @@ constexpr int LANE_ROWS = ROWS > 4 ? ROWS / 4 : 1, LANES_PER_ROW = ROWS < 4 ? 4 
 constexpr int TRAY = KS_TRAY;  // the candidates that a thread can hold for a row; odd, to spread them over the banks
 
 // The third warpgroup loads the keys. If a tile is a run of one page, one warp has TMA do that. Otherwise
-// two warps gather them, and another publishes what has landed.
-constexpr bool WHOLE_TILES = PAGE_SIZE % KEYS == 0 && MODE != Mode::sample;
-constexpr int LOADERS = 2;
+// two warps gather them, and another publishes what has landed. MXFP4 has one warp load, and three widen.
+constexpr bool WHOLE_TILES = ENTRY_KEYS == PAGE_SIZE && PAGE_SIZE % KEYS == 0 && MODE != Mode::sample;
+constexpr int LOADERS = MXFP4 ? 1 : 2, WIDENERS = MXFP4 ? 3 : 1;
 constexpr int MATH_THREADS = TEAMS * WARPGROUP;
 constexpr int THREADS = MATH_THREADS + WARPGROUP;
-static_assert(STAGES % LOADERS == 0 && STAGES % TEAMS == 0, "a stage must always have the same loader and team");
+static_assert(STAGES % LOADERS + STAGES % WIDENERS + STAGES % TEAMS == 0, "a stage must always have the same warps");
 
 constexpr u32 NO_KEY = 0xffffffffu;  // in place of a key's scale, where its page is not in the cache
 
@@ -51,6 +57,12 @@ struct Params {
 
 static_assert(sizeof(Params) == KS_SCORE_BYTES, "a field's type has another size than launch.py packs");
 
+// A tile of MXFP4 keys as it arrives.
+struct Narrow {
+  uint4 codes[KEYS][4];
+  u32 exponents[KEYS];
+};
+
 struct Shared {
   Panel<COLUMNS> queries[TEAMS][PANELS];
   Panel<KEYS> keys[STAGES][PANELS];
@@ -60,7 +72,8 @@ struct Shared {
   u32 per_warp[THREADS / 32];
   u32 first_place, cost_before, unused;
 
-  // A gated launch has these behind the fixed part.
+  // A gated launch has trays behind the fixed part, and one for MXFP4 has narrow tiles.
+  KS_INLINE Narrow& narrow(u32 stage) { return reinterpret_cast<Narrow*>(this + 1)[stage]; }
   KS_INLINE Candidate* trays() { return reinterpret_cast<Candidate*>(this + 1); }
 };
 

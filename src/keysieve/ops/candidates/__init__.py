@@ -1,0 +1,1 @@
+"""Selecting in two levels: one layer nominates blocks, and later ones select among those alone."""
