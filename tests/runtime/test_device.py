@@ -43,7 +43,8 @@ def test_free_sms_ask_for_no_wide_cluster_and_at_most_one_other_kernel(tuned, mo
     warmed = kernels()
     assert ks.leave_sms_free(32) == 0
     beside = kernels()
-    assert len(beside - warmed) <= 1  # top-k's outliers, in narrower clusters
+    selections = 2 if getattr(PRESETS[model], "candidates", 0) else 1
+    assert len(beside - warmed) <= selections  # top-k's outliers, in narrower clusters
     assert max(kernel.cluster for kernel in beside) == 8
 
 

@@ -38,7 +38,8 @@ AS_FP16 = tl.constexpr(14)  # a code's bits, put at the top of an fp16's mantiss
 def _values(pairs: Tensor) -> Tensor:
     """uint8 [..., 64] to fp32 [..., 4, 32], unscaled."""
     codes = torch.stack([pairs & 15, pairs >> 4], -1).to(torch.int16).unflatten(-2, (4, -1)).flatten(-2)
-    return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float() * float(2**AS_FP16.value)
+    bits: Tensor = (codes & 7) << 9 | (codes & 8) << 12
+    return bits.view(torch.float16).float() * float(2**AS_FP16.value)
 
 
 def _scales(exponents: Tensor) -> Tensor:
