@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import adapters, attention, blocks, eager, gqa, indexer, layer, queries, topk, topk_inputs
+from benchmarks import adapters, attention, blocks, eager, gqa, indexer, layer, presets, queries, topk, topk_inputs
 from benchmarks.timing import Case, write_rows
 
 SUITES = {
@@ -26,6 +26,7 @@ SUITES = {
     "attention-fp8": lambda _: attention.packed_prefill_cases(),
     "attention-overlap": lambda _: attention.overlapping_cases(),
     "layer": lambda _: layer.cases(),
+    "models": lambda _: presets.cases(),
     "indexer-capacity": lambda _: indexer.capacity_cases(),
     "indexer": lambda _: indexer.cases(),
     "indexer-bf16": lambda _: indexer.bf16_cases(),

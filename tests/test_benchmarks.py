@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import keysieve as ks
-from benchmarks import adapters, attention, blocks, gqa, models, queries, timing
+from benchmarks import adapters, attention, blocks, gqa, models, presets, queries, timing
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
 from keysieve.runtime.operation import OPERATIONS, forget
@@ -45,6 +45,7 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
         (lambda: adapters.decode(1, 656, heads=2), "sparse_attention_flash_mla"),
         (lambda: adapters.decode(1, 584, heads=2), "sparse_attention_flash_mla"),
         (lambda: adapters.prefill(2, True, heads=2), "sparse_attention_flash_mla"),
+        (lambda: presets.scoring_case("mxfp4_index", 32, 128, 2, 640), "index_scores"),
         (lambda: queries.case(2), "prepare_queries"),
     ],
 )
@@ -53,6 +54,16 @@ def test_so_does_an_adapters_case(real_device, monkeypatch, make, operation):
     case.check()
     monkeypatch.setattr(OPERATIONS[operation], "run", lambda q, *rest: right((-q.float()).to(q.dtype), *rest))
     forget()  # the shortcut
+    with pytest.raises(AssertionError, match="wrong result"):
+        case.check()
+
+
+@pytest.mark.parametrize("model", presets.MODELS)
+def test_so_does_a_newer_models_layer(real_device, model):
+    case = presets.layer_case(model, 1, 2, 2501)
+    case.check()
+    (step,) = case.calls[0].__defaults__
+    step.state.out.neg_()
     with pytest.raises(AssertionError, match="wrong result"):
         case.check()
 

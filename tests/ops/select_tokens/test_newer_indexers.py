@@ -19,7 +19,7 @@ def problem(requests, format, heads, dim, page_size, **options):
 
 @pytest.mark.parametrize(
     ("format", "heads", "dim", "page_size", "rows"),
-    [("bf16", 4, 128, 64, 37), ("e4m3", 2, 256, 5, 3), ("fp8_index", 11, 128, 64, 18), ("mxfp4_index", 32, 128, 64, 9)],
+    [("bf16", 3, 256, 64, 37), ("e4m3", 2, 256, 5, 3), ("fp8_index", 11, 128, 64, 18), ("mxfp4_index", 32, 128, 64, 9)],
 )
 def test_scores_are_right_and_a_row_gets_the_same_bits_alone(tuned, format, heads, dim, page_size, rows):
     q, weights, cache, batch = problem([(900, rows), (70, 1)], format, heads, dim, page_size, max_queries=rows)
@@ -40,7 +40,7 @@ def test_scores_are_right_and_a_row_gets_the_same_bits_alone(tuned, format, head
         ("fp16", 1, 64, 16),
         ("e4m3", 4, 128, 128),
         ("e4m3", 4, 256, 64),
-        ("fp8_index", 8, 128, 1),
+        ("fp8_index", 8, 128, 4),
         ("fp8_index", 16, 128, 64),
         ("mxfp4_index", 32, 128, 64),
         ("mxfp4_index", 64, 128, 8),
@@ -48,6 +48,7 @@ def test_scores_are_right_and_a_row_gets_the_same_bits_alone(tuned, format, head
 )
 def test_long_requests(hopper, format, heads, dim, page_size, rows):
     layer = problem([(20_000, rows), (3001, rows)], format, heads, dim, page_size, ragged=False)
+    assert ks.explain(ks.index_scores, *layer).backend == "sm90"
     checked_scores(*layer)
     check_selection(*layer, 512)
 

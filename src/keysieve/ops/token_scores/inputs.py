@@ -19,6 +19,7 @@ from keysieve.runtime.memory import Scratch
 from keysieve.runtime.signature import Array, Group, Leaf
 from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Operand, Sizes
 
+_WEIGHTS_IN_A_VECTOR = 4
 AXES = ("rows", "heads", "dim")
 PARAMETERS: dict[str, Leaf | Group] = {
     "q": Array("rows _ _", vectors=True),
@@ -42,7 +43,8 @@ class Inputs:
     """A pass's rows of `q` and `weights`, which go through scratch if the scorer cannot take them as they are.
 
     Args:
-        in_vectors: whether the scorer needs fp32 weights, and both of them `Operand.in_vectors`.
+        in_vectors: whether the scorer needs fp32 weights, and both of them `Operand.in_vectors`. Weights that
+            fill no whole vectors need only be dense.
         batch: in place of the call's.
 
     Attributes:
@@ -54,15 +56,19 @@ class Inputs:
         self.batch = batch or PagedBatch(call.batch, call.cache.buffer.shape[1])
         _, self.heads, dim = call.q.shape
         q, weights, format = call.q, call.weights, formats.named(call.cache.format)
+        singly = self.heads % _WEIGHTS_IN_A_VECTOR
         if in_vectors and not format.quantized:
-            q, weights = call.copies.in_vectors(q), call.copies.in_vectors(weights, torch.float32)
+            q = call.copies.in_vectors(q)
+            weights = (call.copies.dense if singly else call.copies.in_vectors)(weights, torch.float32)
         q, weights = q.skip(OFFSET), weights.skip(OFFSET)
         self.q: Operand = q
         self.weights: Operand = weights
         self.launches: list[Launch] = []
         self.row_bytes = 0
-        as_given = weights.dtype == torch.float32 and q.in_vectors() and weights.in_vectors()
-        if needs_quantizing(q.dtype, call.cache.format) or (in_vectors and not as_given):
+        as_given = (
+            weights.dtype == torch.float32 and q.in_vectors() and (weights.dense if singly else weights.in_vectors())
+        )
+        if needs_quantizing(q.dtype, call.cache.format) or (in_vectors and format.quantized and not as_given):
             self.q = scratch.take(checks.FP8, STEP, self.heads, dim)
             self.weights = scratch.take(torch.float32, STEP, self.heads)
             self.launches = [quantizer(call, COUNT, q, weights, self.q, self.weights, format.power_of_two_queries)]
