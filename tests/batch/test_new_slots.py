@@ -18,17 +18,17 @@ def slots(rows, *arguments, table=TABLE, **options):
     return got.tolist()
 
 
-def test_each_row_gets_its_own_positions_slot(real_device):
+def test_each_row_gets_its_own_positions_slot(device):
     assert slots(6, ints(6, 2)) == [23, 8, 9, -1, 0, 1]
     assert slots(6, ints(6, 9), ints(1, 2, 4)) == [-1, 9, 39, 4, -1, -1]
     assert slots(2, ints(6, 9), visible=ints(0, 12)) == [9, 4]
 
 
-def test_a_compressed_key_comes_from_the_row_that_completes_it(real_device):
+def test_a_compressed_key_comes_from_the_row_that_completes_it(device):
     assert slots(10, ints(20, 3), compression=4) == [23, -1, -1, -1, 8, *[-1] * 5]
 
 
-def test_nothing_goes_past_the_table_or_to_a_page_without_slots(real_device):
+def test_nothing_goes_past_the_table_or_to_a_page_without_slots(device):
     assert slots(4, ints(13, -5)) == [31, -1, -1, -1]
     assert slots(2, torch.tensor([2**62, -(2**63)])) == [-1, -1]
     assert slots(3, ints(1, 1, 4), table=[[-1], [2**29], [2**29 - 1]]) == [-1, -1, 2**31 - 1]

@@ -41,3 +41,4 @@ def test_other_calls_keep_the_kernels_that_have_run(tuned, heads, dtype):
     found = ks.explain(ks.index_scores, bf16(2, heads, 128), zeros(2, heads), cache, calls.batch())
     assert (found.backend, "KEYSIEVE_UNTRIED" in found.declined["sm90"]) == ("portable", True)
     assert ks.explain(ks.LatentCache.empty(1).write, ints(0), zeros(1, 512), rope=zeros(1, 64)).backend == "torch"
+    assert ks.explain(calls.batch().new_slots, 2, 4).backend == "torch"

@@ -72,6 +72,7 @@ def call_everything():
     ks.block_attention(wide[:1], cache, decode, blocks, scale=0.1, sinks=sinks, num_splits=1)
     ks.paged_attention(wide[..., :64], ks.KVCache.empty(4, 1, 2, 64, dtype=torch.float8_e4m3fn), ragged, scale=0.1)
 
+    ragged.new_slots(2, 64)
     cache, pools = ks.IndexCache.empty(4, format="mxfp4_index"), picks[:, :512]
     cache.write(slots, torch.zeros(2, 128))
     for level in ("candidates_out", "candidates"):

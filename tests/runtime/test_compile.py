@@ -91,7 +91,7 @@ def test_the_triton_kernels_compile_and_fit(capability):
     """sm_89 and sm_120 get sm_80's tiles and MMA instruction, so they compile one variant of each kernel."""
     every = EVERY_TARGET or capability not in ((8, 9), (12, 0))
     compiled = forked(compile_all, capability, every, TRITON_DISABLE_LINE_INFO="1").result()
-    assert len({kernel["name"] for kernel in compiled}) == 14
+    assert len({kernel["name"] for kernel in compiled}) == 15
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel

@@ -1,9 +1,11 @@
 """The `Batch` that callers build, and its checks."""
 
+import torch
 from torch import Tensor
 
-from keysieve.batch.rows import new_slots
+from keysieve.batch.new_slots import NEW_SLOTS
 from keysieve.runtime import checks
+from keysieve.runtime.observe import explainable
 
 
 class Batch:
@@ -44,6 +46,7 @@ class Batch:
         """The most keys that a request can hold."""
         return self.page_table.shape[1] * page_size
 
+    @explainable
     def new_slots(self, rows: int, page_size: int) -> Tensor:
         """Where the key of each of the step's `rows` goes, as int32 [rows], for a cache's `write`.
 
@@ -55,7 +58,9 @@ class Batch:
         _check_own(self)
         if self.query_starts is None and (rows % self.requests if self.requests else rows):
             raise ValueError(f"rows is {rows}, which do not divide among {self.requests} requests; give query_starts")
-        return new_slots(self.page_table, self.lengths, self.query_starts, rows, page_size, self.compression)
+        out = self.page_table.new_empty(rows, dtype=torch.int32)
+        NEW_SLOTS.run(self.page_table, self.lengths, self.query_starts, page_size, self.compression, out)
+        return out
 
 
 def _check_own(batch: Batch) -> None:

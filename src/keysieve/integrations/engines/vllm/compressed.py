@@ -66,6 +66,7 @@ def forward_mqa(self: Any, q: Tensor, kv: Tensor, positions: Tensor, output: Ten
     steps.leave_if_profiling(context, q, 0 if ratio == 1 else (4 + 4 + 1) * len(q) * _widest_list(self))
     window, metadata = context.attn_metadata[self.swa_cache_layer.prefix], context.attn_metadata.get(self.prefix)
     only("the window's cache_slot_mapping", window.cache_slot_mapping, None)  # context parallelism
+    only("the cache's dtype", self.swa_cache_layer.kv_cache.dtype, torch.uint8, torch.bfloat16)  # e4m3 has a scale
     cache = ks.LatentCache(self.swa_cache_layer.kv_cache)
     compressed = None if ratio == 1 else ks.LatentCache(self.kv_cache)
     only("the window's block_size", window.block_size, cache.page_size)
