@@ -1,5 +1,7 @@
 """A static cache, eagerly and under torch.compile."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from keysieve import Unsupported
-from keysieve.integrations.transformers import enable, record
+from keysieve.integrations.transformers import disable, enable, record
 from tests.conftest import GPU
 from tests.integrations.transformers.models import FAMILIES, assert_same_logits, build, ours, prompts, stock
 
@@ -101,6 +103,15 @@ def test_what_a_static_cache_cannot_take_is_refused_and_it_survives():
         with pytest.raises(ValueError, match=message):
             call()
     assert_same_logits(model(ids[:, 6:], past_key_values=cache).logits, stock(V32)(ids).logits[:, 6:])
+
+
+def test_a_compiled_model_follows_enable_and_disable():
+    torch.compiler.reset()
+    model, ids = build(V32, num_hidden_layers=1), prompts(12)["input_ids"]
+    forward = torch.compile(model, fullgraph=True, backend="eager")
+    for change in (enable, functools.partial(enable, fp8=True), disable):
+        change(model)
+        assert_same_logits(forward(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
 
 
 def test_compiled_calls_are_checked_too():

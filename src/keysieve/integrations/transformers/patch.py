@@ -119,15 +119,15 @@ def _forward_name(module: nn.Module) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _checked_format(decoder: Any, sequences: int) -> tuple[str, torch.dtype, bool]:
+def _checked_dtype(decoder: Any, sequences: int) -> torch.dtype:
     """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
-    patch = getattr(decoder, _ATTRIBUTE)
-    filled_by = patch.format()
+    patch: _Patch = getattr(decoder, _ATTRIBUTE)
+    dtype = patch.dtype()
     with torch.no_grad():
         for forward in patch.forwards:
             forward.check_modules(True)
-            forward.probe(sequences, filled_by.dtype, decoder.embed_tokens.weight.device)
-    return (*filled_by,)
+            forward.probe(sequences, dtype, decoder.embed_tokens.weight.device)
+    return dtype
 
 
 class _Patch:
@@ -154,16 +154,17 @@ class _Patch:
                     raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
             forward.check_modules(loaded)
         self.family.check_config(decoder.config, fp8)
-        self.format()
+        self.dtype()
 
-    def format(self) -> Format:
+    def dtype(self) -> torch.dtype:
         weight = self.decoder.embed_tokens.weight
         on_gpu = devices.gpu_of(weight.device) is not None
         dtypes = self.family.dtypes if on_gpu else (*self.family.dtypes, torch.float32)
         if not self.fp8 and weight.dtype not in dtypes:
             got, takes = f"{weight.dtype} on {weight.device}", " or ".join(map(str, dtypes))
             raise UnsupportedType(f"the model is {got}; there keysieve takes {takes}, or fp8=True")
-        return Format(type(self.decoder).__name__, weight.dtype, self.fp8)
+        dtype: torch.dtype = weight.dtype
+        return dtype
 
     def apply(self) -> None:
         self.replaced = [vars(one.module).get(_forward_name(one.module)) for one in self.forwards]
@@ -183,7 +184,7 @@ class _Patch:
                 setattr(module, name, replaced or type(module).forward.__get__(module))
         self.hook.remove()
         for generator in self.generators:
-            del generator.create_masks_for_generate
+            vars(generator).pop("create_masks_for_generate", None)
         delattr(self.decoder, _ATTRIBUTE)
 
     def _cache_name(self) -> str:
@@ -219,8 +220,8 @@ class _Patch:
             cache = DynamicCache()
 
         check_call(decoder, arguments, cache is not None)
-        filled_by, layers = Format(*_checked_format(decoder, operator.index(len(inputs)))), None
-        indices = [forward.index for forward in self.forwards]
+        filled_by = Format(type(decoder).__name__, _checked_dtype(decoder, operator.index(len(inputs))), self.fp8)
+        indices, layers = [one.index for one in self.forwards if one.index < decoder.config.num_hidden_layers], None
         if cache is not None:
             layers = layers_for(cache, indices, filled_by, self.family.is_croppable, inputs)
         step = step_of(inputs, mask, None if layers is None else layers[indices[0]], filled_by)
