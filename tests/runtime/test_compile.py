@@ -88,8 +88,8 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
 def test_the_triton_kernels_compile_and_fit(capability):
-    """sm_89 and sm_120 get sm_80's tiles and MMA instruction, so they compile one variant of each kernel."""
-    every = EVERY_TARGET or capability not in ((8, 9), (12, 0))
+    """The later targets get sm_80's tiles, so they compile one variant of each kernel."""
+    every = EVERY_TARGET or capability in ((8, 0), (9, 0))
     compiled = forked(compile_all, capability, every, TRITON_DISABLE_LINE_INFO="1").result()
     assert len({kernel["name"] for kernel in compiled}) == 15
     for kernel in compiled:

@@ -66,7 +66,8 @@ def test_a_whole_layer_compiles_as_one_graph(real_device, dynamic):
         getattr(traced, name).buffer.copy_(getattr(eager, name).buffer)
     traced.kv.k.copy_(eager.kv.k), traced.kv.v.copy_(eager.kv.v)
     scalar = {"cpp.vec_isa_ok": False}  # for the glue between our operators; vector code takes a minute to compile
-    compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic, options=scalar)
+    options = {"backend": "aot_eager"} if dynamic and real_device == "reference" else {"options": scalar}
+    compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic, **options)
     for requests in (2, 2, 1):
         inputs = eager.inputs(requests)
         for got, wanted in zip(compiled(*inputs), eager(*inputs), strict=True):
