@@ -118,18 +118,6 @@ def _forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-@torch.compiler.assume_constant_result
-def _checked_dtype(decoder: Any, sequences: int) -> torch.dtype:
-    """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
-    patch: _Patch = getattr(decoder, _ATTRIBUTE)
-    dtype = patch.dtype()
-    with torch.no_grad():
-        for forward in patch.forwards:
-            forward.check_modules(True)
-            forward.probe(sequences, dtype, decoder.embed_tokens.weight.device)
-    return dtype
-
-
 class _Patch:
     """One decoder's replacements. Making it checks the decoder and changes nothing."""
 
@@ -154,9 +142,9 @@ class _Patch:
                     raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
             forward.check_modules(loaded)
         self.family.check_config(decoder.config, fp8)
-        self.dtype()
+        self._dtype()
 
-    def dtype(self) -> torch.dtype:
+    def _dtype(self) -> torch.dtype:
         weight = self.decoder.embed_tokens.weight
         on_gpu = devices.gpu_of(weight.device) is not None
         dtypes = self.family.dtypes if on_gpu else (*self.family.dtypes, torch.float32)
@@ -165,6 +153,15 @@ class _Patch:
             raise UnsupportedType(f"the model is {got}; there keysieve takes {takes}, or fp8=True")
         dtype: torch.dtype = weight.dtype
         return dtype
+
+    @torch.compiler.assume_constant_result
+    def _check_model(self, sequences: int) -> None:
+        """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
+        dtype, device = self._dtype(), self.decoder.embed_tokens.weight.device
+        with torch.no_grad():
+            for forward in self.forwards:
+                forward.check_modules(True)
+                forward.probe(sequences, dtype, device)
 
     def apply(self) -> None:
         self.replaced = [vars(one.module).get(_forward_name(one.module)) for one in self.forwards]
@@ -220,7 +217,8 @@ class _Patch:
             cache = DynamicCache()
 
         check_call(decoder, arguments, cache is not None)
-        filled_by = Format(type(decoder).__name__, _checked_dtype(decoder, operator.index(len(inputs))), self.fp8)
+        self._check_model(operator.index(len(inputs)))
+        filled_by = Format(type(decoder).__name__, decoder.embed_tokens.weight.dtype, self.fp8)
         indices, layers = [one.index for one in self.forwards if one.index < decoder.config.num_hidden_layers], None
         if cache is not None:
             layers = layers_for(cache, indices, filled_by, self.family.is_croppable, inputs)
