@@ -40,7 +40,7 @@ def test_the_weights_stay_and_disable_restores_the_model(family):
 
 
 def test_copies_are_independent_and_a_saved_model_is_stock(tmp_path):
-    model, file = ours(V32), io.BytesIO()
+    model, file = enable(build(V32)), io.BytesIO()  # the shared model may have hooks that do not pickle
     torch.save(model, file)
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
     model.save_pretrained(tmp_path)
