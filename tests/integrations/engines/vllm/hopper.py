@@ -63,6 +63,7 @@ def pretend():
     """Call it before anything imports vLLM's layers. It cannot be undone."""
     os.environ |= _ENVIRONMENT
     sys.modules |= {f"vllm.{name}": types.ModuleType(name) for name in _LIBRARIES}
+    sys.modules["cutlass"] = None  # its kernels take no CPU tensors, and without it the engine takes others
     import vllm.platforms
 
     from tests.integrations.engines.vllm import compiled
@@ -81,5 +82,7 @@ def pretend():
     patches.setattr("vllm.v1.attention.ops.shardq.direct_cp_enabled", lambda *_: False)  # no symmetric memory
     patches.setattr("vllm.utils.system_utils._maybe_force_spawn", lambda: None)  # workers must inherit all this
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    zeros = torch.zeros
+    patches.setattr(torch, "zeros", lambda *sizes, pin_memory=False, **options: zeros(*sizes, **options))
     patches.setattr(torch.accelerator, "current_device_index", lambda: 0)
     compiled.install_libraries(patches)
