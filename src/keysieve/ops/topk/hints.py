@@ -57,14 +57,14 @@ def unpack_hints(hints: HintBuffer, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     return positions[width - 1 :: width], hints._shifts[:rows], positions
 
 
-def unpack_ragged(hints: HintBuffer, batch: Batch, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+def unpack_ragged(hints: HintBuffer, batch: Batch, rows: int) -> tuple[Tensor, Tensor | int, Tensor]:
     """The same for a checked batch with `query_starts`, and with a line of the hint for each request."""
     starts, last_rows = cast(Tensor, batch.query_starts), hints._last_rows
     if batch.requests > len(last_rows) and rows > len(hints.positions):
         raise ValueError(f"hint is a HintBuffer for up to {len(last_rows)} requests; the batch has {batch.requests}")
     checks.on_device("hint", last_rows, starts.device)
-    shifts = last_rows.new_zeros(rows)
-    if hints._shift and batch.requests:
+    shifts: Tensor | int = int(hints._shift)
+    if shifts and hints.draft_width > 1 and batch.requests:
         request, _, _ = owners(starts, batch.requests, rows, starts.device)
         shifts = (torch.arange(1, rows + 1, device=starts.device) - starts[request]).int()
     fits = rows <= len(hints.positions)
