@@ -122,11 +122,11 @@ def measure(family: str, limit: int) -> Iterator[dict]:
     model = build(family)
     yield errors(model, 6144)
     model = in_bf16(model)
-    yield {"keysieve_token_ms": token_ms(enable(model), COMPILED_PROMPT)}
-    try:
-        yield {"stock_token_ms": token_ms(disable(model), COMPILED_PROMPT)}
-    except torch._dynamo.exc.TorchDynamoException as error:
-        yield {"stock_token_ms": None, "stock_does_not_compile": str(error).splitlines()[0]}
+    for side, switch in (("keysieve", enable), ("stock", disable)):
+        try:
+            yield {f"{side}_token_ms": token_ms(switch(model), COMPILED_PROMPT)}
+        except (torch._dynamo.exc.TorchDynamoException, KeyError) as error:  # the last, where there is no static cache
+            yield {f"{side}_token_ms": None, f"{side}_does_not_compile": repr(error)[:200]}
     tokens = longest(model, limit)
     yield {
         "stock_longest": tokens,
