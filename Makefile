@@ -10,8 +10,8 @@ SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanit
 SANITIZED = tests/ops/topk/test_strategies.py tests/ops/select_tokens/test_sm90.py tests/ops/attention/test_sm90.py
 SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
 REDOING_CASES = redone or small_scratch or out_of_order
-NOT_FOR_OLDEST = emulated or functionalised or compiled_model or compiled_calls or \
-  ((one_graph or from_a_padded or sampled) and (glm_moe or hy_v4 or axk2 or minimax))
+NOT_FOR_OLDEST = emulated or functionalised or compiled_model or compiled_calls or (one_graph and not qwen) or \
+  ((from_a_padded or sampled) and not (deepseek_v32 or qwen))
 
 .PHONY: run test test-oldest test-engines lint format bench sanitize docs
 
@@ -22,7 +22,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 # The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
-# It leaves out the slow tests that the release has no bearing on, and runs the slowest on one family of each kind.
+# It leaves out the slow tests that the release has no bearing on, and runs the slowest on fewer families.
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 $(BIN)/pytest \
 	  tests/integrations/transformers -k "not ($(NOT_FOR_OLDEST))"

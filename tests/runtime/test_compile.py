@@ -28,13 +28,22 @@ def launches_on(gpu):
     return sorted(launches | {(plan.outliers.plan, "outliers") for plan in plans if plan.outliers}, key=repr)
 
 
+def one_of_each_kind(launches):
+    """Plans of a kind share their code, and differ in sizes."""
+    kinds = {
+        (bool(plan.survivors), plan.guess, plan.hinted, plan.cluster > 1, plan.threads_per_sm, share): (plan, share)
+        for plan, share in launches
+    }
+    return launches if EVERY_TARGET else list(kinds.values())
+
+
 def spilled_bytes(plan, share):
     _, log = compiler.build(topk_kernel(plan, TopkVariant(), share).program, "sm_90a")
     assert "warning" not in log
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
-@pytest.mark.parametrize(("plan", "share"), launches_on(Gpu((9, 0), 132)), ids=str)
+@pytest.mark.parametrize(("plan", "share"), one_of_each_kind(launches_on(Gpu((9, 0), 132))), ids=str)
 def test_each_tuned_topk_plan_compiles_without_spills(plan, share):
     assert spilled_bytes(plan, share) == 0
 

@@ -30,6 +30,9 @@ from tests.integrations.transformers.models import (
 families = pytest.mark.parametrize("family", FAMILIES)
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
+EMULATED = {"deepseek_v32": [False], "deepseek_v4": [True], "minimax_m3_vl_text": [False], "axk2": [True]}
+EMULATED |= {"glm5_next_text": [True], "qwen4_exp_text": [False]}
+
 
 def only_sparse(family):
     """Without linear layers, whose convolutions count padding, and whose chunks are square."""
@@ -207,8 +210,8 @@ def test_the_cache_holds_latents_or_the_engines_fp8(family, fp8, bytes_per_token
 @pytest.mark.parametrize("device", ["reference", "emulated", *GPU], indirect=True)
 def test_in_bf16_on_the_kernels(device, family, fp8):
     """Every key is selected, since one swapped key would swamp the rounding that this measures."""
-    if device == "emulated" and family in ("glm_moe_dsa", "hy_v4"):
-        pytest.skip("it takes DeepSeek-V3.2's kernels")
+    if device == "emulated" and fp8 not in EMULATED.get(family, ()):
+        pytest.skip("emulating is slow, and another case takes these kernels")
     inputs = prompts(10, 7, side="right")
     model = build(family, **{budget_name(family): 16}, index_block_size=64).to(torch.get_default_device())
     real = inputs["attention_mask"].bool()
