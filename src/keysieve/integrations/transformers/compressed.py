@@ -22,16 +22,12 @@ class DeepseekV4(Forward):
     model_types = ("deepseek_v4",)
     is_croppable = False
     needs_own_position_ids = True  # entries are rotated by their own positions, so queries must count the same way
+    bypassed_weights = (("compressor", "position_bias"), ("compressor.indexer", "position_bias"))
 
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
         require(config, "head_dim", VALUE_DIM)
         TokenIndex.check_config(config, fp8)
-
-    def check_modules(self, loaded: bool) -> None:
-        super().check_modules(loaded)
-        for path in ("compressor", "compressor.indexer"):
-            self.check_on_device(path, "position_bias", loaded)
 
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:
         indexer = getattr(self.module.compressor, "indexer", None)

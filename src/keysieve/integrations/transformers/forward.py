@@ -67,6 +67,7 @@ class Forward(ABC):
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
     is_croppable: ClassVar[bool] = True
     needs_own_position_ids: ClassVar[bool] = False
+    bypassed_weights: ClassVar[tuple[tuple[str, str], ...]] = ()  # a submodule's path, and a weight that we read
 
     def __init__(self, module: Any, index: int) -> None:
         self.module, self.index = module, index
@@ -85,7 +86,8 @@ class Forward(ABC):
 
         Until it is `loaded`, all its weights are on the meta device.
         """
-        for name, module in self.module.named_modules():
+        modules = dict(self.module.named_modules())
+        for name, module in modules.items():
             kind, bypassed = type(module), name.rpartition(".")[2] in _BYPASSED
             # peft's wrapper hands us the active copy's attributes, unless its hooks choose a copy for each sequence.
             is_copy = kind.__name__ == "ModulesToSaveWrapper" and not module._forward_pre_hooks
@@ -94,12 +96,10 @@ class Forward(ABC):
             variants = vars(module).get("lora_variant", {}).values()
             if any(type(variant).__name__.startswith("ALora") for variant in variants):
                 raise UnsupportedType(f"layer {self.index}'s {name} has an activated LoRA; keysieve takes plain ones")
-
-    def check_on_device(self, path: str, weight: str, loaded: bool) -> None:
-        """accelerate brings an offloaded weight back when its module is called, which a bypassed one never is."""
-        module = dict(self.module.named_modules()).get(path)
-        if loaded and module is not None and getattr(module, weight).is_meta:
-            raise UnsupportedValue(f"layer {self.index}'s {path} is offloaded; keysieve takes it on a device")
+        # accelerate brings an offloaded weight back when its module is called, which a bypassed one never is.
+        for path, weight in self.bypassed_weights:
+            if loaded and path in modules and getattr(modules[path], weight).is_meta:
+                raise UnsupportedValue(f"layer {self.index}'s {path} is offloaded; keysieve takes it on a device")
 
     def probe(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:  # noqa: B027
         """Checks that call the model's modules, and wait for the answer."""

@@ -33,6 +33,7 @@ class Glm5Next(Glm5):
     stock_name = "Glm5NextTextAttention"
     model_types = ("glm5_next", "glm5_next_text")
     is_croppable = False
+    bypassed_weights = (("indexer", "index_kpool_compress_gate"),)
 
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
@@ -55,10 +56,6 @@ class Glm5Next(Glm5):
 
     def attended(self, chosen: Tensor, position: Tensor) -> Tensor:
         return _tokens_of(chosen, position, self.tokens_per_key())
-
-    def check_modules(self, loaded: bool) -> None:
-        super().check_modules(loaded)
-        self.check_on_device("indexer", "index_kpool_compress_gate", loaded)
 
 
 def _forget_position_ids(call: Call) -> None:

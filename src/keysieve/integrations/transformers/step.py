@@ -1,6 +1,6 @@
 """One call of the decoder: what is refused, and what its layers need to know in place of a mask."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Step:
     positions: Tensor  # [sequences, new tokens], -1 for padding
     filled_by: Format
     layers: dict[int, PagedLayer] | None = None
+    _order: list[Tensor] = field(default_factory=list, init=False)  # torch.compile cannot trace a `cached_property`
 
     @property
     def end(self) -> int:
@@ -32,7 +33,9 @@ class Step:
     @property
     def real_first(self) -> Tensor:
         """[sequences, new tokens], the order that moves the padding after the real tokens."""
-        return (self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True)
+        if not self._order:
+            self._order.append((self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True))
+        return self._order[0]
 
     def on(self, device: torch.device) -> "Step":
         if device == self.positions.device:
