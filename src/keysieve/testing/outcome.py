@@ -88,6 +88,11 @@ def some_rows(rows: int) -> list[int]:
     return sorted({i * (rows - 1) // (CHECKED_ROWS - 1) for i in range(CHECKED_ROWS)})
 
 
+def _alone(batch: Batch, request: int, seen: int) -> Batch:
+    """The batch of one row, which sees `seen` keys of `request`."""
+    return Batch(batch.page_table[request : request + 1], batch.lengths.new_tensor([seen]))
+
+
 def _note_scores(outcome: Outcome, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     got, wanted = (torch.cat(side, -1) for side in zip(*pairs, strict=True))
     outcome.note_error("score_error", relative_error(got, wanted))
@@ -110,12 +115,12 @@ def check_selection(
     owners, pairs = reference.rows_of(batch, len(q), cache.page_size), []
     for row in some_rows(len(q)):
         request, seen = owners[row]
-        table, lengths = batch.page_table[request : request + 1], batch.lengths.new_tensor([seen])
+        alone = _alone(batch, request, seen)
         query = (q[row : row + 1], weights[row : row + 1])
         if needs_quantizing(q.dtype, cache.format):
             query = quantize_index_queries(*query, power_of_two_scales=formats.named(cache.format).power_of_two_queries)
-        scores = index_scores(*query, cache, Batch(table, lengths))[:, :seen]
-        wanted = reference.index_scores(*query, cache, table, [(0, seen)])[:, :seen]
+        scores = index_scores(*query, cache, alone)[:, :seen]
+        wanted = reference.index_scores(*query, cache, alone.page_table, [(0, seen)])[:, :seen]
         pairs.append((scores, wanted))
         keys = torch.arange(seen, device=q.device)
         if candidates is not None:
@@ -134,8 +139,7 @@ def check_candidates(
     owners = reference.rows_of(batch, len(q), cache.page_size)
     for row in some_rows(len(q)):
         (request, seen), one = owners[row], slice(row, row + 1)
-        alone = Batch(batch.page_table[request : request + 1], batch.lengths.new_tensor([seen]))
-        scores = index_scores(q[one], weights[one], cache, alone)
+        scores = index_scores(q[one], weights[one], cache, _alone(batch, request, seen))
         wanted = reference.nominate(scores, [seen], candidates.shape[1], CANDIDATE_SIZE)
         outcome.note_error("wrong_selections", float((wanted != candidates[one]).sum()))
 
@@ -153,9 +157,9 @@ def check_block_selection(outcome: Outcome, q: Tensor, cache: IndexCache, batch:
     owners, pairs = reference.rows_of(batch, len(q), cache.page_size), []
     for row in some_rows(len(q)):
         (request, seen), query = owners[row], q[row : row + 1]
-        table, count = batch.page_table[request : request + 1], ceil_div(seen, BLOCK_SIZE)
-        scores = block_scores(query, cache, Batch(table, batch.lengths.new_tensor([seen])))[..., :count]
-        wanted = reference.block_scores(query, cache, table, [(0, seen)], BLOCK_SIZE)[..., :count]
+        alone, count = _alone(batch, request, seen), ceil_div(seen, BLOCK_SIZE)
+        scores = block_scores(query, cache, alone)[..., :count]
+        wanted = reference.block_scores(query, cache, alone.page_table, [(0, seen)], BLOCK_SIZE)[..., :count]
         pairs.append((scores, wanted))
         best = reference.select_blocks(scores, [count], blocks.shape[2])
         outcome.note_error("wrong_selections", float((best[0] != blocks[row]).sum()))

@@ -53,6 +53,10 @@ class Source(NamedTuple):
         return VALUE_DIM if self.values is None else self.format.dim(self.values)
 
     @property
+    def is_plain_fp8_latent(self) -> bool:
+        return self.values is None and self.format.takes_scale
+
+    @property
     def k(self) -> int:
         return 0 if self.listed is None else int(self.listed.shape[-1])
 
@@ -76,7 +80,7 @@ def sources_of(call: Call) -> list[Source]:
 def why_untried(call: Call) -> str | None:
     """What no GPU has run, in either back end."""
     for source in sources_of(call):
-        if source.values is None and source.format.takes_scale:
+        if source.is_plain_fp8_latent:
             return untried("plain e4m3 latents")
         if source.values is None and hasattr(call, "batch"):
             return untried("latents found through a page table")

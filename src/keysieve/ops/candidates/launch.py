@@ -8,7 +8,7 @@ import torch
 from keysieve.batch.parameter import PagedBatch
 from keysieve.ops.candidates.kernels import list_kernel, maxima_kernel, place_kernel
 from keysieve.ops.passes import passes, rows_that_fit, scratch_width
-from keysieve.ops.select_tokens.matrix import FromMatrix
+from keysieve.ops.select_tokens.matrix import FromMatrix, skip_up_to
 from keysieve.ops.token_scores.inputs import Inputs, Scorer
 from keysieve.ops.topk.cuda.launch import Rows, Selector
 from keysieve.ops.topk.cuda.plan import every_plan, plan_topk
@@ -122,7 +122,7 @@ class Among:
         table, own_lengths = (one.skip(OFFSET * -1).with_rows(Value("s.rows")) for one in (entries, lengths))
         own = SimpleNamespace(page_table=table, lengths=own_lengths, query_starts=None, visible=None, compression=1)
         self._inputs = Inputs(call, self._scratch, in_vectors, _Listed(own, page_size, size))
-        self._scorer = scorer(self._inputs, scores, skip_up_to=call.k if call.out.scores is None else 0)
+        self._scorer = scorer(self._inputs, scores, skip_up_to=skip_up_to(call))
 
         outputs = (call.out.positions, call.out.slots, call.out.scores)
         out = tuple(None if one is None else call.copies.dense(one).skip(OFFSET) for one in outputs)

@@ -61,7 +61,7 @@ PARAMS = params.Struct(
 
 def entries_of(source: Source) -> Entries:
     panels = (source.dim // PANEL_DIMS, source.value_dim // PANEL_DIMS)
-    if source.values is None and source.format.takes_scale:
+    if source.is_plain_fp8_latent:
         dim = source.dim
         return Entries(*panels, latent=True, layout=Layout(dim, dim, 0, dim, dim, 0, 0, 0))
     if source.values is None:
@@ -76,7 +76,7 @@ def declines(call: Call) -> str | None:
     sources = sources_of(call)
     for source in sources:
         buffers = [source.keys] if source.values is None else [source.keys, source.values]
-        if source.format.name not in FORMATS and not (source.values is None and source.format.takes_scale):
+        if source.format.name not in FORMATS and not source.is_plain_fp8_latent:
             return f"it reads the formats {', '.join(FORMATS)}, and the cache has {source.format.name}"
         if source.dim % PANEL_DIMS or source.value_dim % PANEL_DIMS:
             return f"it takes dims in multiples of {PANEL_DIMS}, and the cache has {source.dim, source.value_dim}"
