@@ -1,7 +1,7 @@
 import pytest
 
 from keysieve.ops.attention.backward import runs
-from keysieve.ops.gradients import tiles, untried
+from keysieve.ops.gradients import tiles
 from keysieve.ops.indexer_loss import resolve
 
 
@@ -16,7 +16,6 @@ def tiling(request, monkeypatch):
 @pytest.fixture
 def on_the_kernels(tuned, monkeypatch):
     """A call that takes plain PyTorch fails."""
-    monkeypatch.setenv(untried.VARIABLE, "1")
     monkeypatch.setattr(runs, "add_tile", None)
     monkeypatch.setattr(resolve, "InTorch", None)
     return tuned

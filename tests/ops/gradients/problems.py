@@ -2,8 +2,7 @@
 
 import torch
 
-from keysieve.ops.attention.backward import in_torch, runs
-from keysieve.ops.gradients import untried
+from keysieve.ops.attention.backward import in_torch, portable, runs
 from tests.helpers import relative_error
 
 # Against fp64 on the same values. The first is for bf16, to which a result and then its gradients are rounded.
@@ -50,7 +49,7 @@ def assert_same_gradients(ours, definition, inputs):
 def assert_as_in_torch(monkeypatch, attend, inputs):
     """For a test that is `on_the_kernels`."""
     _, d_results, got = gradients_of(attend, inputs)
-    monkeypatch.setenv(untried.VARIABLE, "0")
+    monkeypatch.setattr(portable, "serves", lambda *_: False)
     monkeypatch.setattr(runs, "add_tile", in_torch.add_tile)
     wanted = gradients_of(attend, inputs, d_results)[2]
     for name in inputs:

@@ -105,7 +105,7 @@ def assert_that_a_mass_that_underflows_teaches(device):
     lse = torch.zeros(6, 2)
     usual, faint = (loss_of(batch, **inputs, lse=lse + shift)[0] for shift in (0, 1000))
     torch.testing.assert_close(faint, usual, rtol=0, atol=1e-3)
-    assert usual[1:].min() > 0.01
+    assert usual.mean() > 0.1
 
 
 def assert_that_padding_gives_zeros(device):

@@ -10,7 +10,7 @@ from keysieve import reference
 from keysieve.ops.attention.backward import passes, portable, runs
 from keysieve.ops.attention.backward.in_torch import add_tile
 from keysieve.ops.attention.backward.sm90 import launch as hopper
-from keysieve.ops.gradients import attended, untried
+from keysieve.ops.gradients import attended
 from tests.helpers import batch_of, same_bits
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
 
@@ -209,5 +209,3 @@ def test_which_calls_take_which_kernels(monkeypatch):
     assert taken(asked=["q"]) == taken(extra_cache=plain) == taken(keys=dense) == "triton"
     assert taken(cache=grouped) == taken(keys=blocks_of(31), cache=grouped) == "triton"
     assert taken(extra_cache=ks.LatentCache.empty(1)) == taken(q.repeat(1, 9, 1)) == "torch"
-    monkeypatch.delenv(untried.VARIABLE)
-    assert taken() == taken(keys=dense, cache=grouped) == "torch"

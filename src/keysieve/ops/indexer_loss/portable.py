@@ -1,4 +1,4 @@
-"""The products of the indexer's loss, on the Triton kernels. No GPU has run them yet.
+"""The products of the indexer's loss, on the Triton kernels.
 
 A range of keys goes as a list for each row. Every tensor but the caches, the slots and `d_q` is contiguous.
 """

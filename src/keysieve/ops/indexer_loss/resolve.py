@@ -7,7 +7,6 @@ from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import kv_cache
 from keysieve.caches.latent import LatentCache
 from keysieve.caches.write import key_cache
-from keysieve.ops.gradients import untried
 from keysieve.ops.indexer_loss.in_torch import InTorch
 from keysieve.ops.indexer_loss.portable import OnKernels
 from keysieve.ops.indexer_loss.tiled import Loss, Results
@@ -18,7 +17,7 @@ from keysieve.runtime.signature import Array, Group, Leaf, Option
 
 def loss_of(*arguments: Any) -> Loss:
     on_kernels = OnKernels(*arguments)
-    return on_kernels if untried.are_wanted() and on_kernels.serves() else InTorch(*arguments)
+    return on_kernels if on_kernels.serves() else InTorch(*arguments)
 
 
 def _forward(*arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""What one tile of listed keys adds to the gradients, on the Triton kernels. No GPU has run them yet."""
+"""What one tile of listed keys adds to the gradients, on the Triton kernels."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -12,7 +12,7 @@ from keysieve.ops.attention.backward.in_torch import Rows, Sums, add_tile
 from keysieve.ops.attention.backward.passes import Method, Pass, Work
 from keysieve.ops.attention.backward.sm90 import launch as hopper
 from keysieve.ops.attention.checks import Cache, dims
-from keysieve.ops.gradients import tiles, untried
+from keysieve.ops.gradients import tiles
 from keysieve.ops.gradients.attended import Attended, InRange, InWindows, Run
 from keysieve.ops.gradients.differentiable import Gradients
 from keysieve.ops.gradients.tiles import Room, Tile
@@ -53,7 +53,7 @@ class TileByTile:
 
 
 def method_for(q: Tensor, caches: dict[str, Cache], keys: Attended, scale: float, asked: Sequence[str]) -> Method:
-    if not untried.are_wanted() or not portable.serves(q, caches.values()):
+    if not portable.serves(q, caches.values()):
         return TileByTile(q, caches, keys, scale, asked, False)
     if (method := by_block.method_for(q, caches["cache"], keys, scale, asked)) is not None:
         return method

@@ -1,4 +1,4 @@
-"""A pass' gradients, by row for the queries and by key for the cache. No GPU has run the kernels yet."""
+"""A pass' gradients, by row for the queries and by key for the cache."""
 
 import functools
 import math

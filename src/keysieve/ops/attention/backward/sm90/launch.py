@@ -1,4 +1,4 @@
-"""All of a pass' gradients in three launches: weigh, spread and collect. No GPU has run them yet."""
+"""All of a pass' gradients in three launches: weigh, spread and collect."""
 
 import functools
 from collections.abc import Iterator, Sequence
