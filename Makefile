@@ -9,6 +9,7 @@ SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanit
   --report-api-errors no --tool
 SANITIZED = tests/ops/topk/test_strategies.py tests/ops/select_tokens/test_sm90.py tests/ops/attention/test_sm90.py
 SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_layer)
+GRADIENT_CASES = hoppers_ring or tallied or (test_blocks and 128)
 REDOING_CASES = redone or small_scratch or out_of_order
 NOT_FOR_OLDEST = emulated or functionalised or compiled_model or compiled_calls or test_replay or as_large or fsdp or \
   same_bits or several_runs or teaches_all or (one_graph and not qwen) or \
@@ -57,6 +58,7 @@ sanitize: .venv/installed-dev
 	KEYSIEVE_TEST_RACES=1 $(SANITIZE) racecheck --kernel-name kns=keysieve_score --kernel-name kns=keysieve_attention \
 	  $(BIN)/python -m pytest -m gpu $(filter-out %/test_strategies.py,$(SANITIZED)) \
 	  -k "$(SANITIZED_CASES) and not ($(REDOING_CASES))"
+	$(SANITIZE) memcheck --kernel-name kns=keysieve_ $(BIN)/python -m pytest -m gpu tests/ops/gradients -k "$(GRADIENT_CASES)"
 
 docs: .venv/installed
 	$(BIN)/python -m benchmarks.report

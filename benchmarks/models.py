@@ -157,15 +157,18 @@ def measure_training(family: str, limit: int) -> Iterator[dict]:
     """With gradient checkpointing."""
     model = in_bf16(build(family)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    tokens = longest(model, min(limit, STOCK_LIMITS.get(family, limit)))
+    limit = min(limit, STOCK_LIMITS.get(family, limit))
+    tokens = longest(model, limit)
     yield {
+        "stock_limit": limit,
         "stock_longest": tokens,
         "stock": warm_prefill(model, tokens),
         "keysieve": warm_prefill(enable(model), tokens),
     }
-    yield {"keysieve_long": prefill(model, LONG // 2)}
+    yield {"keysieve_long": warm_prefill(model, LONG // 2)}
     with contextlib.suppress(Unsupported):  # the pooled models have none
-        yield {"keysieve_long_with_indexer_loss": prefill(enable(model, indexer_loss="sparse"), LONG // 2)}
+        prefill(enable(model, indexer_loss="sparse"), tokens)
+        yield {"keysieve_long_with_indexer_loss": prefill(model, LONG // 2)}
 
 
 def main(

@@ -17,6 +17,7 @@ PEERS = {
     "deepgemm+sglang+flashmla": "DeepGEMM + SGLang + FlashMLA",
     "sglang_one_split": "SGLang",
     "torch_sdpa": "torch SDPA",
+    "flash_linear_attention": "flash-linear-attention",
     "peer": "Peer",
 }
 # The other suites in which an operation has a peer, and how to tell their shapes apart.

@@ -4,16 +4,17 @@ A table goes between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
 from benchmarks.recorded import PEERS, beside_peers, best_peer, compared, read, rows_of, speed
+from benchmarks.timing import BF16_FLOP
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "engines", "transformers"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPERATIONS = {
     "layer": "A layer at 8 or 16 heads: select, then attend",
     "indexer": "`select_tokens`",
@@ -121,26 +122,42 @@ def by_input() -> str:
     return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
 
 
+def _cost(run: dict) -> str:
+    return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
+
+
+def _longest(tokens: int, limit: int | None) -> str:
+    return f"{tokens:,}" + (" or more" if tokens == limit else "")
+
+
+def _by_family(name: str, figures: dict[str, Callable[[dict], str]]) -> str:
+    lines = [[f"`{row['shape']}`", *(cell(row) for cell in figures.values())] for row in read(name)]
+    return table(["Family", *figures], lines)
+
+
 def models() -> str:
-    def cost(run: dict) -> str:
-        return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
-
-    def longest(tokens: int, limit: int | None) -> str:
-        return f"{tokens:,}" + (" or more" if tokens == limit else "")
-
     def errors(row: dict) -> str:
         return f"{row['stock_error']:.4f}, {row['keysieve_error']:.4f}" if "stock_error" in row else "not measured"
 
     figures = {
         "Logits' error: stock, ours": errors,
-        "Longest context, stock": lambda row: longest(row["stock_longest"], row.get("stock_limit")),
-        "Prefill at that length, stock": lambda row: cost(row["stock"]),
-        "The same, ours": lambda row: cost(row["keysieve"]),
-        "Prefill of 131,072, ours": lambda row: cost(row["keysieve_long"]),
-        "Longest context, ours": lambda row: longest(row["keysieve_longest"], row["limit"]),
+        "Longest context, stock": lambda row: _longest(row["stock_longest"], row.get("stock_limit")),
+        "Prefill at that length, stock": lambda row: _cost(row["stock"]),
+        "The same, ours": lambda row: _cost(row["keysieve"]),
+        "Prefill of 131,072, ours": lambda row: _cost(row["keysieve_long"]),
+        "Longest context, ours": lambda row: _longest(row["keysieve_longest"], row["limit"]),
     }
-    lines = [[f"`{row['shape']}`", *(cell(row) for cell in figures.values())] for row in read("models-h100.json")]
-    return table(["Family", *figures], lines)
+    return _by_family("models-h100.json", figures)
+
+
+def gradients() -> str:
+    def line(row: dict) -> list[object]:
+        rate, peer = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", ""]
+        if PEERS.keys() & row.keys():
+            peer = [f"{row[best_peer(row)] / 1000:,.1f} ({PEERS[best_peer(row)]})", f"{speed(row):.2f}×"]
+        return [row["shape"], row["keysieve"] / 1000, rate, *peer]
+
+    return table(["Shape", "keysieve, ms", "TFLOP/s", "Peer, ms", "Against it"], map(line, rows_of("training")))
 
 
 def tokens() -> str:
@@ -197,6 +214,7 @@ def tables() -> dict[str, str]:
         "summary": summary(),
         "models": models(),
         "tokens": tokens(),
+        "gradients": gradients(),
         "newer-models": against_peers("models", candidates_as_context="Those, on 16K keys"),
         "new-keys": new_keys(),
         "candidates": candidates(),

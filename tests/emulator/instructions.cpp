@@ -15,6 +15,12 @@ unsigned __reduce_max_sync(unsigned, unsigned value) {
   return *std::max_element(values, values + 32);
 }
 
+unsigned __match_any_sync(unsigned, unsigned value) {
+  const unsigned* values = emulator::share(value);
+  return std::accumulate(values, values + 32, 0u,
+                         [=](unsigned bits, unsigned one) { return bits >> 1 | unsigned(one == value) << 31; });
+}
+
 namespace ptx {
 
 void mbarrier_init(Mbarrier* barrier, unsigned arrivals) { fields(barrier) = {0, arrivals, arrivals, 0, 0x60d}; }
@@ -168,6 +174,17 @@ void multiply_later(const Product& p) {
 void multiply(const Product& p) {
   constexpr std::array BY_INPUT{multiply_later<Input::bf16>, multiply_later<Input::fp16>, multiply_later<Input::e4m3>};
   BY_INPUT[int(p.input)](p);
+}
+
+void mma(float (&d)[4], const uint4& a, const uint2& b) {
+  std::array<uint4, 4> quad;
+  float rows[2][16], columns[2][16];
+  std::copy_n(emulator::share_vectors(a) + threadIdx.x % 32 / 4 * 4, 4, quad.begin());
+  read_registers<Input::bf16>(quad, rows[0], rows[1]);
+  const uint4* all = emulator::share_vectors({b.x, b.y}) + threadIdx.x % 4 * 8;
+  for (int t = 0; t < 4; ++t) quad[t] = {all[t].x, all[4 + t].x, all[t].y, all[4 + t].y};
+  read_registers<Input::bf16>(quad, columns[0], columns[1]);
+  for (int n = 0; n < 4; ++n) d[n] = std::inner_product(rows[n / 2], rows[n / 2] + 16, columns[n % 2], double(d[n]));
 }
 
 void wgmma_commit() { emulator::multiply_later(nullptr); }

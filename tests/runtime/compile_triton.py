@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for GPUs that are not here, as the real operations bind them."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -92,8 +93,12 @@ def call_everything():
     q, latents = torch.zeros(1, 8, 512).bfloat16(), ks.LatentCache.empty(4, format="fp8_nope")
     ks.block_attention(q, latents, decode, pools, scale=0.1, block_size=4, tail="own", num_splits=1)
 
-    with mock.patch.object(hopper, "serves", return_value=False):
-        train(decode, picks)
+    for untried in "01":
+        with (
+            mock.patch.dict(os.environ, KEYSIEVE_UNTRIED=untried),
+            mock.patch.object(hopper, "serves", return_value=False),
+        ):
+            train(decode, picks)
 
     # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)

@@ -125,10 +125,24 @@ KS_PTX void tma_add(int* to, unsigned from, int bytes) {
 KS_PTX void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // For data that nothing reads soon, so that it displaces nothing else from L2.
+KS_PTX void store_evicting_first(uint4* to, uint4 v) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w), "l"(evict_first())
+               : "memory");
+}
+
 KS_PTX void store_evicting_first(float4* to, float4 v) {
   asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z),
                "f"(v.w), "l"(evict_first())
                : "memory");
+}
+
+KS_PTX uint4 load_evicting_first(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from), "l"(evict_first()));
+  return v;
 }
 
 KS_PTX void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
@@ -193,6 +207,16 @@ KS_PTX void stmatrix(unsigned address, uint4 v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
                "r"(v.z), "r"(v.w)
                : "memory");
+}
+
+// One warp's MMA in bf16: d [16, 8] += a [16, 16] × b [8, 16]ᵀ. `d` and `a` are laid out as for `wgmma` below, and `b`
+// as the first 8 rows of `a`.
+KS_PTX void mma(float (&d)[4], const uint4& a, const uint2& b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 enum class Input { bf16, fp16, e4m3 };

@@ -23,6 +23,7 @@ inline void __syncwarp() { emulator::share(0); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::share(value)[lane]; }
 unsigned __reduce_add_sync(unsigned mask, unsigned value);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
+unsigned __match_any_sync(unsigned mask, unsigned value);
 
 inline unsigned __ballot_sync(unsigned mask, bool yes) {
   return __reduce_add_sync(mask, unsigned(yes) << threadIdx.x % 32);

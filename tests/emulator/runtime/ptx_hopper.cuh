@@ -58,7 +58,9 @@ void tma_load_box(unsigned to, const TensorMap& map, int page, int token, int by
 
 void tma_add(int* to, unsigned from, int bytes);
 inline void tma_wait_until_read() { cp_async_wait_all(); }
+inline void store_evicting_first(uint4* to, uint4 v) { *to = v; }
 inline void store_evicting_first(float4* to, float4 v) { *to = v; }
+inline uint4 load_evicting_first(const uint4* from) { return load<true>(from); }
 inline void prefetch_line(const void*) {}
 
 inline void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsigned amount) {
@@ -111,6 +113,7 @@ uint4 ldmatrix(unsigned address) {
 }
 
 void stmatrix(unsigned address, uint4 v);
+void mma(float (&d)[4], const uint4& a, const uint2& b);
 inline unsigned permute(unsigned low, unsigned high, unsigned picks) { return __byte_perm(low, high, picks); }
 inline float relu(float x) { return x <= 0.0f ? 0.0f : x; }
 inline float exp2(float x) { return std::exp2(x); }

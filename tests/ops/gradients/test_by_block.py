@@ -9,6 +9,7 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.ops.attention.backward import portable
 from keysieve.ops.attention.backward.by_block import items, launch
+from keysieve.ops.gradients import untried
 from tests.helpers import batch_of, captured, ints, same_bits
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, by_rows, gradients_of, randoms
 
@@ -26,17 +27,26 @@ def _in_pieces(monkeypatch):
     monkeypatch.setattr(launch, "_MOST_PICKS", 2 * 4 * 3)
 
 
-def problem(device, group=3, **options):
+@pytest.fixture(params=[(24, 8), (128, 128)], ids=["triton", "sm90"])
+def dims(request, monkeypatch):
+    """Of the keys and the values. Hopper's own kernel takes the second, for blocks of 128."""
+    monkeypatch.setenv(untried.VARIABLE, "1")
+    return request.param
+
+
+def problem(device, dims, group=3, **options):
     """Two requests share a page, one has a page outside the cache, one is empty, and the last row is padding."""
     batch, rows = batch_of([(150, 3), (0, 0), (2, 2), (40, 1)], 10, **options)
     batch.page_table[3, 0], batch.page_table[3, 1] = batch.page_table[0, 0], 99
-    inputs = randoms(device, q=(rows + 1, 2 * group, 24), k=(60, 10, 2, 24), v=(60, 10, 2, 8), sinks=2 * group)
+    inputs = randoms(
+        device, q=(rows + 1, 2 * group, dims[0]), k=(60, 10, 2, dims[0]), v=(60, 10, 2, dims[1]), sinks=2 * group
+    )
     found = [(batch.page_table[request].cpu(), seen) for request, seen in reference.rows_of(batch, rows + 1, 10)]
     return batch, found, inputs
 
 
 def assert_ranges_as_defined(device, window, **options):
-    batch, rows, inputs = problem(device, **options)
+    batch, rows, inputs = problem(device, (24, 8), **options)
 
     def definition(q, sinks, **kv):
         own = ks.KVCache(**kv)
@@ -61,11 +71,20 @@ def test_windows_that_end_and_begin_at_a_tiles_edge(tuned):
 
 @pytest.mark.usefixtures("_in_pieces")
 @pytest.mark.parametrize(
-    ("block_size", "shared", "tail", "group"),
-    [(35, False, None, 3), (140, True, "own", 3), (32, False, "unfinished", 1)],
+    ("block_size", "shared", "tail", "group", "dims"),
+    [
+        (35, False, None, 3, (24, 8)),
+        (140, True, "own", 3, (24, 8)),
+        (32, False, "unfinished", 1, (24, 8)),
+        (999, False, None, 1, (24, 8)),
+        (128, True, "own", 3, (128, 128)),
+        (128, False, None, 3, (128, 128)),
+    ],
+    ids=str,
 )
-def test_blocks(tuned, block_size, shared, tail, group):
-    batch, rows, inputs = problem(tuned, group)
+def test_blocks(tuned, monkeypatch, block_size, shared, tail, group, dims):
+    monkeypatch.setenv(untried.VARIABLE, "1")
+    batch, rows, inputs = problem(tuned, dims, group)
     blocks = torch.randint(-1, 150 // block_size + 2, (len(rows), 1 if shared else 2, 3))
     blocks[0, 0], blocks[5, 0, 0] = torch.tensor([2**62, 0, 0]), 0
     given, every = blocks[:, 0] if shared else blocks, blocks.cpu().expand(-1, 2, -1)
@@ -79,6 +98,34 @@ def test_blocks(tuned, block_size, shared, tail, group):
         return by_rows(lambda n: reference.attend_blocks(q[n], own, *rows[n], every[n], *more), len(q))
 
     assert_same_gradients(ours, definition, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
+def test_minimax_m3s_shape_round_hoppers_ring(tuned, either_kernels, monkeypatch, dtype):
+    """Most rows see all of block 0, so their tiles need no mask."""
+    rows, length = (18, 140) if tuned == "emulated" else (4500, 9000)
+    pages, kv_heads = -(-length // 128), 1 if tuned == "emulated" else 4
+    inputs = randoms(tuned, q=(rows, 16 * kv_heads, 128), k=(pages, 128, kv_heads, 128), v=(pages, 128, kv_heads, 128))
+    batch, blocks = ks.Batch(torch.randperm(pages)[None], ints(length)), torch.rand(rows, kv_heads, pages).argsort()
+
+    def attend(q, k, v):
+        return ks.block_attention(q, ks.KVCache(k, v), batch, blocks[..., :16], scale=0.1)
+
+    assert_as_in_torch(monkeypatch, attend, {name: one.to(dtype) for name, one in inputs.items()})
+
+
+def test_a_key_that_is_not_finite_spoils_only_the_queries_that_see_it(tuned, dims):
+    batch, blocks = ks.Batch(ints(0)[None], ints(5)), torch.zeros(4, 1).int()
+    inputs = randoms(tuned, q=(4, 2, dims[0]), k=(1, 128, 1, dims[0]), v=(1, 128, 1, dims[1]))
+
+    def attend(q, k, v):
+        return ks.block_attention(q, ks.KVCache(k, v), batch, blocks, scale=0.1)
+
+    _, d_results, clean = gradients_of(attend, inputs)
+    inputs["k"][0, 3, 0, 1], inputs["v"][0, 4], inputs["k"][0, 4, 0, 0] = math.nan, math.nan, math.inf
+    spoiled = gradients_of(attend, inputs, d_results)[2]["q"]
+    assert torch.equal(spoiled[:2], clean["q"][:2])
+    assert spoiled[2:].isnan().all()
 
 
 @pytest.mark.parametrize("frozen", [("k",), ("k", "v")], ids=str)
@@ -99,15 +146,16 @@ def test_strided_tensors_of_which_some_are_frozen(tuned, monkeypatch, frozen):
 def attention_over(operation, batch, blocks):
     if operation == "paged":
         return lambda q, k: ks.paged_attention(q, ks.KVCache(k, k), batch, scale=0.2)
-    return lambda q, k: ks.block_attention(q, ks.KVCache(k, k), batch, blocks, scale=0.2, block_size=32)
+    return lambda q, k: ks.block_attention(q, ks.KVCache(k, k), batch, blocks, scale=0.2, block_size=128)
 
 
 @pytest.mark.parametrize("operation", ["block", "paged"])
-def test_nan_stays_within_what_its_request_sees(tuned, operation):
+def test_nan_stays_within_what_its_request_sees(tuned, operation, dims):
     """Slot 0 is unseen, and so is the other request's slot 3 behind the first one's length. The last row is padding."""
-    batch = ks.Batch(ints(1, 2, 3, 3, 0, 0).view(2, 3), ints(2, 1), ints(0, 2, 3))
-    attend, d_results = attention_over(operation, batch, torch.zeros(4, 1).int()), [torch.randn(4, 2, 16)]
-    inputs, d_results = randoms(tuned, q=(4, 2, 16), k=(4, 1, 1, 16)), [*d_results, torch.randn(4, 2)]
+    table = torch.nn.functional.pad(ints(1, 2, 3, 3, 0, 0).view(2, 3), (0, 70))
+    batch, dim = ks.Batch(table, ints(2, 1), ints(0, 2, 3)), dims[0]
+    attend, d_results = attention_over(operation, batch, torch.zeros(4, 1).int()), [torch.randn(4, 2, dim)]
+    inputs, d_results = randoms(tuned, q=(4, 2, dim), k=(4, 1, 1, dim)), [*d_results, torch.randn(4, 2)]
     clean = gradients_of(attend, inputs, d_results)[2]
     inputs["q"][3] = inputs["k"][0] = d_results[0][3] = d_results[1][3] = d_results[0][1] = math.nan
     spoiled = gradients_of(attend, inputs, d_results)[2]
@@ -126,10 +174,10 @@ def test_rows_without_keys(tuned, operation):
 
 
 @pytest.mark.parametrize("operation", ["block", "paged"])
-def test_the_empty_items_of_a_graph_change_no_bit(tuned, monkeypatch, operation):
+def test_the_empty_items_of_a_graph_change_no_bit(tuned, monkeypatch, operation, dims):
     monkeypatch.setattr(items, "_MOST_LINES", 3)
-    attend = attention_over(operation, batch_of([(40, 2), (3, 1)], 4)[0], ints(0, 1, 1, 1, 0, -1).view(3, 2))
-    inputs, cut = randoms(tuned, q=(3, 2, 16), k=(20, 4, 1, 16)), items._cut
+    attend = attention_over(operation, batch_of([(140, 2), (3, 1)], 4)[0], ints(0, 1, 1, 1, 0, -1).view(3, 2))
+    inputs, cut = randoms(tuned, q=(3, 2, dims[0]), k=(70, 4, 1, dims[0])), items._cut
     _, d_results, trimmed = gradients_of(attend, inputs)
     if tuned == "emulated":
         monkeypatch.setattr(items, "_cut", lambda *given, trim=False: cut(*given))

@@ -8,21 +8,31 @@ import torch
 import keysieve as ks
 from keysieve import reference
 from keysieve.ops.attention.backward import passes, portable, runs
+from keysieve.ops.attention.backward.by_range import plan
 from keysieve.ops.attention.backward.in_torch import add_tile
-from keysieve.ops.attention.backward.sm90 import launch as hopper
-from keysieve.ops.gradients import attended
+from keysieve.ops.attention.backward.sm90 import launch as on_hopper
+from keysieve.ops.gradients import attended, untried
 from tests.helpers import batch_of, same_bits
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
 
 pytestmark = pytest.mark.usefixtures("on_the_kernels")
 
 
-@pytest.fixture(params=["triton", "sm90"])
+@pytest.fixture(params=["triton", "sm90", "spread", "tally"])
 def language(request, monkeypatch):
+    """The last two are the untried kernels' ways of adding to the keys. More than 64 heads are always spread."""
+    monkeypatch.setenv(untried.VARIABLE, str(int(request.param in ("spread", "tally"))))
     if request.param == "triton":
-        monkeypatch.setattr(hopper, "serves", lambda *_: False)
+        monkeypatch.setattr(on_hopper, "serves", lambda *_: False)
     else:
         monkeypatch.setattr(portable, "Adder", None)
+        plan_for, tallies = plan.plan_for, request.param == "tally"
+
+        def forced(*sizes):
+            own = plan_for(*sizes)
+            return own._replace(least_tallied=int(tallies and own.least_tallied > 0))
+
+        monkeypatch.setattr(plan, "plan_for", forced)
     return request.param
 
 
@@ -53,18 +63,42 @@ def on_latents(slots):
     return lambda q, keys: ks.sparse_attention(q, ks.LatentCache(keys), slots, scale=0.05)
 
 
-@pytest.mark.parametrize(("dim", "heads"), [(576, 64), (576, 128), (512, 24)])
-def test_lists_that_go_round_hoppers_rings(tuned, monkeypatch, dim, heads):
-    """Whole tiles are dead at the start, in the middle and at the end, and the last pass has one row."""
-    monkeypatch.setattr(portable, "Adder", None)
-    monkeypatch.setattr(passes, "_MOST_ROWS", 2)
-    slots = odd_slots(3, 6 * 64 + 3, 150)
-    slots[0, :64], slots[0, 128:256], slots[2, 100:] = -1, 150, -1
+def assert_latents_as_defined(device, slots, heads, dim, count):
     assert_same_gradients(
         on_latents(slots),
         lambda q, keys: reference.sparse_attention(q, [(ks.LatentCache(keys), slots.cpu())], 0.05),
-        randoms(tuned, q=(3, heads, dim), keys=(30, 5, dim)),
+        randoms(device, q=(len(slots), heads, dim), keys=(count // 5, 5, dim)),
     )
+
+
+@pytest.mark.parametrize(("dim", "heads"), [(576, 64), (576, 128), (512, 24), (576, 9), (512, 90)])
+def test_lists_that_go_round_hoppers_ring(tuned, either_kernels, monkeypatch, dim, heads):
+    """A block takes several rows, of which one is empty and one short, and the last pass has one row."""
+    plan_for = plan.plan_for
+    monkeypatch.setattr(plan, "plan_for", lambda *sizes: plan_for(*sizes[:-1], 1))
+    monkeypatch.setattr(passes, "_MOST_ROWS", 3)
+    slots = odd_slots(4, 6 * 64 + 3, 150)
+    slots[0, :64], slots[0, 128:150], slots[2, 9:], slots[3, 64:] = -1, 150, -1, -1
+    assert_latents_as_defined(tuned, slots, heads, dim, 150)
+
+
+@pytest.mark.parametrize(("dim", "heads"), [(576, 16), (512, 40)])
+def test_rows_that_are_tallied_beside_rows_that_are_spread(tuned, monkeypatch, dim, heads):
+    """Of four ranges, one is never listed and the last is short. Row 0 has a few keys in each of the others."""
+    monkeypatch.setenv(untried.VARIABLE, "1")
+    edges = torch.tensor([0, plan.RANGE - 1, plan.RANGE, 2 * plan.RANGE - 1, 3 * plan.RANGE, 3 * plan.RANGE + 9])
+    slots = torch.randint(2 * plan.RANGE, (3, 201), dtype=torch.int32)
+    slots[0, 6:], slots[:, :6], slots[2, 20] = -1, edges, edges[-1] + 1
+    assert_latents_as_defined(tuned, slots, heads, dim, 3 * plan.RANGE + 10)
+
+
+@pytest.mark.parametrize(("heads", "count"), [(16, 3000), (32, 30000), (64, 3000), (128, 3000), (8, 400000)])
+def test_many_rows_of_any_length(hopper, either_kernels, monkeypatch, heads, count):
+    """The last cache has too many ranges to sort by."""
+    slots = torch.randint(count, (2100, 700), dtype=torch.int32)
+    slots.masked_fill_(torch.rand(slots.shape) < torch.rand(len(slots), 1), -1)
+    inputs = randoms(hopper, q=(len(slots), heads, 576), keys=(count, 1, 576))
+    assert_as_in_torch(monkeypatch, on_latents(slots), inputs)
 
 
 def test_strided_and_broadcast_tensors(tuned, language, monkeypatch):
@@ -150,15 +184,15 @@ def test_each_key_is_as_exact_however_small_its_gradient(tuned, language):
     assert torch.equal(got["keys"].view(3, -1) / factors, wanted["keys"].view(3, -1).float())
 
 
-@pytest.mark.parametrize("head", [0, 69])
+@pytest.mark.parametrize("head", [0, 59])
 def test_each_keys_unit_follows_its_own_weight_in_any_head(tuned, language, head):
     """Only one head has a gradient, and it weighs each of a tile's keys in turn about half as much as the last."""
-    inputs, order = randoms(tuned, q=(1, 70, 512), keys=(64, 1, 512)), torch.randperm(64)
+    inputs, order = randoms(tuned, q=(1, 60, 512), keys=(64, 1, 512)), torch.randperm(64)
     inputs["q"][0, head], inputs["keys"][:, 0, 0] = 0, -order
     inputs["q"][0, head, 0] = 12
-    d_out, slots = torch.zeros(1, 70, 512), torch.arange(64).int()[None]
+    d_out, slots = torch.zeros(1, 60, 512), torch.arange(64).int()[None]
     d_out[0, head, 1] = 1
-    got = gradients_of(on_latents(slots), inputs, [d_out, torch.zeros(1, 70)])[2]["keys"][:, 0, 1]
+    got = gradients_of(on_latents(slots), inputs, [d_out, torch.zeros(1, 60)])[2]["keys"][:, 0, 1]
     torch.testing.assert_close(got.float(), (-0.6 * order).softmax(0), rtol=2**-7, atol=0)
 
 
@@ -173,10 +207,10 @@ def test_the_order_of_the_rows_changes_no_bit(tuned, language):
 def test_a_full_sum_does_not_overflow(tuned, language):
     """With queries of 0, each row adds to the one key as much as its bound allows."""
     rows, most = 4 if tuned == "emulated" else 2048, 2 - 2**-7
-    inputs = {"q": torch.zeros(rows, 128, 576).bfloat16(), "keys": torch.zeros(1, 1, 576).bfloat16()}
-    d_results = [torch.full((rows, 128, 512), most), torch.zeros(rows, 128)]
+    inputs = {"q": torch.zeros(rows, 64, 576).bfloat16(), "keys": torch.zeros(1, 1, 576).bfloat16()}
+    d_results = [torch.full((rows, 64, 512), most), torch.zeros(rows, 64)]
     found = gradients_of(on_latents(torch.zeros(rows, 1).int()), inputs, d_results)[2]
-    assert found["keys"].flatten().tolist() == [128 * rows * most] * 512 + [0] * 64
+    assert found["keys"].flatten().tolist() == [64 * rows * most] * 512 + [0] * 64
 
 
 def test_nan_reaches_the_keys_of_its_row_and_no_others(tuned, language):
@@ -197,7 +231,7 @@ def test_which_calls_take_which_kernels(monkeypatch):
         method = runs.method_for(q, {"cache": plain, **more}, keys, 1.0, asked)
         if isinstance(method, runs.TileByTile):
             return "triton" if method.on_kernels else "torch"
-        return "sm90" if isinstance(method, hopper.OnHopper) else "by block"
+        return "sm90" if isinstance(method, on_hopper.OnHopper) else "by block"
 
     def blocks_of(size):
         return attended.InBlocks(batch, 4, lists, size)

@@ -65,10 +65,11 @@ def note(bounds: tl.tuple, slot: tl.tensor, live: tl.tensor, kv_head: tl.tensor,
 
 
 @triton.jit
-def _exponent(place: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _exponent(place: tl.tensor, live: tl.tensor, LEAST_COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A key's sum is less than 2 ** (e - 126), so its unit is 2 ** (e - 156). Returns e, and whether it is listed."""
     most, count = tl.load(place, live, 0).to(tl.float32, bitcast=True), tl.load(place + 1, live, 0)
-    return tl.maximum((most * count).to(tl.int32, bitcast=True) >> 23 & 0xFF, 30), count > 0
+    most *= tl.maximum(count, LEAST_COUNT) if LEAST_COUNT else count
+    return tl.maximum(most.to(tl.int32, bitcast=True) >> 23 & 0xFF, 30), count > 0
 
 
 @triton.jit
@@ -177,18 +178,20 @@ def to_keys_kernel(
             sums = tl.dot(tl.load(d_products + stored, live[:, None], 0.0), queries, sums)
         if d_out is not None:
             sums = tl.dot(tl.load(weights + stored, live[:, None], 0.0), d_outs, sums)
-        exponent, _ = _exponent(bounds[0] + slot * bounds[1] + kv_head * bounds[2], live)
+        exponent, _ = _exponent(bounds[0] + slot * bounds[1] + kv_head * bounds[2], live, 0)
         units = tl.floor(sums * ((283 - exponent) << 23).to(tl.float32, bitcast=True)[:, None] + 0.5).to(tl.int32)
         place = (integers[0] + slot * integers[1] + kv_head * integers[2])[:, None] + dim[None, :] * integers[3]
         tl.atomic_add(place, units, live[:, None] & (dim < DIM)[None, :], sem="relaxed")
 
 
 @triton.jit
-def collect_kernel(bounds: tl.tuple, integers: tl.tuple, sums: tl.tuple, count: tl.tensor, DIM: tl.constexpr) -> None:
+def collect_kernel(
+    bounds: tl.tuple, integers: tl.tuple, sums: tl.tuple, count: tl.tensor, DIM: tl.constexpr, LEAST_COUNT: tl.constexpr
+) -> None:
     """Moves the listed keys' integers to their sums, and leaves zeros. The grid is (tiles of slots, KV heads)."""
     slot, kv_head = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16), tl.program_id(1).to(tl.int64)
     own = bounds[0] + slot * bounds[1] + kv_head * bounds[2]
-    exponent, listed = _exponent(own, slot < count)
+    exponent, listed = _exponent(own, slot < count, LEAST_COUNT)
     unit = tl.where(exponent == _NOT_FINITE, float("nan"), ((exponent - 29) << 23).to(tl.float32, bitcast=True))
     for first in range(0, DIM, 64):
         dim = first + tl.arange(0, 64)[None, :]

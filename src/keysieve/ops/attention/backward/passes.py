@@ -18,7 +18,7 @@ from keysieve.runtime.symbols import Operand
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
 _LEAST_HEADS, MOST_HEADS = 16, 128  # of a KV head, which one tile holds
-_WEIGHTS = 1 << 26  # of a pass. With their gradients they take 256 MiB.
+WEIGHTS = 1 << 26  # of a pass. With their gradients they take 256 MiB.
 _MOST_ROWS = 2048  # of a pass. Each doubling takes a bit from a key's integers.
 
 
@@ -67,8 +67,8 @@ def padded(group: int) -> int:
     return max(_LEAST_HEADS, power_of_two_above(group))
 
 
-def room_for(kv_heads: int, group: int, lists_at_once: int = 1) -> Room:
-    return Room(_WEIGHTS // lists_at_once, 1, kv_heads * padded(group), _MOST_ROWS)
+def room_for(kv_heads: int, group: int, weights: int = WEIGHTS) -> Room:
+    return Room(weights, 1, kv_heads * padded(group), _MOST_ROWS)
 
 
 def strided(operand: Operand, axes: int = 3) -> tuple[Any, ...]:
@@ -81,7 +81,8 @@ def integers_of(target: Any) -> dict[str, Any]:
     return {"bounds": strided(target.bounds, 2), "integers": strided(target.integers), "count": wide(count), "DIM": dim}
 
 
-def collect_launch(call: Call, target: Any) -> Launch:
+def collect_launch(call: Call, target: Any, least_count: int = 0) -> Launch:
+    """A key's unit is as if it had at least `least_count` listings."""
     count, kv_heads, _ = target.sums.shape
-    arguments = integers_of(target) | {"sums": strided(target.sums)}
+    arguments = integers_of(target) | {"sums": strided(target.sums), "LEAST_COUNT": least_count}
     return triton_launch(call, "collect", kernels.collect_kernel, [(count + 15) // 16, kv_heads], arguments)

@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from keysieve.ops.attention.backward import passes, portable
 from keysieve.ops.attention.backward.by_block import launch as by_block
+from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
+from keysieve.ops.attention.backward.by_range.launch import ByRange
 from keysieve.ops.attention.backward.in_torch import Rows, Sums, add_tile
 from keysieve.ops.attention.backward.passes import Method, Pass, Work
 from keysieve.ops.attention.backward.sm90 import launch as hopper
 from keysieve.ops.attention.checks import Cache, dims
-from keysieve.ops.gradients import tiles
+from keysieve.ops.gradients import tiles, untried
 from keysieve.ops.gradients.attended import Attended, InRange, InWindows, Run
 from keysieve.ops.gradients.differentiable import Gradients
 from keysieve.ops.gradients.tiles import Room, Tile
@@ -55,12 +58,13 @@ class TileByTile:
 def method_for(q: Tensor, caches: dict[str, Cache], keys: Attended, scale: float, asked: Sequence[str]) -> Method:
     if not portable.serves(q, caches.values()):
         return TileByTile(q, caches, keys, scale, asked, False)
-    if (method := by_block.method_for(q, caches["cache"], keys, scale, asked)) is not None:
-        return method
+    if by_block.serves(cache := caches["cache"], keys):
+        method: Any = by_pick.ByPick if untried.are_wanted() and by_pick.serves(q, cache, keys) else by_block.ByBlock
+        return cast(Method, method(q, cache, keys, scale, asked))
     if isinstance(keys, InRange) and keys.reach <= _LONGEST_WINDOW:
         keys = InWindows(keys)
     if not isinstance(keys, InRange) and hopper.serves(q, caches, asked):
-        return hopper.OnHopper(q, caches, keys, scale)
+        return (ByRange if untried.are_wanted() else hopper.OnHopper)(q, caches, keys, scale)
     return TileByTile(q, caches, keys, scale, asked, True)
 
 

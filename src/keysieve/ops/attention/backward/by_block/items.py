@@ -92,8 +92,8 @@ class Sorter(NamedTuple):
         most = rows * ceil_div(shape.group, shape.lines)
         return Items(self._by_row(shape, self._count(rows + 1), self.request, most), None)
 
-    def blocks_by_key(self, shape: Shape, blocks: Tensor) -> Items:
-        """`blocks` is [rows, kv_heads, k]."""
+    def blocks_by_key(self, shape: Shape, blocks: Tensor) -> tuple[Items, Tensor]:
+        """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that."""
         size, count = shape.block_size, ceil_div(self.capacity, shape.block_size)
         lines = self.request[:, None, None] * shape.kv_heads + self._count(shape.kv_heads)[:, None]
         ranks = (lines * count + blocks) * size + (self.seen[:, None, None] - blocks * size).clamp(max=size) - 1
@@ -103,4 +103,4 @@ class Sorter(NamedTuple):
         block, part = self._count(count * parts) // parts, self._count(count * parts) % parts
         entries = [one.view(self.requests, -1, count)[..., block] for one in (bounds[:-1], bounds[1:])]
         tiles = block * size + part * shape.keys, (block + 1) * size
-        return self._by_key(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts)
+        return self._by_key(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts), picks

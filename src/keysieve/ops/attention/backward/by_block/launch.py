@@ -120,26 +120,26 @@ class ByBlock:
         BY_ROW.run(*items, rows, *self._shared, blocks, own.d_q, dispatched=True)
         if self.found:
             shape = self._by_key
-            items = sorter.ranges_by_key(shape, self._window) if blocks is None else sorter.blocks_by_key(shape, blocks)
-            self._add(items, rows)
+            items = (
+                sorter.ranges_by_key(shape, self._window) if blocks is None else sorter.blocks_by_key(shape, blocks)[0]
+            )
+            self._add(items, rows, BY_KEY)
 
-    def _add(self, items: Items, rows: Rows) -> None:
+    def _add(self, items: Items, rows: Rows, by_key: Operation, *more: Tensor) -> None:
         """Requests may share pages, so the items' sums are added by slot, in sorted order."""
         shape, widths = self._by_key, (self._cache.dim, self._cache.value_dim)
         for some in slices(0, len(items.words), max(1, _VALUES // (shape.keys * sum(widths)))):
             words = items.words[some]
             places = words.new_full((len(words), shape.keys), -1, dtype=torch.int64)  # `explain` launches nothing
             partials = [places.new_empty(*places.shape, width, dtype=torch.float32) for width in widths]
-            BY_KEY.run(words, items.order, rows, *self._shared, places, *partials, dispatched=True)
+            by_key.run(words, items.order, rows, *self._shared, places, *partials, *more, dispatched=True)
             for total, partial in zip(self._sums[1:], partials, strict=True):
                 if total is not None:
                     tiles.add_at(total.flatten(0, 1)[:, None], Tile(places), places[:, None] >= 0, partial[:, :, None])
 
 
-def method_for(q: Tensor, cache: Cache, keys: Attended, scale: float, asked: Sequence[str]) -> ByBlock | None:
+def serves(cache: Cache, keys: Attended) -> bool:
     """For a 16-bit cache on a GPU."""
     if not isinstance(cache, KVCache) or not isinstance(keys, InBlocks | InRange) or not keys.batch.page_table.numel():
-        return None
-    if isinstance(keys, InBlocks) and (keys.block_size < plan.LEAST_BLOCK or not keys.k):
-        return None
-    return ByBlock(q, cache, keys, scale, asked)
+        return False
+    return isinstance(keys, InRange) or (keys.block_size >= plan.LEAST_BLOCK and keys.k > 0)

@@ -103,12 +103,14 @@ def serves(q: Tensor, caches: dict[str, Cache], asked: Sequence[str]) -> bool:
 class OnHopper:
     """A `Method`. The kernels know one source. So two are laid end to end, and so are a row's lists."""
 
+    operation, weights = LATENT_GRADIENTS, passes.WEIGHTS
+
     def __init__(self, q: Tensor, caches: dict[str, Cache], attended: Attended, scale: float) -> None:
         self._buffers, self._scale = [one.buffers[0] for one in caches.values()], scale
         keys = [buffer.flatten(0, 1) for buffer in self._buffers]
         self._keys, self._firsts = keys[0] if len(keys) == 1 else torch.cat(keys), (0, len(keys[0]))
         self._target = Target.of(q.new_zeros(self._keys[:, None].shape, dtype=torch.float32))
-        self._runs = attended.runs(passes.room_for(1, q.shape[1], len(keys)))
+        self._runs = attended.runs(passes.room_for(1, q.shape[1], self.weights // len(keys)))
         sums = self._target.sums.split([len(one) for one in keys])
         self.found: Gradients = {f"{name}.buffer": one for name, one in zip(caches, sums, strict=True)}
 
@@ -127,4 +129,4 @@ class OnHopper:
     def _run(self, run: Run, rows: Pass) -> None:
         (out, lse), (d_out, d_lse), slots = rows.state, rows.d_state, self._joined(len(rows.q), list(run.tiles()))
         inputs = rows.q, out, d_out, lse, d_lse, self._keys, slots, self._scale
-        LATENT_GRADIENTS.run(*inputs, rows.d_q, rows.deltas, self._target, dispatched=True)
+        self.operation.run(*inputs, rows.d_q, rows.deltas, self._target, dispatched=True)

@@ -1,0 +1,137 @@
+"""A pass' gradients: the heads' facts, one kernel by key, and the sum of each row's picks.
+
+Every tensor but the table, the cache and attention's results is contiguous.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keysieve.caches.kv import KVCache
+from keysieve.ops.attention.backward.by_block import launch as portable
+from keysieve.ops.attention.backward.by_block.items import Sorter
+from keysieve.ops.attention.backward.by_block.launch import Rows
+from keysieve.ops.attention.backward.by_block.sm90 import kernels
+from keysieve.ops.attention.backward.passes import Pass, strided
+from keysieve.ops.attention.checks import Cache
+from keysieve.ops.gradients.attended import Attended, InBlocks
+from keysieve.runtime import device as devices
+from keysieve.runtime import params
+from keysieve.runtime.backends import Backend, Call, FixedLaunches
+from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.launch import Launch
+from keysieve.runtime.operation import Operation
+from keysieve.runtime.signature import Array, Group, Leaf
+from keysieve.runtime.sizes import ceil_div
+from keysieve.runtime.triton_kernels import triton_launch
+
+_SIZE, _STAGES = 128, 3  # of a block, and of its keys' dims
+_SHARED_BYTES = (96 + 32 * _STAGES + 4) << 10
+_PICKED_VALUES = 1 << 29  # of a pass' partial sums for the queries, which take 1 GiB
+
+PARAMS = params.Struct(
+    "PARAMS",
+    items=params.pointer("const Item"),
+    order=params.pointer("const int"),
+    **dict.fromkeys(("q", "d_out"), params.pointer("const u16")),
+    facts=params.pointer("const float4"),
+    **dict.fromkeys(("keys", "values"), params.STRIDED),
+    table=params.integers(2),
+    places=params.pointer("i64"),
+    **dict.fromkeys(("d_keys", "d_values"), params.pointer("float")),
+    d_queries=params.pointer("u16"),
+    **dict.fromkeys(("pages", "picks"), params.WORD),
+    scale=params.DOUBLE,
+)
+
+
+@functools.cache
+def by_key_kernel(kv_heads: int, group: int, page_size: int, dtype: torch.dtype) -> CudaKernel:
+    defines = PARAMS.defines | {"KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size, "STAGES": _STAGES}
+    defines |= {"INPUT": "bf16" if dtype == torch.bfloat16 else "fp16", "SHARED_BYTES": _SHARED_BYTES}
+    program = Program.of("ops/attention/backward/by_block/sm90/by_key.cu", "keysieve_by_key", defines)
+    return CudaKernel(program, 3 * 128, _SHARED_BYTES)
+
+
+def _find_facts(call: Call) -> Launch:
+    rows, heads, dim = call.out.shape
+    arguments: dict[str, Any] = {name: strided(getattr(call, name)) for name in ("out", "lse", "d_lse")}
+    arguments |= {name: getattr(call, name) for name in ("d_out", "seen", "facts")} | {"HEADS": heads, "DIM": dim}
+    return triton_launch(call, "find facts", kernels.facts_kernel, [rows, ceil_div(heads, 16)], arguments)
+
+
+def _by_key(call: Call) -> Launch:
+    (pages, page_size, kv_heads, _), q = call.keys.shape, call.lines.q
+    fields = {name: getattr(call, name) for name in ("items", "order", "table", "places", "d_keys", "d_values")}
+    fields |= {name: call.copies.in_vectors(getattr(call, name)) for name in ("keys", "values")} | vars(call.lines)
+    fields |= {"d_queries": call.d_queries, "pages": pages, "picks": kv_heads * call.d_queries.shape[2]}
+    kernel = by_key_kernel(kv_heads, q.shape[1] // kv_heads, page_size, q.dtype)
+    return Launch(call, "sum by key", kernel, PARAMS.slots(fields | {"scale": call.scale}), [call.items.shape[0]])
+
+
+def _sum_picks(call: Call) -> Launch:
+    rows, kv_heads, k, width = call.d_queries.shape
+    arguments = {"d_queries": call.d_queries, "blocks": call.blocks, "k": k, "d_q": call.d_q, "WIDTH": width}
+    grid = [rows * kv_heads, ceil_div(width, 1024)]
+    return triton_launch(call, "sum the picks", kernels.sum_picks_kernel, grid, arguments)
+
+
+def _operation(name: str, launch: Callable[[Call], Launch], **parameters: Leaf | Group) -> Operation:
+    backend = Backend("sm90", "hopper", lambda call: FixedLaunches(launch(call)))
+    return Operation(f"gradients_{name}", parameters, lambda *_: None, [backend])
+
+
+FIND_FACTS = _operation(
+    "facts",
+    _find_facts,
+    **dict.fromkeys(("out", "d_out"), Array("rows _ _", vectors=True)),
+    **dict.fromkeys(("lse", "d_lse"), Array("rows _")),
+    seen=Array("rows"),
+    facts=Array("rows _ _", written=True),
+)
+BY_KEY = _operation(
+    "by_pick",
+    _by_key,
+    **portable.BY_KEY.signature.parameters,
+    d_queries=Array("listed _ k _", written=True, vectors=True),
+)
+SUM_PICKS = _operation(
+    "of_picks",
+    _sum_picks,
+    d_queries=Array("rows _ k _", vectors=True),
+    blocks=Array("rows _ k"),
+    d_q=Array("rows _ _", written=True, vectors=True),
+)
+
+
+def serves(q: Tensor, cache: Cache, keys: Attended) -> bool:
+    """Of the calls that `portable.serves`."""
+    gpu = devices.gpu_of(q.device)
+    sizes = isinstance(cache, KVCache) and isinstance(keys, InBlocks) and {cache.dim, cache.value_dim, keys.block_size}
+    return gpu is not None and gpu.tuned and sizes == {_SIZE}
+
+
+class ByPick(portable.ByBlock):
+    _keys: InBlocks
+
+    def __init__(self, q: Tensor, cache: KVCache, keys: InBlocks, scale: float, asked: Sequence[str]) -> None:
+        super().__init__(q, cache, keys, scale, asked)
+        self._step = max(1, min(self._step, _PICKED_VALUES // (q.shape[1] * _SIZE * keys.k)))
+
+    def _run(self, some: slice, own: Pass) -> None:
+        keys, seen, shape = self._keys, self._seen[some], self._by_key
+        rows = Rows(own.q.contiguous(), own.d_state.out.contiguous(), own.deltas.new_empty(*own.deltas.shape, 4))
+        FIND_FACTS.run(
+            own.state.out, rows.d_out, own.state.lse, own.d_state.lse, seen.int(), rows.facts, dispatched=True
+        )
+        own.deltas.copy_(rows.facts[:, :, 1])
+        blocks = keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous()
+        d_queries = own.d_q.new_empty(*blocks.shape, shape.group * _SIZE)
+        items, picks = Sorter(self._request[some], seen, keys.batch.requests, self._capacity).blocks_by_key(
+            shape, blocks
+        )
+        self._add(items._replace(order=picks.int()), rows, BY_KEY, d_queries)
+        SUM_PICKS.run(d_queries, blocks, own.d_q, dispatched=True)
