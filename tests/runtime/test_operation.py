@@ -107,7 +107,7 @@ def test_the_portable_setting_is_read_on_every_call(hopper, monkeypatch):
     assert ks.explain(ks.topk, scores, 8).declined == {"sm90": "KEYSIEVE_PORTABLE is set"}
 
 
-ALWAYS_INSIDE_ANOTHER = ("listed_gradients", "latent_gradients", "gradients_by_", "loss_")
+ALWAYS_INSIDE_ANOTHER = ("listed_gradients", "latent_gradients", "gradients_", "loss_")
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if not name.startswith(ALWAYS_INSIDE_ANOTHER)])

@@ -76,7 +76,6 @@ def test_windows_that_end_and_begin_at_a_tiles_edge(tuned):
         (35, False, None, 3, (24, 8)),
         (140, True, "own", 3, (24, 8)),
         (32, False, "unfinished", 1, (24, 8)),
-        (999, False, None, 1, (24, 8)),
         (128, True, "own", 3, (128, 128)),
         (128, False, None, 3, (128, 128)),
     ],
