@@ -142,10 +142,11 @@ def test_strided_tensors_of_which_some_are_frozen(tuned, monkeypatch, frozen):
     assert_as_in_torch(monkeypatch, attend, {name: one for name, one in given.items() if name not in frozen})
 
 
-def attention_over(operation, batch, blocks):
+def attention_over(operation, batch, blocks, dim=16):
     if operation == "paged":
         return lambda q, k: ks.paged_attention(q, ks.KVCache(k, k), batch, scale=0.2)
-    return lambda q, k: ks.block_attention(q, ks.KVCache(k, k), batch, blocks, scale=0.2, block_size=128)
+    size = 128 if dim == 128 else 32
+    return lambda q, k: ks.block_attention(q, ks.KVCache(k, k), batch, blocks, scale=0.2, block_size=size)
 
 
 @pytest.mark.parametrize("operation", ["block", "paged"])
@@ -153,7 +154,7 @@ def test_nan_stays_within_what_its_request_sees(tuned, operation, dims):
     """Slot 0 is unseen, and so is the other request's slot 3 behind the first one's length. The last row is padding."""
     table = torch.nn.functional.pad(ints(1, 2, 3, 3, 0, 0).view(2, 3), (0, 70))
     batch, dim = ks.Batch(table, ints(2, 1), ints(0, 2, 3)), dims[0]
-    attend, d_results = attention_over(operation, batch, torch.zeros(4, 1).int()), [torch.randn(4, 2, dim)]
+    attend, d_results = attention_over(operation, batch, torch.zeros(4, 1).int(), dim), [torch.randn(4, 2, dim)]
     inputs, d_results = randoms(tuned, q=(4, 2, dim), k=(4, 1, 1, dim)), [*d_results, torch.randn(4, 2)]
     clean = gradients_of(attend, inputs, d_results)[2]
     inputs["q"][3] = inputs["k"][0] = d_results[0][3] = d_results[1][3] = d_results[0][1] = math.nan
@@ -175,7 +176,7 @@ def test_rows_without_keys(tuned, operation):
 @pytest.mark.parametrize("operation", ["block", "paged"])
 def test_the_empty_items_of_a_graph_change_no_bit(tuned, monkeypatch, operation, dims):
     monkeypatch.setattr(items, "_MOST_LINES", 3)
-    attend = attention_over(operation, batch_of([(140, 2), (3, 1)], 4)[0], ints(0, 1, 1, 1, 0, -1).view(3, 2))
+    attend = attention_over(operation, batch_of([(140, 2), (3, 1)], 4)[0], ints(0, 1, 1, 1, 0, -1).view(3, 2), dims[0])
     inputs, cut = randoms(tuned, q=(3, 2, dims[0]), k=(70, 4, 1, dims[0])), items._cut
     _, d_results, trimmed = gradients_of(attend, inputs)
     if tuned == "emulated":

@@ -101,11 +101,14 @@ def test_attention_gets_no_gradient_and_the_rest_repeat(real_device):
 
 def assert_that_a_mass_that_underflows_teaches(device):
     """As where a sink or a window takes all but exp(-1000) of each head."""
-    inputs, batch = small(device)
+    with torch.device("cpu"):  # every device gets the same values, in which no row's loss is near 0
+        drawn, _ = small(device)
+    inputs = {name: one.to(torch.get_default_device()) for name, one in drawn.items()}
+    batch = ks.Batch.packed(ints(0, 6))
     lse = torch.zeros(6, 2)
     usual, faint = (loss_of(batch, **inputs, lse=lse + shift)[0] for shift in (0, 1000))
     torch.testing.assert_close(faint, usual, rtol=0, atol=1e-3)
-    assert usual.mean() > 0.1
+    assert usual[1:].min() > 0.01
 
 
 def assert_that_padding_gives_zeros(device):

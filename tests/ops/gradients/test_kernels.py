@@ -73,12 +73,16 @@ def assert_latents_as_defined(device, slots, heads, dim, count):
 
 @pytest.mark.parametrize(("dim", "heads"), [(576, 64), (576, 128), (512, 24), (576, 9), (512, 90)])
 def test_lists_that_go_round_hoppers_ring(tuned, either_kernels, monkeypatch, dim, heads):
-    """A block takes several rows, of which one is empty and one short, and the last pass has one row."""
+    """Whole tiles are dead at the start, in the middle and at the end, and the last pass has one row.
+
+    An untried block takes several rows, of which one is empty.
+    """
+    monkeypatch.setattr(portable, "Adder", None)
     plan_for = plan.plan_for
     monkeypatch.setattr(plan, "plan_for", lambda *sizes: plan_for(*sizes[:-1], 1))
     monkeypatch.setattr(passes, "_MOST_ROWS", 3)
-    slots = odd_slots(4, 6 * 64 + 3, 150)
-    slots[0, :64], slots[0, 128:150], slots[2, 9:], slots[3, 64:] = -1, 150, -1, -1
+    slots = odd_slots(4, 8 * 64 + 3, 150)
+    slots[0, :64], slots[0, 128:256], slots[2, 100:], slots[3, 64:] = -1, 150, -1, -1
     assert_latents_as_defined(tuned, slots, heads, dim, 150)
 
 
@@ -184,15 +188,15 @@ def test_each_key_is_as_exact_however_small_its_gradient(tuned, language):
     assert torch.equal(got["keys"].view(3, -1) / factors, wanted["keys"].view(3, -1).float())
 
 
-@pytest.mark.parametrize("head", [0, 59])
-def test_each_keys_unit_follows_its_own_weight_in_any_head(tuned, language, head):
+@pytest.mark.parametrize(("heads", "head"), [(70, 0), (70, 69), (60, 0), (60, 59)])
+def test_each_keys_unit_follows_its_own_weight_in_any_head(tuned, language, heads, head):
     """Only one head has a gradient, and it weighs each of a tile's keys in turn about half as much as the last."""
-    inputs, order = randoms(tuned, q=(1, 60, 512), keys=(64, 1, 512)), torch.randperm(64)
+    inputs, order = randoms(tuned, q=(1, heads, 512), keys=(64, 1, 512)), torch.randperm(64)
     inputs["q"][0, head], inputs["keys"][:, 0, 0] = 0, -order
     inputs["q"][0, head, 0] = 12
-    d_out, slots = torch.zeros(1, 60, 512), torch.arange(64).int()[None]
+    d_out, slots = torch.zeros(1, heads, 512), torch.arange(64).int()[None]
     d_out[0, head, 1] = 1
-    got = gradients_of(on_latents(slots), inputs, [d_out, torch.zeros(1, 60)])[2]["keys"][:, 0, 1]
+    got = gradients_of(on_latents(slots), inputs, [d_out, torch.zeros(1, heads)])[2]["keys"][:, 0, 1]
     torch.testing.assert_close(got.float(), (-0.6 * order).softmax(0), rtol=2**-7, atol=0)
 
 
@@ -204,13 +208,14 @@ def test_the_order_of_the_rows_changes_no_bit(tuned, language):
     assert same_bits(first["keys"], gradients_of(*flipped)[2]["keys"])
 
 
-def test_a_full_sum_does_not_overflow(tuned, language):
+@pytest.mark.parametrize("heads", [64, 128])
+def test_a_full_sum_does_not_overflow(tuned, language, heads):
     """With queries of 0, each row adds to the one key as much as its bound allows."""
     rows, most = 4 if tuned == "emulated" else 2048, 2 - 2**-7
-    inputs = {"q": torch.zeros(rows, 64, 576).bfloat16(), "keys": torch.zeros(1, 1, 576).bfloat16()}
-    d_results = [torch.full((rows, 64, 512), most), torch.zeros(rows, 64)]
+    inputs = {"q": torch.zeros(rows, heads, 576).bfloat16(), "keys": torch.zeros(1, 1, 576).bfloat16()}
+    d_results = [torch.full((rows, heads, 512), most), torch.zeros(rows, heads)]
     found = gradients_of(on_latents(torch.zeros(rows, 1).int()), inputs, d_results)[2]
-    assert found["keys"].flatten().tolist() == [64 * rows * most] * 512 + [0] * 64
+    assert found["keys"].flatten().tolist() == [heads * rows * most] * 512 + [0] * 64
 
 
 def test_nan_reaches_the_keys_of_its_row_and_no_others(tuned, language):
