@@ -4,7 +4,7 @@ A table goes between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -122,32 +122,26 @@ def by_input() -> str:
     return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
 
 
-def _cost(run: dict) -> str:
-    return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
-
-
-def _longest(tokens: int, limit: int | None) -> str:
-    return f"{tokens:,}" + (" or more" if tokens == limit else "")
-
-
-def _by_family(name: str, figures: dict[str, Callable[[dict], str]]) -> str:
-    lines = [[f"`{row['shape']}`", *(cell(row) for cell in figures.values())] for row in read(name)]
-    return table(["Family", *figures], lines)
-
-
 def models() -> str:
+    def cost(run: dict) -> str:
+        return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
+
+    def longest(tokens: int, limit: int | None) -> str:
+        return f"{tokens:,}" + (" or more" if tokens == limit else "")
+
     def errors(row: dict) -> str:
         return f"{row['stock_error']:.4f}, {row['keysieve_error']:.4f}" if "stock_error" in row else "not measured"
 
     figures = {
         "Logits' error: stock, ours": errors,
-        "Longest context, stock": lambda row: _longest(row["stock_longest"], row.get("stock_limit")),
-        "Prefill at that length, stock": lambda row: _cost(row["stock"]),
-        "The same, ours": lambda row: _cost(row["keysieve"]),
-        "Prefill of 131,072, ours": lambda row: _cost(row["keysieve_long"]),
-        "Longest context, ours": lambda row: _longest(row["keysieve_longest"], row["limit"]),
+        "Longest context, stock": lambda row: longest(row["stock_longest"], row.get("stock_limit")),
+        "Prefill at that length, stock": lambda row: cost(row["stock"]),
+        "The same, ours": lambda row: cost(row["keysieve"]),
+        "Prefill of 131,072, ours": lambda row: cost(row["keysieve_long"]),
+        "Longest context, ours": lambda row: longest(row["keysieve_longest"], row["limit"]),
     }
-    return _by_family("models-h100.json", figures)
+    lines = [[f"`{row['shape']}`", *(cell(row) for cell in figures.values())] for row in read("models-h100.json")]
+    return table(["Family", *figures], lines)
 
 
 def gradients() -> str:

@@ -9,8 +9,9 @@ from benchmarks import attention, blocks, gqa, indexer, layer, report, topk
 from benchmarks.recorded import rows_of
 from tests.processes import forked
 
-PAGES = [report.ROOT / "README.md", *sorted((report.ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in PAGES}
+EXAMPLES = {
+    page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in report.PAGES
+}
 EXAMPLES |= {program.name: program.read_text("utf-8") for program in sorted((report.ROOT / "examples").glob("*.py"))}
 
 
@@ -29,7 +30,7 @@ def test_in_a_short_fine_tuning_the_indexers_recall_rises():
     assert min(after) > before + 0.1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
 def test_the_links_resolve(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from keysieve.caches.kv import KVCache
 from keysieve.ops.attention.backward import passes, portable
 from keysieve.ops.attention.backward.by_block import launch as by_block
 from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
@@ -16,7 +16,7 @@ from keysieve.ops.attention.backward.passes import Method, Pass, Work
 from keysieve.ops.attention.backward.sm90 import launch as hopper
 from keysieve.ops.attention.checks import Cache, dims
 from keysieve.ops.gradients import tiles, untried
-from keysieve.ops.gradients.attended import Attended, InRange, InWindows, Run
+from keysieve.ops.gradients.attended import Attended, InBlocks, InRange, InWindows, Run
 from keysieve.ops.gradients.differentiable import Gradients
 from keysieve.ops.gradients.tiles import Room, Tile
 from keysieve.ops.merge.gradients import sinks_gradient
@@ -58,9 +58,11 @@ class TileByTile:
 def method_for(q: Tensor, caches: dict[str, Cache], keys: Attended, scale: float, asked: Sequence[str]) -> Method:
     if not portable.serves(q, caches.values()):
         return TileByTile(q, caches, keys, scale, asked, False)
-    if by_block.serves(cache := caches["cache"], keys):
-        method: Any = by_pick.ByPick if untried.are_wanted() and by_pick.serves(q, cache, keys) else by_block.ByBlock
-        return cast(Method, method(q, cache, keys, scale, asked))
+    cache = caches["cache"]
+    if isinstance(cache, KVCache) and isinstance(keys, InBlocks | InRange) and by_block.serves(keys):
+        if isinstance(keys, InBlocks) and untried.are_wanted() and by_pick.serves(q, cache, keys):
+            return by_pick.ByPick(q, cache, keys, scale, asked)
+        return by_block.ByBlock(q, cache, keys, scale, asked)
     if isinstance(keys, InRange) and keys.reach <= _LONGEST_WINDOW:
         keys = InWindows(keys)
     if not isinstance(keys, InRange) and hopper.serves(q, caches, asked):

@@ -15,9 +15,8 @@ from keysieve.ops.attention.backward.by_block.items import Items, Sorter
 from keysieve.ops.attention.backward.in_torch import Sums
 from keysieve.ops.attention.backward.listed import gathered
 from keysieve.ops.attention.backward.passes import Pass, Work, strided
-from keysieve.ops.attention.checks import Cache
 from keysieve.ops.gradients import tiles
-from keysieve.ops.gradients.attended import Attended, InBlocks, InRange, slices
+from keysieve.ops.gradients.attended import InBlocks, InRange, slices
 from keysieve.ops.gradients.differentiable import Gradients
 from keysieve.ops.gradients.tiles import Tile
 from keysieve.runtime import device as devices
@@ -138,8 +137,8 @@ class ByBlock:
                     tiles.add_at(total.flatten(0, 1)[:, None], Tile(places), places[:, None] >= 0, partial[:, :, None])
 
 
-def serves(cache: Cache, keys: Attended) -> bool:
+def serves(keys: InBlocks | InRange) -> bool:
     """For a 16-bit cache on a GPU."""
-    if not isinstance(cache, KVCache) or not isinstance(keys, InBlocks | InRange) or not keys.batch.page_table.numel():
+    if isinstance(keys, InBlocks) and (keys.block_size < plan.LEAST_BLOCK or not keys.k):
         return False
-    return isinstance(keys, InRange) or (keys.block_size >= plan.LEAST_BLOCK and keys.k > 0)
+    return keys.batch.page_table.numel() > 0

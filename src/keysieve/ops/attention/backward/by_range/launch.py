@@ -43,7 +43,7 @@ def gradient_kernels(shape: Shape) -> dict[str, CudaKernel]:
 
     def add(name: str, threads: int, shared_bytes: int, **own: int) -> None:
         defines = PARAMS.defines | own | {"HEADS": shape.heads, "GROUP": shape.group, "KEY_PANELS": shape.panels}
-        defines |= {"RANGE": plan.RANGE, "SHARED_BYTES": shared_bytes}
+        defines |= {"RANGE": plan.RANGE, "LEAST_COUNT": plan.LEAST_COUNT, "SHARED_BYTES": shared_bytes}
         program = Program.of(f"ops/attention/backward/by_range/{name}.cu", f"keysieve_{name}", defines)
         kernels[name] = CudaKernel(program, threads, shared_bytes)
 
@@ -77,7 +77,7 @@ class _Launches:
         }
         slots, kernels = PARAMS.slots(fields), gradient_kernels(shape)
         self._launches = [Launch(call, name, kernel, slots, [blocks[name]]) for name, kernel in kernels.items()]
-        self._launches.append(passes.collect_launch(call, call.d_keys, least_count=256))
+        self._launches.append(passes.collect_launch(call, call.d_keys, plan.LEAST_COUNT))
 
     def plan(self, sizes: Sizes) -> Sequence[Step]:
         values = plan.plan_for(self._shape, sizes.rows, sizes.k, sizes.entries, self._gpu.multiprocessors)._asdict()

@@ -7,6 +7,7 @@ constexpr ptx::Input INPUT = ptx::Input::bf16;
 constexpr int HEADS = KS_HEADS, GROUP = KS_GROUP, GROUPS = (HEADS + GROUP - 1) / GROUP;
 constexpr int KEY_PANELS = KS_KEY_PANELS, VALUE_PANELS = 8;
 constexpr int RANGE = KS_RANGE;  // the slots that a block tallies
+constexpr u32 LEAST_COUNT = KS_LEAST_COUNT;
 
 // A group of heads has a line for each one's query, and then a line for each one's d_out. What a row adds to a key is
 // the sum of all these lines, each times a weight: the gradient of the head's product, or its softmax weight.
@@ -18,10 +19,9 @@ constexpr int LINES = 2 * GROUP * GROUPS, PLANE_LINES = 32, PLANES = LINES / PLA
 struct alignas(8) Bound {
   u32 most, count;
 
-  // How many of its units make 1, as in `_exponent` of kernels.py, whose `collect_kernel` reads the integers. With a
-  // count of at least 256, one listing adds less than 2^22 units, which an addition of floats can round.
+  // How many of its units make 1, as in `_exponent` of kernels.py, whose `collect_kernel` reads the integers.
   KS_INLINE float units() const {
-    const u32 exponent = __float_as_uint(__uint_as_float(most) * float(max(count, 256u))) >> 23 & 0xff;
+    const u32 exponent = __float_as_uint(__uint_as_float(most) * float(max(count, LEAST_COUNT))) >> 23 & 0xff;
     return __uint_as_float((283 - max(exponent, 30u)) << 23);
   }
 };

@@ -7,6 +7,7 @@ from keysieve.runtime.sizes import ceil_div
 
 _LINE_BYTES, _PANEL_ALIGNMENT, _MOST_SHARED_BYTES = 128, 1024, 227 << 10
 STAGES = 3
+LEAST_COUNT = 256  # in a key's unit. One listing then adds less than 2 ** 22, which an addition of floats can round.
 RANGE = 760  # slots. Their sums fit in 196 KiB, which leaves L1 enough for the loads in flight.
 MOST_RANGES, SORTING_WARPS = 512, 4
 SORTING_BYTES = 4 * SORTING_WARPS * MOST_RANGES

@@ -16,8 +16,7 @@ from keysieve.ops.attention.backward.by_block.items import Sorter
 from keysieve.ops.attention.backward.by_block.launch import Rows
 from keysieve.ops.attention.backward.by_block.sm90 import kernels
 from keysieve.ops.attention.backward.passes import Pass, strided
-from keysieve.ops.attention.checks import Cache
-from keysieve.ops.gradients.attended import Attended, InBlocks
+from keysieve.ops.gradients.attended import InBlocks
 from keysieve.runtime import device as devices
 from keysieve.runtime import params
 from keysieve.runtime.backends import Backend, Call, FixedLaunches
@@ -107,11 +106,10 @@ SUM_PICKS = _operation(
 )
 
 
-def serves(q: Tensor, cache: Cache, keys: Attended) -> bool:
+def serves(q: Tensor, cache: KVCache, keys: InBlocks) -> bool:
     """Of the calls that `portable.serves`."""
     gpu = devices.gpu_of(q.device)
-    sizes = isinstance(cache, KVCache) and isinstance(keys, InBlocks) and {cache.dim, cache.value_dim, keys.block_size}
-    return gpu is not None and gpu.tuned and sizes == {_SIZE}
+    return gpu is not None and gpu.tuned and cache.dim == cache.value_dim == keys.block_size == _SIZE
 
 
 class ByPick(portable.ByBlock):
