@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import keysieve as ks
 from benchmarks.attention import picks
-from benchmarks.timing import BF16_FLOP, Calls, Case, require_within_limits
+from benchmarks.timing import BF16_FLOP, Calls, Case, require_within_limits, without_default_device
 from keysieve import reference
 from keysieve.testing.outcome import Outcome, elapsed, relative_error, some_rows
 
@@ -19,8 +19,15 @@ INDEX_HEADS = 64
 
 
 def median_microseconds(calls: Calls) -> float:
-    """Of 5 eager calls, after one that compiles."""
-    return round(statistics.median([elapsed(calls[0])[1] for _ in range(6)][1:]), 1)
+    """Of 3 runs of 3 eager calls, after one call that compiles."""
+
+    def three() -> None:
+        for _ in range(3):
+            calls[0]()
+
+    with without_default_device():
+        elapsed(calls[0])
+        return round(statistics.median(elapsed(three)[1] for _ in range(3)) / 3, 1)
 
 
 def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:

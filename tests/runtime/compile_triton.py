@@ -1,6 +1,5 @@
 """Compiles the Triton kernels for GPUs that are not here, as the real operations bind them."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -11,7 +10,8 @@ import triton
 
 import keysieve as ks
 from keysieve.compat import deep_gemm
-from keysieve.ops.attention.backward.sm90 import launch as hopper
+from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
+from keysieve.ops.attention.backward.sm90 import method as hopper
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
 from tests.helpers import kernels_of
@@ -93,12 +93,12 @@ def call_everything():
     q, latents = torch.zeros(1, 8, 512).bfloat16(), ks.LatentCache.empty(4, format="fp8_nope")
     ks.block_attention(q, latents, decode, pools, scale=0.1, block_size=4, tail="own", num_splits=1)
 
-    for untried in "01":
-        with (
-            mock.patch.dict(os.environ, KEYSIEVE_UNTRIED=untried),
-            mock.patch.object(hopper, "serves", return_value=False),
-        ):
-            train(decode, picks)
+    train(decode, picks)
+    with (
+        mock.patch.object(hopper, "serves", return_value=False),
+        mock.patch.object(by_pick, "serves", return_value=False),
+    ):
+        train(decode, picks)
 
     # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)

@@ -12,7 +12,6 @@ from keysieve.formats.fp8_nope import FP8_NOPE
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
 from keysieve.ops.attention.backward.by_block.sm90.launch import by_key_kernel
-from keysieve.ops.attention.backward.by_range import launch as by_range
 from keysieve.ops.attention.backward.sm90 import launch as backward
 from keysieve.ops.attention.sm90.bundles.launch import unite_kernel
 from keysieve.ops.attention.sm90.bundles.plan import plan_bundles
@@ -154,8 +153,7 @@ def test_attention_by_block(tmp_path):
 
 @pytest.mark.parametrize(("heads", "dim"), [(16, 576), (128, 576), (64, 512)])
 def test_gradients(tmp_path, heads, dim):
-    untried = by_range.gradient_kernels(by_range.Shape(heads, dim)).values()
-    for kernel in (*backward.gradient_kernels(backward.Shape(heads, heads, dim)), *untried):
+    for kernel in backward.gradient_kernels(backward.Shape(heads, dim)).values():
         assert " 0 bytes stack frame" in assert_sound(kernel, tmp_path)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from keysieve.ops.attention.backward import runs
-from keysieve.ops.gradients import tiles, untried
+from keysieve.ops.gradients import tiles
 from keysieve.ops.indexer_loss import resolve
 
 
@@ -19,8 +19,3 @@ def on_the_kernels(tuned, monkeypatch):
     monkeypatch.setattr(runs, "add_tile", None)
     monkeypatch.setattr(resolve, "InTorch", None)
     return tuned
-
-
-@pytest.fixture(params=["tried", "untried"])
-def either_kernels(request, monkeypatch):
-    monkeypatch.setenv(untried.VARIABLE, str(int(request.param == "untried")))

@@ -9,7 +9,7 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.ops.attention.backward import portable
 from keysieve.ops.attention.backward.by_block import items, launch
-from keysieve.ops.gradients import untried
+from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
 from tests.helpers import batch_of, captured, ints, same_bits
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, by_rows, gradients_of, randoms
 
@@ -28,9 +28,8 @@ def _in_pieces(monkeypatch):
 
 
 @pytest.fixture(params=[(24, 8), (128, 128)], ids=["triton", "sm90"])
-def dims(request, monkeypatch):
+def dims(request):
     """Of the keys and the values. Hopper's own kernel takes the second, for blocks of 128."""
-    monkeypatch.setenv(untried.VARIABLE, "1")
     return request.param
 
 
@@ -81,8 +80,7 @@ def test_windows_that_end_and_begin_at_a_tiles_edge(tuned):
     ],
     ids=str,
 )
-def test_blocks(tuned, monkeypatch, block_size, shared, tail, group, dims):
-    monkeypatch.setenv(untried.VARIABLE, "1")
+def test_blocks(tuned, block_size, shared, tail, group, dims):
     batch, rows, inputs = problem(tuned, dims, group)
     blocks = torch.randint(-1, 150 // block_size + 2, (len(rows), 1 if shared else 2, 3))
     blocks[0, 0], blocks[5, 0, 0] = torch.tensor([2**62, 0, 0]), 0
@@ -99,9 +97,12 @@ def test_blocks(tuned, monkeypatch, block_size, shared, tail, group, dims):
     assert_same_gradients(ours, definition, inputs)
 
 
+@pytest.mark.parametrize("language", ["triton", "sm90"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
-def test_minimax_m3s_shape_round_hoppers_ring(tuned, either_kernels, monkeypatch, dtype):
+def test_minimax_m3s_shape_round_hoppers_ring(tuned, monkeypatch, dtype, language):
     """Most rows see all of block 0, so their tiles need no mask."""
+    if language == "triton":
+        monkeypatch.setattr(by_pick, "serves", lambda *_: False)
     rows, length = (18, 140) if tuned == "emulated" else (4500, 9000)
     pages, kv_heads = -(-length // 128), 1 if tuned == "emulated" else 4
     inputs = randoms(tuned, q=(rows, 16 * kv_heads, 128), k=(pages, 128, kv_heads, 128), v=(pages, 128, kv_heads, 128))

@@ -8,20 +8,19 @@ import torch
 import keysieve as ks
 from keysieve import reference
 from keysieve.ops.attention.backward import passes, portable, runs
-from keysieve.ops.attention.backward.by_range import plan
 from keysieve.ops.attention.backward.in_torch import add_tile
-from keysieve.ops.attention.backward.sm90 import launch as on_hopper
-from keysieve.ops.gradients import attended, untried
+from keysieve.ops.attention.backward.sm90 import method as on_hopper
+from keysieve.ops.attention.backward.sm90 import plan
+from keysieve.ops.gradients import attended
 from tests.helpers import batch_of, same_bits
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
 
 pytestmark = pytest.mark.usefixtures("on_the_kernels")
 
 
-@pytest.fixture(params=["triton", "sm90", "spread", "tally"])
+@pytest.fixture(params=["triton", "spread", "tally"])
 def language(request, monkeypatch):
-    """The last two are the untried kernels' ways of adding to the keys. More than 64 heads are always spread."""
-    monkeypatch.setenv(untried.VARIABLE, str(int(request.param in ("spread", "tally"))))
+    """The last two are Hopper's ways of adding to the keys. More than 64 heads are always spread."""
     if request.param == "triton":
         monkeypatch.setattr(on_hopper, "serves", lambda *_: False)
     else:
@@ -72,10 +71,10 @@ def assert_latents_as_defined(device, slots, heads, dim, count):
 
 
 @pytest.mark.parametrize(("dim", "heads"), [(576, 64), (576, 128), (512, 24), (576, 9), (512, 90)])
-def test_lists_that_go_round_hoppers_ring(tuned, either_kernels, monkeypatch, dim, heads):
+def test_lists_that_go_round_hoppers_ring(tuned, monkeypatch, dim, heads):
     """Whole tiles are dead at the start, in the middle and at the end, and the last pass has one row.
 
-    An untried block takes several rows, of which one is empty.
+    A block takes several rows, of which one is empty.
     """
     monkeypatch.setattr(portable, "Adder", None)
     plan_for = plan.plan_for
@@ -89,7 +88,6 @@ def test_lists_that_go_round_hoppers_ring(tuned, either_kernels, monkeypatch, di
 @pytest.mark.parametrize(("dim", "heads"), [(576, 16), (512, 40)])
 def test_rows_that_are_tallied_beside_rows_that_are_spread(tuned, monkeypatch, dim, heads):
     """Of four ranges, one is never listed and the last is short. Row 0 has a few keys in each of the others."""
-    monkeypatch.setenv(untried.VARIABLE, "1")
     edges = torch.tensor([0, plan.RANGE - 1, plan.RANGE, 2 * plan.RANGE - 1, 3 * plan.RANGE, 3 * plan.RANGE + 9])
     slots = torch.randint(2 * plan.RANGE, (3, 201), dtype=torch.int32)
     slots[0, 6:], slots[:, :6], slots[2, 20] = -1, edges, edges[-1] + 1
@@ -97,7 +95,7 @@ def test_rows_that_are_tallied_beside_rows_that_are_spread(tuned, monkeypatch, d
 
 
 @pytest.mark.parametrize(("heads", "count"), [(16, 3000), (32, 30000), (64, 3000), (128, 3000), (8, 400000)])
-def test_many_rows_of_any_length(hopper, either_kernels, monkeypatch, heads, count):
+def test_many_rows_of_any_length(hopper, monkeypatch, heads, count):
     """The last cache has too many ranges to sort by."""
     slots = torch.randint(count, (2100, 700), dtype=torch.int32)
     slots.masked_fill_(torch.rand(slots.shape) < torch.rand(len(slots), 1), -1)

@@ -22,6 +22,7 @@ from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
 from keysieve.runtime.sizes import ceil_div
 
 _TEACHER_KEYS = 128  # each tile reads its row's queries again, and attention's are large
+_PRODUCTS = 1 << 28  # of a tile, whose gradients take 512 MiB. The host would not keep up with smaller ones.
 
 
 def _teach(call: Call) -> FixedLaunches:
@@ -73,7 +74,7 @@ class OnKernels(Loss):
         return takes_student and portable.serves(self.q, [self.cache])
 
     def room(self) -> Room:
-        return passes.room_for(1, max(self.index_q.shape[1], dims(self.cache)[0]))
+        return passes.room_for(1, max(self.index_q.shape[1], dims(self.cache)[0]), _PRODUCTS)
 
     @functools.cached_property
     def _integers(self) -> Target:

@@ -181,6 +181,7 @@ def to_keys_kernel(
         exponent, _ = _exponent(bounds[0] + slot * bounds[1] + kv_head * bounds[2], live, 0)
         units = tl.floor(sums * ((283 - exponent) << 23).to(tl.float32, bitcast=True)[:, None] + 0.5).to(tl.int32)
         place = (integers[0] + slot * integers[1] + kv_head * integers[2])[:, None] + dim[None, :] * integers[3]
+        place = tl.multiple_of(place, [4, 4])  # or Triton 3.6 gives a lane four in a row, and visits a sector 4 times
         tl.atomic_add(place, units, live[:, None] & (dim < DIM)[None, :], sem="relaxed")
 
 

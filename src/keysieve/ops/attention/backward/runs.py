@@ -10,12 +10,11 @@ from keysieve.caches.kv import KVCache
 from keysieve.ops.attention.backward import passes, portable
 from keysieve.ops.attention.backward.by_block import launch as by_block
 from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
-from keysieve.ops.attention.backward.by_range.launch import ByRange
 from keysieve.ops.attention.backward.in_torch import Rows, Sums, add_tile
 from keysieve.ops.attention.backward.passes import Method, Pass, Work
-from keysieve.ops.attention.backward.sm90 import launch as hopper
+from keysieve.ops.attention.backward.sm90 import method as hopper
 from keysieve.ops.attention.checks import Cache, dims
-from keysieve.ops.gradients import tiles, untried
+from keysieve.ops.gradients import tiles
 from keysieve.ops.gradients.attended import Attended, InBlocks, InRange, InWindows, Run
 from keysieve.ops.gradients.differentiable import Gradients
 from keysieve.ops.gradients.tiles import Room, Tile
@@ -60,13 +59,13 @@ def method_for(q: Tensor, caches: dict[str, Cache], keys: Attended, scale: float
         return TileByTile(q, caches, keys, scale, asked, False)
     cache = caches["cache"]
     if isinstance(cache, KVCache) and isinstance(keys, InBlocks | InRange) and by_block.serves(keys):
-        if isinstance(keys, InBlocks) and untried.are_wanted() and by_pick.serves(q, cache, keys):
+        if isinstance(keys, InBlocks) and by_pick.serves(q, cache, keys):
             return by_pick.ByPick(q, cache, keys, scale, asked)
         return by_block.ByBlock(q, cache, keys, scale, asked)
     if isinstance(keys, InRange) and keys.reach <= _LONGEST_WINDOW:
         keys = InWindows(keys)
     if not isinstance(keys, InRange) and hopper.serves(q, caches, asked):
-        return (ByRange if untried.are_wanted() else hopper.OnHopper)(q, caches, keys, scale)
+        return hopper.OnHopper(q, caches, keys, scale)
     return TileByTile(q, caches, keys, scale, asked, True)
 
 

@@ -15,6 +15,35 @@ from keysieve.ops.merge.softmax import LOG2_E
 
 
 @triton.jit
+def facts_kernel(
+    out: tl.tuple,
+    d_out: tl.tensor,
+    lse: tl.tuple,
+    d_lse: tl.tuple,
+    seen: tl.tensor,
+    window: tl.tensor,
+    facts: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """The grid is (rows, tiles of 16 heads)."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * 16 + tl.arange(0, 16)
+    at, real = row * HEADS + head, head < HEADS
+    delta = -tl.load(d_lse[0] + row * d_lse[1] + head * d_lse[2], real)
+    for first in tl.static_range(0, DIM, 128):
+        dim = first + tl.arange(0, 128)[None, :]
+        inside = real[:, None] & (dim < DIM)
+        own = tl.load(out[0] + row * out[1] + head[:, None] * out[2] + dim * out[3], inside, 0.0).to(tl.float32)
+        delta += tl.sum(own * tl.load(d_out + at[:, None] * DIM + dim, inside, 0.0).to(tl.float32), 1)
+    total = tl.load(lse[0] + row * lse[1] + head * lse[2], real)
+    tl.store(facts + 4 * at, tl.where(total == float("-inf"), 0.0, total * LOG2_E), real)
+    tl.store(facts + 4 * at + 1, delta, real)
+    end = tl.load(seen + row)
+    tl.store(facts + 4 * at + 2, end, real)
+    tl.store(facts + 4 * at + 3, tl.maximum(end - window, 0), real)
+
+
+@triton.jit
 def _item(items: tl.tuple, word: tl.constexpr) -> tl.tensor:
     return tl.load(items[0] + tl.program_id(0).to(tl.int64) * items[1] + word)
 

@@ -1,7 +1,6 @@
 """A pass' gradients, by row for the queries and by key for the cache."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from keysieve.runtime import device as devices
 from keysieve.runtime.backends import Backend, Call, FixedLaunches
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
+from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.triton_kernels import triton_launch
 
 _VALUES = 1 << 26  # of a pass' queries, and of the partial sums that exist at once
@@ -87,6 +87,30 @@ BY_KEY = _operation(
 )
 
 
+def _find_facts(call: Call) -> FixedLaunches:
+    rows, heads, dim = call.out.shape
+    arguments: dict[str, Any] = {name: strided(getattr(call, name)) for name in ("out", "lse", "d_lse")}
+    arguments |= {name: getattr(call, name) for name in ("d_out", "seen", "window", "facts")}
+    arguments |= {"HEADS": heads, "DIM": dim}
+    return FixedLaunches(
+        triton_launch(call, "find facts", kernels.facts_kernel, [rows, ceil_div(heads, 16)], arguments)
+    )
+
+
+FIND_FACTS = Operation(
+    "gradients_facts",
+    {
+        **dict.fromkeys(("out", "d_out"), Array("rows _ _", vectors=True)),
+        **dict.fromkeys(("lse", "d_lse"), Array("rows _")),
+        "seen": Array("rows"),
+        "window": Option(int, varies=True),
+        "facts": Array("rows _ _", written=True),
+    },
+    lambda *_: None,
+    [Backend("portable", "gpu", _find_facts)],
+)
+
+
 class ByBlock:
     """A `Method`."""
 
@@ -106,12 +130,17 @@ class ByBlock:
     def work(self) -> Iterator[Work]:
         return ((some, functools.partial(self._run, some)) for some in slices(0, len(self._seen), self._step))
 
+    def _with_facts(self, seen: Tensor, own: Pass) -> Rows:
+        """Also writes the pass' deltas."""
+        rows = Rows(own.q.contiguous(), own.d_state.out.contiguous(), own.deltas.new_empty(*own.deltas.shape, 4))
+        (out, lse), d_lse = own.state, own.d_state.lse
+        FIND_FACTS.run(out, rows.d_out, lse, d_lse, seen.int(), self._window, rows.facts, dispatched=True)
+        own.deltas.copy_(rows.facts[:, :, 1])
+        return rows
+
     def _run(self, some: slice, own: Pass) -> None:
-        own.find_deltas()
         keys, seen, blocks = self._keys, self._seen[some], None
-        lse, ends = own.state.lse.masked_fill(own.state.lse == -math.inf, 0) / math.log(2), seen[:, None].float()
-        facts = torch.stack(torch.broadcast_tensors(lse, own.deltas, ends, (ends - self._window).clamp(min=0)), 2)
-        rows = Rows(own.q.contiguous(), own.d_state.out.contiguous(), facts.contiguous())
+        rows = self._with_facts(seen, own)
         sorter = Sorter(self._request[some], seen, keys.batch.requests, self._capacity)
         if isinstance(keys, InBlocks):
             blocks = keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous()

@@ -1,1 +1,1 @@
-"""The gradients of listed bf16 latents on Hopper. docs/training.md explains the two kernels."""
+"""Hopper's gradients for bf16 latents, from lists that are sorted by ranges of slots."""

@@ -1,30 +1,24 @@
-"""All of a pass' gradients in three launches: weigh, spread and collect."""
+"""All of a pass' gradients for bf16 latents. docs/training.md explains the kernels."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from keysieve.caches.latent import LatentCache
-from keysieve.formats.slots import in_cache
 from keysieve.ops.attention.backward import passes
-from keysieve.ops.attention.backward.passes import Pass, Target, Work
-from keysieve.ops.attention.backward.sm90.plan import Layout, Shape
-from keysieve.ops.attention.checks import Cache
-from keysieve.ops.attention.sm90.plan import KEYS
-from keysieve.ops.gradients.attended import Attended, Run
-from keysieve.ops.gradients.differentiable import Gradients
-from keysieve.ops.gradients.tiles import Tile
-from keysieve.runtime import device as devices
+from keysieve.ops.attention.backward.sm90 import plan
+from keysieve.ops.attention.backward.sm90.plan import Shape
 from keysieve.runtime import params
-from keysieve.runtime.backends import Backend, Call, FixedLaunches
+from keysieve.runtime.backends import Backend, Call
 from keysieve.runtime.compiler import CudaKernel, Program
-from keysieve.runtime.launch import Launch
+from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Array, Option
+from keysieve.runtime.symbols import Sizes, given
 
+_PLANNED = ("width", "ranges", "least_tallied", "tallied_rows")
 PARAMS = params.Struct(
     "PARAMS",
     **dict.fromkeys(("q", "out", "d_out", "lse", "d_lse", "d_q", "deltas"), params.STRIDED),
@@ -32,44 +26,64 @@ PARAMS = params.Struct(
     slots=params.matrix("const int"),
     integers=params.matrix("int"),
     bounds=params.pointer("Bound"),
-    weights=params.pointer("Weights"),
-    rows=params.WORD,
-    k=params.WORD,
-    count=params.WORD,  # of the keys
+    summaries=params.pointer("Summary"),
+    **dict.fromkeys(("sorted", "starts"), params.pointer("int")),
+    **dict.fromkeys(("weights", "fragments"), params.pointer("uint4")),
+    **dict.fromkeys(("rows", "k", "count", *_PLANNED), params.WORD),  # `count` is that of the keys
     scale=params.DOUBLE,
 )
 
 
 @functools.cache
-def gradient_kernels(shape: Shape) -> tuple[CudaKernel, CudaKernel]:
-    """To weigh, and to spread."""
+def gradient_kernels(shape: Shape) -> dict[str, CudaKernel]:
+    """By name, in the order in which they run."""
+    kernels = {}
 
-    def kernel(name: str, warpgroups: int, layout: Layout, **own: int) -> CudaKernel:
-        defines = PARAMS.defines | own | {"HEADS": shape.heads, "LINES": shape.lines, "KEY_PANELS": shape.panels}
-        defines |= {"STAGES": layout.stages, "SHARED_BYTES": layout.shared_bytes}
+    def add(name: str, threads: int, shared_bytes: int, **own: int) -> None:
+        defines = PARAMS.defines | own | {"HEADS": shape.heads, "GROUP": shape.group, "KEY_PANELS": shape.panels}
+        defines |= {"RANGE": plan.RANGE, "LEAST_COUNT": plan.LEAST_COUNT, "SHARED_BYTES": shared_bytes}
         program = Program.of(f"ops/attention/backward/sm90/{name}.cu", f"keysieve_{name}", defines)
-        return CudaKernel(program, 128 * warpgroups, layout.shared_bytes)
+        kernels[name] = CudaKernel(program, threads, shared_bytes)
 
-    weigh = kernel("weigh", shape.teams + 1, shape.weighing, TEAMS=shape.teams)
-    return weigh, kernel("spread", 3, shape.spreading, SPAN=shape.span)
+    add("sort", 32 * plan.SORTING_WARPS, plan.SORTING_BYTES, WARPS=plan.SORTING_WARPS, MOST_RANGES=plan.MOST_RANGES)
+    add("weigh", 3 * 128, shape.weighing_bytes, STAGES=plan.STAGES)
+    add("spread", 128 * shape.teams, shape.spreading_bytes, SPAN=shape.span, TEAMS=shape.teams)
+    if (tally := shape.tally) is not None:
+        add("tally", 32 * tally.warps, plan.TALLYING_BYTES, WARPS=tally.warps, DEPTH=tally.depth)
+    return kernels
 
 
-def _launches(call: Call) -> FixedLaunches:
-    (rows, heads, dim), count, k = call.q.shape, call.keys.shape[0], call.slots.shape[1]
-    shape, scratch = Shape(heads, passes.padded(heads), dim), Scratch(call.device)
-    fields = {name: call.copies.in_vectors(getattr(call, name)) for name in ("q", "out", "d_out", "d_q", "keys")}
-    fields |= {name: getattr(call, name) for name in ("lse", "d_lse", "deltas", "scale")}
-    fields |= {"slots": call.copies.dense(call.slots), "rows": rows, "k": k, "count": count}
-    fields |= {"integers": call.d_keys.integers.permute(0, 2), "bounds": call.d_keys.bounds}
-    weights = scratch.take(call.q.dtype, rows, (k + KEYS - 1) // KEYS, 2 * shape.lines, KEYS)
-    slots = PARAMS.slots(fields | {"weights": weights})
-    weigh, spread = gradient_kernels(shape)
-    return FixedLaunches(
-        Launch(call, "weigh", weigh, slots, [rows * shape.weighing_blocks]),
-        Launch(call, "spread", spread, slots, [rows * (shape.panels // shape.span)]),
-        passes.collect_launch(call, call.d_keys),
-        scratch=scratch,
-    )
+class _Launches:
+    def __init__(self, call: Call) -> None:
+        (rows, heads, dim), self._gpu = call.q.shape, call.gpu
+        self._shape, self._scratch = shape, scratch = Shape(heads, dim), Scratch(call.device)
+        fields: dict[str, Any] = {name: given(name) for name in _PLANNED}
+        fields |= {name: call.copies.in_vectors(getattr(call, name)) for name in ("q", "out", "d_out", "d_q", "keys")}
+        fields |= {name: getattr(call, name) for name in ("lse", "d_lse", "deltas", "scale")}
+        fields |= {"slots": call.copies.dense(call.slots), "k": call.slots.shape[1], "count": call.keys.shape[0]}
+        fields |= {"rows": rows, "integers": call.d_keys.integers.permute(0, 2), "bounds": call.d_keys.bounds}
+        fields["summaries"] = scratch.take(torch.int64, rows)
+        fields["sorted"] = scratch.take(torch.int32, rows, given("width"))
+        fields["starts"] = scratch.take(torch.int32, rows, given("ranges") + 1)
+        fields["weights"] = scratch.take(call.q.dtype, rows, given("width"), shape.lines)
+        fields["fragments"] = shape.tally and scratch.take(call.q.dtype, rows, shape.lines, dim)
+        blocks = {
+            "sort": (rows + plan.SORTING_WARPS - 1) // plan.SORTING_WARPS,
+            "weigh": given("weighing_blocks"),
+            "spread": rows * (shape.panels // shape.span),
+            "tally": given("tallying_blocks"),
+        }
+        slots, kernels = PARAMS.slots(fields), gradient_kernels(shape)
+        self._launches = [Launch(call, name, kernel, slots, [blocks[name]]) for name, kernel in kernels.items()]
+        self._launches.append(passes.collect_launch(call, call.d_keys, plan.LEAST_COUNT))
+
+    def plan(self, sizes: Sizes) -> Sequence[Step]:
+        values = plan.plan_for(self._shape, sizes.rows, sizes.k, sizes.entries, self._gpu.multiprocessors)._asdict()
+        launches = [one for one in self._launches if one.stage != "tally" or values["tallying_blocks"]]
+        return self._scratch.steps(**values) + [(one.bind(**values), one, None) for one in launches]
+
+    def variants(self) -> Iterable[Launch]:
+        return self._launches
 
 
 LATENT_GRADIENTS = Operation(
@@ -85,48 +99,5 @@ LATENT_GRADIENTS = Operation(
         "d_keys": passes.target_parameter("entries"),
     },
     lambda *_: None,
-    [Backend("sm90", "hopper", _launches)],
+    [Backend("sm90", "hopper", _Launches)],
 )
-
-
-def serves(q: Tensor, caches: dict[str, Cache], asked: Sequence[str]) -> bool:
-    """Keys whose gradient is not asked for may be a server's whole cache, which has no room for sums beside it."""
-    gpu = devices.gpu_of(q.device)
-    return (
-        gpu is not None
-        and gpu.tuned
-        and all(isinstance(one, LatentCache) and one.format == "bf16" for one in caches.values())
-        and all(f"{name}.buffer" in asked for name in caches)
-    )
-
-
-class OnHopper:
-    """A `Method`. The kernels know one source. So two are laid end to end, and so are a row's lists."""
-
-    operation, weights = LATENT_GRADIENTS, passes.WEIGHTS
-
-    def __init__(self, q: Tensor, caches: dict[str, Cache], attended: Attended, scale: float) -> None:
-        self._buffers, self._scale = [one.buffers[0] for one in caches.values()], scale
-        keys = [buffer.flatten(0, 1) for buffer in self._buffers]
-        self._keys, self._firsts = keys[0] if len(keys) == 1 else torch.cat(keys), (0, len(keys[0]))
-        self._target = Target.of(q.new_zeros(self._keys[:, None].shape, dtype=torch.float32))
-        self._runs = attended.runs(passes.room_for(1, q.shape[1], self.weights // len(keys)))
-        sums = self._target.sums.split([len(one) for one in keys])
-        self.found: Gradients = {f"{name}.buffer": one for name, one in zip(caches, sums, strict=True)}
-
-    def _joined(self, rows: int, tiles: Sequence[Tile]) -> Tensor:
-        if len(tiles) == len(self._buffers) == 1 and tiles[0].slots.dtype == torch.int32:
-            return tiles[0].slots
-        lists = [
-            (slots.int() + self._firsts[source]).where(in_cache(self._buffers[source], slots), -1)
-            for slots, _, _, source in tiles
-        ]
-        return torch.cat(lists, 1) if lists else self._keys.new_full((rows, 1), -1, dtype=torch.int32)
-
-    def work(self) -> Iterator[Work]:
-        return ((run.rows, functools.partial(self._run, run)) for run in self._runs)
-
-    def _run(self, run: Run, rows: Pass) -> None:
-        (out, lse), (d_out, d_lse), slots = rows.state, rows.d_state, self._joined(len(rows.q), list(run.tiles()))
-        inputs = rows.q, out, d_out, lse, d_lse, self._keys, slots, self._scale
-        self.operation.run(*inputs, rows.d_q, rows.deltas, self._target, dispatched=True)

@@ -1,4 +1,4 @@
-"""The sizes of the two kernels, from the heads and dims alone."""
+"""The sizes of the kernels, from the heads and dims, and how a pass is shared among their blocks."""
 
 from typing import NamedTuple
 
@@ -6,30 +6,31 @@ from keysieve.ops.attention.sm90.plan import KEYS, PANEL_DIMS
 from keysieve.runtime.sizes import ceil_div
 
 _LINE_BYTES, _PANEL_ALIGNMENT, _MOST_SHARED_BYTES = 128, 1024, 227 << 10
-_TEAM_LINES, _MOST_STAGES = 32, 4  # a warp loads each stage
-_STAGE_WORDS_BYTES = 24  # the live bits and two mbarriers
+STAGES = 3
+LEAST_COUNT = 256  # in a key's unit. One listing then adds less than 2 ** 22, which an addition of floats can round.
+RANGE = 760  # slots. Their sums fit in 196 KiB, which leaves L1 enough for the loads in flight.
+MOST_RANGES, SORTING_WARPS = 512, 4
+SORTING_BYTES = 4 * SORTING_WARPS * MOST_RANGES
+TALLYING_BYTES = (RANGE + 2) * 4 * (PANEL_DIMS + 1)
+_TALLYING_WAVES = 8  # ranges differ in how often they are listed, and many blocks even that out
 
 
-class Layout(NamedTuple):
-    """A kernel's shared memory."""
+class Tally(NamedTuple):
+    """A row is tallied if it has `least` entries, on average, in each range that it has any in.
 
-    fixed_bytes: int
-    stage_bytes: int
+    With fewer, reading its lines once for each range costs more than the additions in L2 do.
+    """
 
-    @property
-    def stages(self) -> int:
-        return min(_MOST_STAGES, (_MOST_SHARED_BYTES - self.fixed_bytes) // self.stage_bytes)
+    warps: int
+    depth: int
+    least: int
 
-    @property
-    def shared_bytes(self) -> int:
-        return ceil_div(self.fixed_bytes + self.stages * self.stage_bytes, _PANEL_ALIGNMENT) * _PANEL_ALIGNMENT
+
+_TALLIES = {32: Tally(16, 4, 10), 64: Tally(12, 2, 21), 128: Tally(8, 2, 61)}  # by lines. No more fit in registers.
 
 
 class Shape(NamedTuple):
-    """`lines` are the heads, padded to a power of two."""
-
     heads: int
-    lines: int
     dim: int
 
     @property
@@ -37,25 +38,65 @@ class Shape(NamedTuple):
         return self.dim // PANEL_DIMS
 
     @property
-    def teams(self) -> int:
-        """The warpgroups of a block that weigh."""
-        return 1 if self.lines <= _TEAM_LINES else 2
+    def group(self) -> int:
+        """The heads that a block weighs at once."""
+        return 16 if self.heads <= 16 else 32
 
     @property
-    def weighing_blocks(self) -> int:
-        """For each row."""
-        return ceil_div(self.lines, self.teams * _TEAM_LINES)
+    def groups(self) -> int:
+        return ceil_div(self.heads, self.group)
+
+    @property
+    def lines(self) -> int:
+        """A query and a d_out for each head, padded."""
+        return 2 * self.group * self.groups
+
+    @property
+    def weighing_bytes(self) -> int:
+        """The last term has room for the lines' sizes and the barriers."""
+        return (STAGES * KEYS * self.panels + 2 * self.group) * _LINE_BYTES + _PANEL_ALIGNMENT
 
     @property
     def span(self) -> int:
-        """The panels that a block spreads. With 128 heads, the queries' sums for four would not fit in registers."""
+        """The panels that a block spreads."""
         return 3 if self.panels % 3 == 0 else 2
 
-    @property
-    def weighing(self) -> Layout:
-        return Layout(0, KEYS * (self.panels * _LINE_BYTES + 4 * 4 * self.teams) + _STAGE_WORDS_BYTES)
+    def _spreading_bytes(self, teams: int) -> int:
+        return self.span * self.lines * _LINE_BYTES + teams * KEYS * (4 * PANEL_DIMS * self.span + 32)
 
     @property
-    def spreading(self) -> Layout:
-        weights, added = 2 * self.lines * _LINE_BYTES, KEYS * (4 * PANEL_DIMS * self.span + 32)
-        return Layout(self.span * weights + added, weights + KEYS * (self.span * _LINE_BYTES + 8) + _STAGE_WORDS_BYTES)
+    def teams(self) -> int:
+        """The warpgroups of a block that spreads. An SM has at least two, in two blocks if those fit."""
+        return 1 if 2 * self._spreading_bytes(1) < _MOST_SHARED_BYTES else 2
+
+    @property
+    def spreading_bytes(self) -> int:
+        return self._spreading_bytes(self.teams)
+
+    @property
+    def tally(self) -> Tally | None:
+        return _TALLIES.get(self.lines)
+
+
+class Plan(NamedTuple):
+    """`width` is that of a sorted list. Too many slots count as one range, and are not tallied."""
+
+    width: int
+    weighing_blocks: int
+    ranges: int = 1
+    least_tallied: int = 0
+    tallied_rows: int = 0  # of a block
+    tallying_blocks: int = 0
+
+
+def plan_for(shape: Shape, rows: int, k: int, slots: int, multiprocessors: int) -> Plan:
+    width = (k + 8) // KEYS * KEYS + KEYS  # a tally's last tile reads past the list
+    plan, ranges = Plan(width, min(rows * shape.groups, multiprocessors)), ceil_div(slots, RANGE)
+    if not 0 < ranges <= MOST_RANGES:
+        return plan
+    if shape.tally is None:
+        return plan._replace(ranges=ranges)
+    warps, _, least = shape.tally
+    runs = ceil_div(_TALLYING_WAVES * multiprocessors, ranges * shape.panels)
+    each = warps * min(32, ceil_div(rows, runs * warps))
+    return Plan(*plan[:2], ranges, least, each, ceil_div(rows, each) * ranges * shape.panels)

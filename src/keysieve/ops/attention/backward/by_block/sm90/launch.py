@@ -1,11 +1,10 @@
-"""A pass' gradients: the heads' facts, one kernel by key, and the sum of each row's picks.
+"""A pass' gradients: one kernel by key, and the sum of each row's picks.
 
-Every tensor but the table, the cache and attention's results is contiguous.
+Every tensor but the table and the cache is contiguous.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +12,8 @@ from torch import Tensor
 from keysieve.caches.kv import KVCache
 from keysieve.ops.attention.backward.by_block import launch as portable
 from keysieve.ops.attention.backward.by_block.items import Sorter
-from keysieve.ops.attention.backward.by_block.launch import Rows
 from keysieve.ops.attention.backward.by_block.sm90 import kernels
-from keysieve.ops.attention.backward.passes import Pass, strided
+from keysieve.ops.attention.backward.passes import Pass
 from keysieve.ops.gradients.attended import InBlocks
 from keysieve.runtime import device as devices
 from keysieve.runtime import params
@@ -55,13 +53,6 @@ def by_key_kernel(kv_heads: int, group: int, page_size: int, dtype: torch.dtype)
     return CudaKernel(program, 3 * 128, _SHARED_BYTES)
 
 
-def _find_facts(call: Call) -> Launch:
-    rows, heads, dim = call.out.shape
-    arguments: dict[str, Any] = {name: strided(getattr(call, name)) for name in ("out", "lse", "d_lse")}
-    arguments |= {name: getattr(call, name) for name in ("d_out", "seen", "facts")} | {"HEADS": heads, "DIM": dim}
-    return triton_launch(call, "find facts", kernels.facts_kernel, [rows, ceil_div(heads, 16)], arguments)
-
-
 def _by_key(call: Call) -> Launch:
     (pages, page_size, kv_heads, _), q = call.keys.shape, call.lines.q
     fields = {name: getattr(call, name) for name in ("items", "order", "table", "places", "d_keys", "d_values")}
@@ -83,14 +74,6 @@ def _operation(name: str, launch: Callable[[Call], Launch], **parameters: Leaf |
     return Operation(f"gradients_{name}", parameters, lambda *_: None, [backend])
 
 
-FIND_FACTS = _operation(
-    "facts",
-    _find_facts,
-    **dict.fromkeys(("out", "d_out"), Array("rows _ _", vectors=True)),
-    **dict.fromkeys(("lse", "d_lse"), Array("rows _")),
-    seen=Array("rows"),
-    facts=Array("rows _ _", written=True),
-)
 BY_KEY = _operation(
     "by_pick",
     _by_key,
@@ -121,12 +104,10 @@ class ByPick(portable.ByBlock):
 
     def _run(self, some: slice, own: Pass) -> None:
         keys, seen, shape = self._keys, self._seen[some], self._by_key
-        rows = Rows(own.q.contiguous(), own.d_state.out.contiguous(), own.deltas.new_empty(*own.deltas.shape, 4))
-        FIND_FACTS.run(
-            own.state.out, rows.d_out, own.state.lse, own.d_state.lse, seen.int(), rows.facts, dispatched=True
+        rows, blocks = (
+            self._with_facts(seen, own),
+            keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous(),
         )
-        own.deltas.copy_(rows.facts[:, :, 1])
-        blocks = keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous()
         d_queries = own.d_q.new_empty(*blocks.shape, shape.group * _SIZE)
         items, picks = Sorter(self._request[some], seen, keys.batch.requests, self._capacity).blocks_by_key(
             shape, blocks

@@ -1,7 +1,7 @@
 // The warpgroup of weigh.cu that sums the queries' gradients. While its MMAs run, it stores the weights and notes each
 // key's `Bound`.
 #pragma once
-#include "ops/attention/backward/by_range/ring.cuh"
+#include "ops/attention/backward/sm90/ring.cuh"
 
 constexpr int GROUP_PLANES = 2 * GROUP / PLANE_LINES;
 

@@ -1,6 +1,6 @@
 // A block keeps the integers of one panel of a range of keys in shared memory, where additions cost a quarter of what
 // they do in L2. Its warps take a row each, and multiply that row's lines by the weights of 8 entries at a time.
-#include "ops/attention/backward/by_range/listed.cuh"
+#include "ops/attention/backward/sm90/listed.cuh"
 
 constexpr int WARPS = KS_WARPS, THREADS = 32 * WARPS;
 constexpr int DEPTH = KS_DEPTH;  // the tiles that a warp asks for at once

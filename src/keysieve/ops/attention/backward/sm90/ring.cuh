@@ -1,6 +1,6 @@
 // The shared memory of weigh.cu, the order of its work, and the warps that load.
 #pragma once
-#include "ops/attention/backward/by_range/listed.cuh"
+#include "ops/attention/backward/sm90/listed.cuh"
 
 constexpr int STAGES = KS_STAGES, TEAM_WARPS = WARPGROUP / 32;
 

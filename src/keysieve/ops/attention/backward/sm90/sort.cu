@@ -1,5 +1,5 @@
 // A warp sorts a row's live slots by their ranges, stably, and counts each key's listings.
-#include "ops/attention/backward/by_range/listed.cuh"
+#include "ops/attention/backward/sm90/listed.cuh"
 
 constexpr int WARPS = KS_WARPS, MOST_RANGES = KS_MOST_RANGES, AT_ONCE = 8;
 
