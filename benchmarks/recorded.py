@@ -1,6 +1,7 @@
-"""The rows in results/, and how each stands against its peers."""
+"""The rows in results/, how each stands against its peers, and the form of their tables."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
@@ -55,3 +56,10 @@ def best_peer(row: dict) -> str:
 
 def speed(row: dict) -> float:
     return row[best_peer(row)] / row["keysieve"]
+
+
+def table(headings: Iterable[str], lines: Iterable[Iterable[object]]) -> str:
+    cells = [[f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in line] for line in lines]
+    headings = list(headings)
+    rule = ["---"] + ["---:"] * (len(headings) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, rule, *cells])

@@ -4,13 +4,13 @@ A table goes between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
-from benchmarks.recorded import PEERS, beside_peers, best_peer, compared, read, rows_of, speed
+from benchmarks import model_tables
+from benchmarks.recorded import PEERS, beside_peers, best_peer, compared, read, rows_of, speed, table
 from benchmarks.timing import BF16_FLOP
 
 ROOT = Path(__file__).parents[1]
@@ -23,28 +23,6 @@ OPERATIONS = {
     "blocks": "`select_blocks`",
     "gqa": "`block_attention` and `paged_attention`",
 }
-
-SERVED = {
-    "deepseek-v3.2": "DeepSeek-V3.2",
-    "deepseek-v3.2-wide": "V3.2, 128 heads",
-    "glm-5": "GLM-5",
-    "deepseek-v4": "DeepSeek-V4",
-    "minimax-m3": "MiniMax-M3",
-}
-HEADLINES = {
-    "first token 0+4096, ms": "First token, 4K",
-    "first token 0+131072, ms": "First token, 128K",
-    "first token 32768+512, ms": "A turn of 512 after 32K",
-    "decode layer 1x131072, µs": "Decode layer, 128K",
-    "40 mixed requests and one of 128K, ms": "Mixed traffic",
-}
-
-
-def table(headings: Iterable[str], lines: Iterable[Iterable[object]]) -> str:
-    cells = [[f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in line] for line in lines]
-    headings = list(headings)
-    rule = ["---"] + ["---:"] * (len(headings) - 1)
-    return "\n".join(f"| {' | '.join(line)} |" for line in [headings, rule, *cells])
 
 
 def summary() -> str:
@@ -122,28 +100,6 @@ def by_input() -> str:
     return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
 
 
-def models() -> str:
-    def cost(run: dict) -> str:
-        return f"{run['ms']:,.0f} ms, {run['gib']:.1f} GiB"
-
-    def longest(tokens: int, limit: int | None) -> str:
-        return f"{tokens:,}" + (" or more" if tokens == limit else "")
-
-    def errors(row: dict) -> str:
-        return f"{row['stock_error']:.4f}, {row['keysieve_error']:.4f}" if "stock_error" in row else "not measured"
-
-    figures = {
-        "Logits' error: stock, ours": errors,
-        "Longest context, stock": lambda row: longest(row["stock_longest"], row.get("stock_limit")),
-        "Prefill at that length, stock": lambda row: cost(row["stock"]),
-        "The same, ours": lambda row: cost(row["keysieve"]),
-        "Prefill of 131,072, ours": lambda row: cost(row["keysieve_long"]),
-        "Longest context, ours": lambda row: longest(row["keysieve_longest"], row["limit"]),
-    }
-    lines = [[f"`{row['shape']}`", *(cell(row) for cell in figures.values())] for row in read("models-h100.json")]
-    return table(["Family", *figures], lines)
-
-
 def gradients() -> str:
     def line(row: dict) -> list[object]:
         rate, peer = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", ""]
@@ -154,60 +110,11 @@ def gradients() -> str:
     return table(["Shape", "keysieve, ms", "TFLOP/s", "Peer, ms", "Against it"], map(line, rows_of("training")))
 
 
-def tokens() -> str:
-    def cell(ms: float | None) -> str:
-        return "does not compile" if ms is None else f"{ms:.2f}"
-
-    rows = [row for row in read("models-h100.json") if row.get("keysieve_token_ms")]
-    lines = [[f"`{row['shape']}`", cell(row["stock_token_ms"]), cell(row["keysieve_token_ms"])] for row in rows]
-    return table(["Family", "Stock, ms", "Ours, ms"], lines)
-
-
-def _served() -> dict[str, dict[str, dict]]:
-    """By model, and then by shape."""
-    runs: dict[str, dict[str, dict]] = {}
-    for row in read("serving-h100.json"):
-        name = "V3.2, FP8 cache" if row["options"] else SERVED[row["model"]]
-        runs.setdefault(name, {})[row["shape"]] = row
-    return runs
-
-
-def serving_gains() -> str:
-    lines = [
-        [name, *(f"{run[shape]['stock'] / run[shape]['keysieve']:.2f}×" for shape in HEADLINES)]
-        for name, run in _served().items()
-    ]
-    return table(["Model", *HEADLINES.values()], lines)
-
-
-def serving() -> str:
-    def cell(row: dict) -> str:
-        return f"{row['stock']:,.1f} → {row['keysieve']:,.1f} (**{row['stock'] / row['keysieve']:.2f}×**)"
-
-    runs = _served()
-    shapes = [shape for shape in next(iter(runs.values())) if shape != "checks"]
-    lines = [
-        [shape.capitalize().replace("128k", "128K"), *(cell(run[shape]) for run in runs.values())] for shape in shapes
-    ]
-    return table(["Stock → keysieve", *runs], [["Layers", *(run["checks"]["layers"] for run in runs.values())], *lines])
-
-
-def agreement() -> str:
-    lines = []
-    for name, run in _served().items():
-        found, later = run["checks"]["agreement"], run["checks"]["compiled_after_start_up"]
-        lines.append(
-            [name, f"{found['lists_that_differ']:,} of {found['lists']:,}", f"{found['worst_error']:.4f}", later]
-        )
-    return table(["Model", "Selections that differ", "Worst row's error", "Compiled after start-up"], lines)
-
-
 def tables() -> dict[str, str]:
     outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
     return {
         "summary": summary(),
-        "models": models(),
-        "tokens": tokens(),
+        **model_tables.tables(),
         "gradients": gradients(),
         "newer-models": against_peers("models", candidates_as_context="Those, on 16K keys"),
         "new-keys": new_keys(),
@@ -221,9 +128,6 @@ def tables() -> dict[str, str]:
         ),
         "eager": eager(),
         "warm-up": warm_up(),
-        "serving-gains": serving_gains(),
-        "serving": serving(),
-        "agreement": agreement(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},
         **{suite: against_peers(suite) for suite in ("attention-overlap", "adapters", "adapters-eager")},
         "capacity": against_ourselves(
