@@ -67,6 +67,10 @@ void cp_async_wait_all() {
 
 void cp_async_mbarrier_arrive(Mbarrier* barrier) {
   ++fields(barrier).arrivals_due;
+  cp_async_mbarrier_arrive_noinc(barrier);
+}
+
+void cp_async_mbarrier_arrive_noinc(Mbarrier* barrier) {
   emulator::copy_later([barrier] { mbarrier_arrive(barrier); });
 }
 

@@ -67,6 +67,11 @@ KS_PTX void cp_async_mbarrier_arrive(Mbarrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// The same, as one of the arrivals that `barrier` was initialised to expect.
+KS_PTX void cp_async_mbarrier_arrive_noinc(Mbarrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 // Makes `barrier` wait for more bytes of bulk copies. It does not count as an arrival.
 KS_PTX void mbarrier_expect_tx(Mbarrier* barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");

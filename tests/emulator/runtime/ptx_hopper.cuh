@@ -35,6 +35,7 @@ void cp_async_16(unsigned to, const void* from, bool live = true) {
 inline void cp_async_4(unsigned to, const void* from) { copy(to, from, 4, true); }
 void cp_async_wait_all();
 void cp_async_mbarrier_arrive(Mbarrier* barrier);
+void cp_async_mbarrier_arrive_noinc(Mbarrier* barrier);
 inline void mbarrier_expect_tx(Mbarrier* barrier, int bytes) { fields(barrier).bytes_due += bytes; }
 
 template <bool = false>

@@ -170,7 +170,7 @@ KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
       entries = TableEntries(p, item.group, tile + LOADERS);
       s.ring.wait_until_empty(mine);
       source.copy_to(p, stage);
-      ptx::cp_async_mbarrier_arrive(s.landed + stage);
+      ptx::cp_async_mbarrier_arrive_noinc(s.landed + stage);  // with the other form, synccheck reports a missing wait
       s.ring.arrive_as_warp(s.landed + stage);
     }
   }

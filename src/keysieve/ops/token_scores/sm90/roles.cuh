@@ -9,7 +9,7 @@ constexpr int REPORTER = WHOLE_TILES && LOADERS > 1 ? 1 : 3;  // a warp that is 
 // A barrier must follow.
 KS_INLINE void open_ring() {
   shared().ring.open(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
-  if (threadIdx.x < STAGES) ptx::mbarrier_init(shared().landed + threadIdx.x, WARP_ARRIVALS);
+  if (threadIdx.x < STAGES) ptx::mbarrier_init(shared().landed + threadIdx.x, WARP_ARRIVALS + (WHOLE_TILES ? 0 : 32));
 }
 
 // `work` is a `Work`, or anything else with its `first_turn` and `next`.
