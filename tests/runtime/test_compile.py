@@ -25,7 +25,9 @@ def launches_on(gpu):
     plans = {
         plan for k in (16, 512, 1024, 2048, 4096) for hinted in (False, True) for plan in every_plan(gpu, k, hinted)
     }
-    launches = {(plan._replace(outliers=None), "others" if plan.outliers else "all") for plan in plans}
+    launches = {
+        (plan._replace(outliers=None, release_early=False), "others" if plan.outliers else "all") for plan in plans
+    }
     return sorted(launches | {(plan.outliers.plan, "outliers") for plan in plans if plan.outliers}, key=repr)
 
 

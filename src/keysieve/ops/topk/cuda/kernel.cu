@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
   if constexpr (PDL) {
     touch(p, shared().unused);
     ptx::pdl_wait();
-    if constexpr (RELEASE_EARLY) ptx::pdl_launch_dependents();
+    if (SHARE != Share::outliers && p.release_early) ptx::pdl_launch_dependents();
   }
 
   Block block;

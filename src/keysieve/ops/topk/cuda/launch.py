@@ -52,6 +52,7 @@ PARAMS = params.Struct(
     hint_shift=WORD,
     rows_per_hint=WORD,  # 0 if `requests` names the hint's line
     offsets=_PER_ROW,  # added to the positions
+    release_early=WORD,  # whether the next kernel's blocks may start with this one's
 )
 
 
@@ -85,7 +86,6 @@ def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset
         "POSITION_BITS": POSITION_BITS,
         "EVICT_FIRST": plan.evict_first,
         "PDL": plan.pdl,
-        "RELEASE_EARLY": plan.release_early,
         "PAGE_ID": "i64" if variant.wide_table else "int",
         "SELECTOR_BYTES": plan.fixed_shared_bytes,
         "SELECTOR_AT": shared_offset,
@@ -191,7 +191,8 @@ class Selector:
     def _bind(self, plan: TopkPlan) -> tuple[Launch, ...]:
         rows, outliers, fields = self.rows, plan.outliers, self.rows.fields(plan.hinted)
         main = "gated" if rows.to_redo is not None else "all" if outliers is None else "others"
-        parts: list[tuple[TopkPlan, str, Int]] = [(plan._replace(outliers=None), main, COUNT * plan.cluster)]
+        fields["release_early"], compiled = plan.release_early, plan._replace(outliers=None, release_early=False)
+        parts: list[tuple[TopkPlan, str, Int]] = [(compiled, main, COUNT * plan.cluster)]
         if outliers is not None:
             fields.update(outlier_floor=outliers.floor, outlier_divisor=outliers.divisor)
             parts.append((outliers.plan, "outliers", outliers.clusters * outliers.plan.cluster))

@@ -27,7 +27,7 @@ STREAMED_THREADS_PER_SM, RESIDENT_THREADS_PER_SM = 1024, 1280
 
 
 class TopkPlan(NamedTuple):
-    """One launch. The fields are the constants of the same meaning in config.cuh."""
+    """One launch. The fields are the constants of the same meaning in config.cuh, or else parameters."""
 
     threads: int
     survivors: int = 0
@@ -151,7 +151,8 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
     one_tile = max(MIN_THREADS, power_of_two_above(ceil_div(max(width, k), SCORES_PER_THREAD)))
     gating_pays = _many(gpu, rows) and one_tile > threads and width >= 8 * k
     if one_tile <= MAX_THREADS and not gating_pays:
-        return TopkPlan(one_tile, pdl=gpu.tuned, threads_per_sm=RESIDENT_THREADS_PER_SM)
+        few = gpu.tuned and 2 * rows <= gpu.multiprocessors
+        return TopkPlan(one_tile, pdl=gpu.tuned, release_early=few, threads_per_sm=RESIDENT_THREADS_PER_SM)
     plan = _streamed(gpu, rows, width, k, has_hint, cluster, threads)
     outliers = _outliers(gpu, rows, width, cluster)
     return plan if outliers is None else plan._replace(outliers=outliers, release_early=True)
