@@ -9,7 +9,6 @@ import keysieve as ks
 from benchmarks import adapters, attention, blocks, gqa, models, presets, queries, timing, training
 from benchmarks.serving.engine import layer_microseconds
 from benchmarks.serving.shadow import Agreement
-from keysieve.ops.gradients import tiles
 from keysieve.runtime.operation import OPERATIONS, forget
 from keysieve.testing.outcome import Outcome
 
@@ -83,7 +82,13 @@ def test_so_does_a_backward_pass(real_device, monkeypatch, make, sizes):
     case = make(*sizes)
     case.calls[0]()
     case.check()
-    monkeypatch.setattr(tiles, "add_at", lambda *_: None)
+    right = training._backward
+
+    def spoiled(*arguments):
+        *others, of_keys = right(*arguments)[0]()
+        return [lambda: (*others, 1.05 * of_keys)]
+
+    monkeypatch.setattr(training, "_backward", spoiled)
     with pytest.raises(AssertionError, match="wrong result"):
         case.check()
 
