@@ -191,8 +191,8 @@ class Selector:
     def _bind(self, plan: TopkPlan) -> tuple[Launch, ...]:
         rows, outliers, fields = self.rows, plan.outliers, self.rows.fields(plan.hinted)
         main = "gated" if rows.to_redo is not None else "all" if outliers is None else "others"
-        fields["release_early"], compiled = plan.release_early, plan._replace(outliers=None, release_early=False)
-        parts: list[tuple[TopkPlan, str, Int]] = [(compiled, main, COUNT * plan.cluster)]
+        fields["release_early"] = plan.release_early
+        parts: list[tuple[TopkPlan, str, Int]] = [(plan, main, COUNT * plan.cluster)]
         if outliers is not None:
             fields.update(outlier_floor=outliers.floor, outlier_divisor=outliers.divisor)
             parts.append((outliers.plan, "outliers", outliers.clusters * outliers.plan.cluster))
