@@ -31,9 +31,6 @@ class Pass(NamedTuple):
     d_q: Tensor
     deltas: Tensor
 
-    def find_deltas(self) -> None:
-        torch.sub((self.d_state.out.to(self.deltas.dtype) * self.state.out).sum(2), self.d_state.lse, out=self.deltas)
-
 
 Work = tuple[slice, Callable[[Pass], None]]
 

@@ -45,8 +45,8 @@ class TileByTile:
         return ((run.rows, functools.partial(self._run, run)) for run in self._keys.runs(self._room))
 
     def _run(self, run: Run, rows: Pass) -> None:
-        rows.find_deltas()
-        q, (_, lse), (d_out, _), _, deltas = rows
+        q, (out, lse), (d_out, d_lse), _, deltas = rows
+        torch.sub((d_out.to(deltas.dtype) * out).sum(2), d_lse, out=deltas)
         d_q, groups = q.new_zeros(q.shape, dtype=deltas.dtype), (self._kv_heads, q.shape[1] // self._kv_heads)
         by_kv_head = Rows(*(one.unflatten(1, groups) for one in (q, d_out, lse, deltas, d_q)))
         for tile in run.tiles():

@@ -138,12 +138,15 @@ class ByBlock:
         own.deltas.copy_(rows.facts[:, :, 1])
         return rows
 
+    def _picked(self, keys: InBlocks, some: slice) -> Tensor:
+        return keys.with_tail(keys.blocks[some], self._seen[some, None, None]).int().contiguous()
+
     def _run(self, some: slice, own: Pass) -> None:
         keys, seen, blocks = self._keys, self._seen[some], None
         rows = self._with_facts(seen, own)
         sorter = Sorter(self._request[some], seen, keys.batch.requests, self._capacity)
         if isinstance(keys, InBlocks):
-            blocks = keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous()
+            blocks = self._picked(keys, some)
         items = sorter.ranges_by_row(self._by_row) if blocks is None else sorter.blocks_by_row(self._by_row)
         BY_ROW.run(*items, rows, *self._shared, blocks, own.d_q, dispatched=True)
         if self.found:

@@ -104,10 +104,7 @@ class ByPick(portable.ByBlock):
 
     def _run(self, some: slice, own: Pass) -> None:
         keys, seen, shape = self._keys, self._seen[some], self._by_key
-        rows, blocks = (
-            self._with_facts(seen, own),
-            keys.with_tail(keys.blocks[some], seen[:, None, None]).int().contiguous(),
-        )
+        rows, blocks = self._with_facts(seen, own), self._picked(keys, some)
         d_queries = own.d_q.new_empty(*blocks.shape, shape.group * _SIZE)
         items, picks = Sorter(self._request[some], seen, keys.batch.requests, self._capacity).blocks_by_key(
             shape, blocks
