@@ -130,6 +130,7 @@ struct Team {
       add_part<0>(logits[0], chains);
     }
     ptx::wgmma_wait<0>();
+    if constexpr (PACKED && WHOLE_TILES) ptx::fence_proxy_async();  // or TMA may refill the scales under their loads
     s.ring.mark_empty(turn);
     add_part<PARTS - 1>(logits[PARTS - 1], chains);
 #pragma unroll
