@@ -1,50 +1,11 @@
-// What the warp-specialised kernels share: the layout that the tensor cores read, and a ring of buffers.
+// Handing stages of shared memory from producer warps to consumer warps, and back.
+//
+// An mbarrier orders ordinary accesses, `ldmatrix` and `cp.async`, which are all in PTX's generic proxy. TMA and WGMMA
+// are in the async proxy, and may overtake an earlier generic access to the same bytes unless a `fence.proxy.async`
+// lies in between. That holds for a TMA write after a load, too. A pipeline's `Route` says which proxies meet in its
+// stages, and the pipeline puts the fence there. It also owns its mbarriers, so TMA can fill a stage only through it.
 #pragma once
-#include "runtime/ptx_hopper.cuh"
-
-#include "runtime/warp.cuh"
-
-constexpr int WARPGROUP = 128;
-constexpr int KEYS = 64;  // in a tile: the MMA's fixed side
-
-// Rows of 128 bytes whose 16-byte chunks are permuted by the row, so that no access pattern meets a bank conflict.
-template <int ROWS>
-struct alignas(1024) Panel {
-  unsigned char bytes[ROWS * 128];
-
-  static KS_INLINE int offset(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
-  KS_INLINE u32 address() const { return ptx::shared_address(this); }
-
-  template <class T>
-  KS_INLINE T& at(int offset) {
-    return *reinterpret_cast<T*>(bytes + offset);
-  }
-};
-
-// An MMA operand in panels. Adding bytes moves along a row, or on to other rows and panels.
-struct Operand {
-  // Fields of a WGMMA matrix descriptor, which counts in units of 16 bytes.
-  static constexpr u32 ADDRESS_MASK = 0x3fff, SWIZZLE_128B = 1u << 30, EIGHT_ROWS = 8 * 128 >> 4;
-
-  u32 low;
-
-  template <int ROWS>
-  KS_INLINE Operand(const Panel<ROWS>& panel) : low(panel.address() >> 4 & ADDRESS_MASK | sizeof(panel) >> 4 << 16) {}
-
-  KS_INLINE u64 operator+(int bytes) const { return u64(SWIZZLE_128B | EIGHT_ROWS) << 32 | (low + (bytes >> 4)); }
-};
-
-// One MMA step of 64 rows, for what does not fill a panel. It is made of unswizzled blocks of 8 rows of 16 bytes.
-struct alignas(128) Strip {
-  uint4 chunks[8][2][8];
-
-  KS_INLINE uint4& at(int row, int chunk) { return chunks[row / 8][chunk][row % 8]; }
-
-  KS_INLINE u64 operand() const {
-    constexpr u64 STRIDES = u64(sizeof chunks[0] >> 4) << 32 | sizeof chunks[0][0] >> 4 << 16;
-    return STRIDES | (ptx::shared_address(this) >> 4 & Operand::ADDRESS_MASK);
-  }
-};
+#include "runtime/wgmma.cuh"
 
 // One lane arrives for a warp, after `__syncwarp`. racecheck does not follow that order, so under it every lane does.
 #ifdef KS_EVERY_LANE_ARRIVES
@@ -53,68 +14,178 @@ constexpr int WARP_ARRIVALS = 32;
 constexpr int WARP_ARRIVALS = 1;
 #endif
 
-// Must come before lane 0's arrival.
-KS_INLINE void join_arrival(ptx::Mbarrier* barrier) {
-  if (WARP_ARRIVALS > 1 && warp::lane() > 0) ptx::mbarrier_arrive(barrier);
-  __syncwarp();
-}
-
-// Hands buffers from the warps that fill them to the warps that use them, and back. Turn n has stage n % STAGES.
+// The n-th use of a pipeline: its stage, and the parity of that stage's mbarrier phase.
 template <int STAGES>
-struct Ring {
-  ptx::Mbarrier full[STAGES], empty[STAGES];
+struct PipelineState {
+  u32 stage, parity;
 
-  // A barrier must follow.
-  KS_INLINE void open(int filling_warps, int using_warps) {
-    if (threadIdx.x < STAGES) {
-      ptx::mbarrier_init(full + threadIdx.x, filling_warps * WARP_ARRIVALS);
-      ptx::mbarrier_init(empty + threadIdx.x, using_warps * WARP_ARRIVALS);
-      ptx::fence_mbarrier_init();
-    }
+  KS_INLINE PipelineState(u32 n = 0) : stage(n % STAGES), parity(n / STAGES & 1) {}
+  KS_INLINE PipelineState(u32 stage_, u32 parity_) : stage(stage_), parity(parity_) {}
+
+  // Without the division.
+  KS_INLINE PipelineState next() const {
+    return stage + 1 < STAGES ? PipelineState(stage + 1, parity) : PipelineState(0, parity ^ 1);
   }
 
-  // Before it is opened again. No thread may still use it.
-  KS_INLINE void close() {
-    if (threadIdx.x < STAGES)
-      ptx::mbarrier_invalidate(full + threadIdx.x), ptx::mbarrier_invalidate(empty + threadIdx.x);
+  // The same stage's use before this one, or after it.
+  KS_INLINE PipelineState other_round() const { return {stage, parity ^ 1}; }
+};
+
+// Where a `Signal` has a proxy fence.
+enum class Fence { none, before_arriving, after_waiting };
+
+// An mbarrier for each stage, on which whole warps arrive. PTX asks that some thread waits for each of its phases.
+template <int STAGES, Fence FENCE = Fence::none>
+class Signal {
+  ptx::Mbarrier barriers[STAGES];
+
+  template <int, auto>
+  friend class Pipeline;
+
+  // Must come before lane 0's arrival.
+  KS_INLINE ptx::Mbarrier* join(u32 stage) {
+    if constexpr (FENCE == Fence::before_arriving) ptx::fence_proxy_async();
+    if (WARP_ARRIVALS > 1 && warp::lane() > 0) ptx::mbarrier_arrive(barriers + stage);
+    __syncwarp();
+    return barriers + stage;
   }
 
-  static KS_INLINE u32 stage(u32 turn) { return turn % STAGES; }
-  static KS_INLINE int parity(u32 turn) { return turn / STAGES & 1; }
+ public:
+  // A block barrier must follow. `more` counts arrivals beside the warps'.
+  KS_INLINE void init(int warps, int more = 0) {
+    if (threadIdx.x < STAGES) ptx::mbarrier_init(barriers + threadIdx.x, warps * WARP_ARRIVALS + more);
+  }
 
-  KS_INLINE void wait_until_empty(u32 turn) { ptx::mbarrier_wait(empty + stage(turn), parity(turn) ^ 1); }
-  KS_INLINE void wait_until_full(u32 turn) { ptx::mbarrier_wait(full + stage(turn), parity(turn)); }
-  KS_INLINE void mark_full(u32 turn) { arrive_as_warp(full + stage(turn)); }
-  KS_INLINE void mark_empty(u32 turn) { arrive_as_warp(empty + stage(turn)); }
-
-  static KS_INLINE void arrive_as_warp(ptx::Mbarrier* barrier) {
-    join_arrival(barrier);
+  KS_INLINE void arrive(PipelineState<STAGES> at) {
+    ptx::Mbarrier* barrier = join(at.stage);
     if (warp::lane() == 0) ptx::mbarrier_arrive(barrier);
   }
+
+  KS_INLINE void wait(PipelineState<STAGES> at) {
+    ptx::mbarrier_wait(barriers + at.stage, at.parity);
+    if constexpr (FENCE == Fence::after_waiting) ptx::fence_proxy_async();
+  }
 };
 
-// This thread's place in the layout of an MMA's sums.
-struct Fragment {
-  int warp, row, quad_lane;  // within the warpgroup; its rows are `row` and `row + 8`
-
-  KS_INLINE Fragment(u32 thread = threadIdx.x)
-      : warp(thread / 32 % 4), row(16 * warp + thread % 32 / 4), quad_lane(thread % 4) {}
+// How a stage's bytes get to the consumers. On any route, bytes may also go from stores or `cp.async` to loads.
+// The fence waits for all of its thread's memory operations, which is why WGMMA's operands have three places for it.
+enum class Route {
+  tma_to_mma,      // TMA writes only what WGMMA alone reads: no fence
+  tma_to_loads,    // TMA writes what threads load: the consumers fence before they release a stage
+  stores_to_mma,   // WGMMA reads what the producers have finished writing: they fence before they commit
+  copies_to_mma,   // the same, but the producers have other loads or copies in flight: the consumers fence
+  copies_relayed,  // a third warp takes what `cp.async` wrote, may rewrite it, and fences for WGMMA
+  tma_relayed,     // the same for what TMA wrote. That fence also lies between its loads and the next TMA write.
 };
 
-// A value that a warp's lanes share, in a form from which the compiler knows that they do.
-KS_INLINE int uniform(int value) { return warp::from_lane(value, 0); }
+template <int STAGES, auto ROUTE>
+class Pipeline {
+  static constexpr bool RELAYED = ROUTE == Route::copies_relayed || ROUTE == Route::tma_relayed;
+  static constexpr bool BY_TMA =
+      ROUTE == Route::tma_to_mma || ROUTE == Route::tma_to_loads || ROUTE == Route::tma_relayed;
+  static constexpr Fence WHEN_FULL = ROUTE == Route::copies_to_mma              ? Fence::after_waiting
+                                     : ROUTE == Route::stores_to_mma || RELAYED ? Fence::before_arriving
+                                                                                : Fence::none;
 
-// The opposite. ptxas 13.0 miscompiles a READ_ONCE copy whose shared address has a uniform term, and this hides
-// the terms of an address that differs between lanes. Only constants may be added afterwards.
-KS_INLINE u32 per_lane(u32 address) { return warp::from_lane(address, warp::lane()); }
+  template <bool, class = void>
+  struct Signals {
+    Signal<STAGES, WHEN_FULL> full;
+    Signal<STAGES, ROUTE == Route::tma_to_loads ? Fence::before_arriving : Fence::none> empty;
 
-KS_INLINE float across_lanes(float value, int mask) {
-  return __uint_as_float(warp::from_lane(__float_as_uint(value), warp::lane() ^ mask));
-}
+    KS_INLINE auto& committed() { return full; }
+  };
 
-KS_INLINE const char* pointer_from_lane(const char* pointer, int lane) {
-  const u64 bits = reinterpret_cast<u64>(pointer);
-  const char* theirs =
-      reinterpret_cast<const char*>(u64(warp::from_lane(bits >> 32, lane)) << 32 | warp::from_lane(bits, lane));
-  return theirs;
-}
+  template <class Unused>
+  struct Signals<true, Unused> : Signals<false> {
+    Signal<STAGES> landed;
+
+    KS_INLINE auto& committed() { return landed; }
+  };
+
+  Signals<RELAYED> signals;
+
+ public:
+  using State = PipelineState<STAGES>;
+
+  // Issues the bulk copies whose bytes a stage expects.
+  class Tma {
+    ptx::Mbarrier* barrier;
+
+    friend Pipeline;
+    KS_INLINE Tma(ptx::Mbarrier* barrier_) : barrier(barrier_) { static_assert(BY_TMA, "this route has no TMA"); }
+
+   public:
+    template <bool READ_ONCE>
+    KS_INLINE void load(u32 to, const void* from, int bytes) const {
+      ptx::tma_load_bulk<READ_ONCE>(to, from, bytes, barrier);
+    }
+
+    template <bool READ_ONCE>
+    KS_INLINE void load_box(u32 to, const ptx::TensorMap& map, int page, int token, int byte) const {
+      ptx::tma_load_box<READ_ONCE>(to, map, page, token, byte, barrier);
+    }
+  };
+
+  static KS_INLINE u32 stage(State at) { return at.stage; }
+
+  // For the warps that take part in each use of a stage, and one that relays it. A block barrier must follow.
+  KS_INLINE void init(int producer_warps, int consumer_warps) {
+    if constexpr (RELAYED) signals.full.init(1);
+    signals.committed().init(producer_warps, ROUTE == Route::copies_relayed ? 32 * producer_warps : 0);
+    signals.empty.init(consumer_warps);
+    if (threadIdx.x < STAGES) ptx::fence_mbarrier_init();
+  }
+
+  // Starts again from the first use, between two block barriers. Threads may have used the stages for anything.
+  template <class Barrier>
+  KS_INLINE void restart(int producer_warps, int consumer_warps, Barrier barrier) {
+    ptx::fence_proxy_async();
+    barrier();
+    if (threadIdx.x < STAGES) {
+#pragma unroll
+      for (u32 n = 0; n < sizeof signals / sizeof(ptx::Mbarrier); n += STAGES)
+        ptx::mbarrier_invalidate(reinterpret_cast<ptx::Mbarrier*>(&signals) + n + threadIdx.x);
+    }
+    init(producer_warps, consumer_warps);
+    barrier();
+  }
+
+  KS_INLINE void producer_acquire(State at) { signals.empty.wait(at.other_round()); }
+
+  // The consumers will also wait for this thread's `cp.async` so far. A commit must follow.
+  KS_INLINE void producer_expect_copies(State at) {
+    static_assert(ROUTE != Route::stores_to_mma, "the producers' fence would not cover copies in flight");
+    ptx::Mbarrier* barrier = signals.committed().barriers + at.stage;
+    // With the other form, synccheck reports a missing wait there.
+    ROUTE == Route::copies_relayed ? ptx::cp_async_mbarrier_arrive_noinc(barrier)
+                                   : ptx::cp_async_mbarrier_arrive(barrier);
+  }
+
+  // They will also wait for `bytes`, which any of this warp's lanes may then ask for. A commit must follow.
+  KS_INLINE Tma producer_expect_tma(State at, int bytes) {
+    ptx::Mbarrier* barrier = signals.committed().barriers + at.stage;
+    if (warp::lane() == 0) ptx::mbarrier_expect_tx(barrier, bytes);
+    __syncwarp();
+    return barrier;
+  }
+
+  KS_INLINE void producer_commit(State at) { signals.committed().arrive(at); }
+
+  // Both at once, where lane 0 asks for all of the `bytes` in `issue(tma)`.
+  template <class Issue>
+  KS_INLINE void producer_commit(State at, int bytes, Issue issue) {
+    ptx::Mbarrier* barrier = signals.committed().join(at.stage);
+    if (warp::lane() == 0) ptx::mbarrier_arrive_expect_tx(barrier, bytes), issue(Tma(barrier));
+  }
+
+  // Calls `prepare(stage)` on what has landed, and passes it on.
+  template <class Prepare>
+  KS_INLINE void relay(State at, Prepare prepare) {
+    signals.landed.wait(at);
+    prepare(at.stage);
+    signals.full.arrive(at);
+  }
+
+  KS_INLINE void consumer_wait(State at) { signals.full.wait(at); }
+  KS_INLINE void consumer_release(State at) { signals.empty.arrive(at); }
+};

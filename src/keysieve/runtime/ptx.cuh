@@ -136,6 +136,26 @@ __device__ __forceinline__ void mbarrier_wait(Mbarrier* barrier, int parity) {
   } while (!open);
 }
 
+// The same for what other blocks of the cluster wrote to this one's shared memory, which takes a wider scope. The
+// restricted fence costs no instruction, where a plain acquire would empty L1.
+__device__ __forceinline__ void mbarrier_wait_for_cluster(Mbarrier* barrier, int parity) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define KS_TRY_WAIT "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64"
+#define KS_ACQUIRE "fence.acquire.sync_restrict::shared::cluster.cluster;"
+#else
+#define KS_TRY_WAIT "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"
+#define KS_ACQUIRE ""
+#endif
+  unsigned open;
+  do {
+    asm volatile("{ .reg .pred p; " KS_TRY_WAIT " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(open)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+  } while (!open);
+  asm volatile(KS_ACQUIRE ::: "memory");
+}
+
 // Writes `value` to block `rank`'s copy of `slot`, and credits 8 bytes to its copy of `barrier`.
 __device__ __forceinline__ void dsmem_store_async(int rank, unsigned long long* slot, unsigned long long value,
                                                   Mbarrier* barrier) {

@@ -161,8 +161,8 @@ KS_PTX void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsig
 
 // ---- Warpgroup MMA, WGMMA ----
 
-// Must lie between a write to shared memory and an MMA that reads it. It waits for all of this thread's memory
-// operations, so a thread that has global loads or stores in flight should leave it to another.
+// Must lie between an ordinary access to shared memory and a later one by WGMMA or TMA, unless both only read. It waits
+// for all of this thread's memory operations, so a thread that has global ones in flight should leave it to another.
 KS_PTX void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 KS_PTX void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -3,6 +3,7 @@
 #include "ops/attention/sm90/keys.cuh"
 
 constexpr int MATH_BARRIER = 1, COUNT_BARRIER = 2, UNIT_BARRIER = 3;
+constexpr int PRODUCER_WARPS = WARPGROUP / 32, CONSUMER_WARPS = MATH_THREADS / 32;
 constexpr u32 NO_UNIT = ~0u;
 
 // A narrow block keeps packed keys as records, which are an odd number of 16-byte chunks apart. Their scales get a
@@ -31,14 +32,13 @@ struct Shared {
   Panel<LINES> weights[WEIGHT_PANELS];
   alignas(16) float exchange[LINES][4];
   alignas(8) u16 live[STAGES][KEYS / 16];  // a bit for each key of a tile
-  Ring<STAGES> ring;
+  Pipeline<STAGES, RECORDS ? Route::tma_to_loads : Route::copies_to_mma> pipeline;
   u32 list_ends[MATH_THREADS / 32];
   u32 unused;
   u32 left[KS_ROWS_PER_BLOCK + 1];  // with LEFTOVERS: the block's units, and then NO_UNIT
 };
 
 KS_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
-KS_INLINE void open_ring() { shared().ring.open(WARPGROUP / 32, MATH_THREADS / 32); }
 KS_INLINE void math_barrier() { ptx::named_barrier(MATH_BARRIER, MATH_THREADS); }
 
 struct TileFinder : KeyFinder {

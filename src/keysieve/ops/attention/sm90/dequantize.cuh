@@ -25,11 +25,11 @@ KS_INLINE void dequantize_tiles(const Gatherer& g) {
   const int tiles = g.finder.count_tiles();
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    s.ring.wait_until_empty(tile);
+    s.pipeline.producer_acquire(tile);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       held[round % 2].each_chunk(g.chunk, [&](int panel, int chunk, uint4 values) {
-        s.tiles[s.ring.stage(tile)].panels[panel].at<uint4>(Panel<KEYS>::offset(g.row(round), chunk)) = values;
+        s.tiles[s.pipeline.stage(tile)].panels[panel].at<uint4>(Panel<KEYS>::offset(g.row(round), chunk)) = values;
       });
       if (round == ROUNDS - 1) g.hand_over(tile, now);
       held[round % 2] = load_round(g, round + 2 < ROUNDS ? now : next, (round + 2) % ROUNDS);

@@ -25,8 +25,8 @@ struct Gatherer {
 
   KS_INLINE void hand_over(int tile, Key found) const {
     const u32 live = warp::vote(found.first);
-    if (warp::lane() == 0) shared().live[Ring<STAGES>::stage(tile)][first_key / WARP_KEYS] = live;
-    shared().ring.mark_full(tile);
+    if (warp::lane() == 0) shared().live[shared().pipeline.stage(tile)][first_key / WARP_KEYS] = live;
+    shared().pipeline.producer_commit(tile);
   }
 };
 
@@ -48,12 +48,13 @@ KS_INLINE void copy_panels(const Gatherer& g, Tile& tile, Key found) {
 
 // TMA takes whole records, which at 656 bytes would straddle the lanes' 128-byte runs. The warp zeroes the
 // dead ones: copying them from one record of zeros would queue the whole GPU on a few lines of L2.
-KS_INLINE void copy_records(const Gatherer& g, Tile& tile, Key found, ptx::Mbarrier* full) {
+template <class Pipeline>
+KS_INLINE void copy_records(const Gatherer& g, Pipeline& pipeline, u32 turn, Key found) {
+  Tile& tile = shared().tiles[pipeline.stage(turn)];
   const u32 own = ptx::shared_address(tile.records[g.first_key + warp::lane() % WARP_KEYS]);
   const u32 dead = warp::vote(!found.first) >> WARP_KEYS;
-  if (warp::lane() == 0) ptx::mbarrier_expect_tx(full, (WARP_KEYS - __popc(dead)) * STORED_BYTES);
-  __syncwarp();
-  if (found.first && warp::lane() < WARP_KEYS) ptx::tma_load_bulk<READ_ONCE>(own, found.first, STORED_BYTES, full);
+  const auto tma = pipeline.producer_expect_tma(turn, (WARP_KEYS - __popc(dead)) * STORED_BYTES);
+  if (found.first && warp::lane() < WARP_KEYS) tma.template load<READ_ONCE>(own, found.first, STORED_BYTES);
   const int word = warp::lane() / WARP_KEYS * 4;
   if (found.first && EXPONENT_SCALES) ptx::cp_async_4(own + SCALES_IN_RECORD + word, found.second + word);
   if constexpr (ONE_SCALE) {
@@ -76,10 +77,13 @@ KS_INLINE void copy_tiles(const Gatherer& g) {
 #pragma unroll 1
   for (int tile = 0, tiles = 1; tile < tiles; ++tile) {
     const Key found = g.find(tile);
-    const u32 stage = s.ring.stage(tile);
-    s.ring.wait_until_empty(tile);
-    RECORDS ? copy_records(g, s.tiles[stage], found, s.ring.full + stage) : copy_panels(g, s.tiles[stage], found);
-    ptx::cp_async_mbarrier_arrive(s.ring.full + stage);
+    s.pipeline.producer_acquire(tile);
+    if constexpr (RECORDS) {
+      copy_records(g, s.pipeline, tile, found);
+    } else {
+      copy_panels(g, s.tiles[s.pipeline.stage(tile)], found);
+    }
+    s.pipeline.producer_expect_copies(tile);
     g.hand_over(tile, found);
     if (tile == 0) tiles = g.finder.count_tiles();
   }

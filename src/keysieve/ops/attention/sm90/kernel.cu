@@ -44,7 +44,7 @@ KS_INLINE void attend(const Params& p, const Unit& unit) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     keysieve_attention(const __grid_constant__ Params p) {
-  open_ring();
+  shared().pipeline.init(PRODUCER_WARPS, CONSUMER_WARPS);
   touch(p, shared().unused);
   const Unit own(p);
   const bool does_math = uniform(threadIdx.x < MATH_THREADS);

@@ -33,9 +33,6 @@ KS_INLINE void each_unit(const Params& p, const Unit& own, Body body) {
 #pragma unroll 1
   for (int n = 0; s.left[n] != NO_UNIT; ++n) {
     body(Unit(p, uniform(s.left[n])));
-    ptx::fence_proxy_async();
-    ptx::named_barrier(UNIT_BARRIER, THREADS);
-    s.ring.close(), open_ring();
-    ptx::named_barrier(UNIT_BARRIER, THREADS);
+    s.pipeline.restart(PRODUCER_WARPS, CONSUMER_WARPS, [] { ptx::named_barrier(UNIT_BARRIER, THREADS); });
   }
 }

@@ -15,10 +15,9 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
 
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const u32 stage = s.ring.stage(tile);
+    const u32 stage = s.pipeline.stage(tile);
     const Operand keys(s.tiles[stage].panels[0]);
-    s.ring.wait_until_full(tile);
-    ptx::fence_proxy_async();
+    s.pipeline.consumer_wait(tile);
     NarrowSoftmax::Pairs logits;
     ptx::wgmma_fence();
 #pragma unroll
@@ -58,7 +57,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     softmax.pin_sums();
-    s.ring.mark_empty(tile);
+    s.pipeline.consumer_release(tile);
   }
   softmax.write_partial([&](int, int half) { return at.row + 8 * half; });
 }

@@ -134,9 +134,9 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
 
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const u32 stage = s.ring.stage(tile);
+    const u32 stage = s.pipeline.stage(tile);
     const auto records = s.tiles[stage].records + 16 * at.warp;
-    s.ring.wait_until_full(tile);
+    s.pipeline.consumer_wait(tile);
     const Scales scales[2] = {records[g], records[partner(g)]};
     const u32 live = s.live[stage][at.warp];
     const u32 row_address = ptx::shared_address(records[lane & 8 ? partner(lane % 8) : lane % 8]) + lane / 16 * 16;
@@ -186,7 +186,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
       const int group = panel < CODE_PANELS ? panel * SCALE_GROUPS / CODE_PANELS : WEIGHT_PANELS - 1;
       multiply(softmax.sums[panel], panel, steps[panel % 2], s.weights[group], true);
     }
-    s.ring.mark_empty(tile);
+    s.pipeline.consumer_release(tile);
     ptx::wgmma_wait<0>();
     softmax.pin_sums();
   }

@@ -37,15 +37,14 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
 
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const u32 stage = s.ring.stage(tile);
-    s.ring.wait_until_full(tile);
-    ptx::fence_proxy_async();
+    const u32 stage = s.pipeline.stage(tile);
+    s.pipeline.consumer_wait(tile);
     team == 0 ? weigh_tile(at, softmax, stage, scale) : math_barrier();
     math_barrier();
     sums.add({s.exchange[at.row][0], s.exchange[at.row + 8][0]}, s.weights[0],
              s.tiles[stage].panels[team * (DIMS / 64)]);
     sums.wait();
-    s.ring.mark_empty(tile);
+    s.pipeline.consumer_release(tile);
   }
 
   math_barrier();  // no warp still reads the tiles that `partial` overlays

@@ -14,7 +14,7 @@ static_assert(sizeof(BlockParams) == KS_BLOCKS_BYTES, "a field's type has anothe
 struct Shared {
   Panel<TILE_KEYS> keys[STAGES][PANELS];
   Panel<64> queries[TEAMS][SLABS][PANELS];  // on their way to registers
-  Ring<STAGES> ring;
+  Pipeline<STAGES, Route::tma_to_mma> pipeline;
   u32 present[STAGES];  // whether the block's page is in the cache
   Tally tally;
   u32 unused;
@@ -31,13 +31,11 @@ KS_INLINE int blocks_seen(const Params& p, int row) {
 KS_INLINE void request_blocks(const Params& p, const Work& work) {
   Shared& s = shared();
   each_page(p, work, [&](u32 turn, int page, int token) {
-    const u32 stage = s.ring.stage(turn);
-    s.ring.wait_until_empty(turn);
-    join_arrival(s.ring.full + stage);
-    if (warp::lane() != 0) return;
-    s.present[stage] = page >= 0;
-    ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0]);
-    request_panels(p, s.keys[stage], page, token, s.ring.full + stage);
+    const u32 stage = s.pipeline.stage(turn);
+    s.pipeline.producer_acquire(turn);
+    if (warp::lane() == 0) s.present[stage] = page >= 0;
+    s.pipeline.producer_commit(turn, sizeof s.keys[0],
+                               [&](const auto& tma) { request_panels(p, tma, s.keys[stage], page, token); });
   });
 }
 
@@ -162,10 +160,10 @@ struct Team {
 
   KS_INLINE void score(u32 turn, int block, bool mine) {
     Shared& s = shared();
-    const u32 stage = s.ring.stage(turn);
+    const u32 stage = s.pipeline.stage(turn);
     const Operand keys(s.keys[stage][0]);
     float products[SLABS][TILE_KEYS / 2];
-    s.ring.wait_until_full(turn);
+    s.pipeline.consumer_wait(turn);
     ptx::wgmma_fence();
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
@@ -182,12 +180,12 @@ struct Team {
       reduce<0>(products[0], block, mine, present);
     }
     ptx::wgmma_wait<0>();
-    s.ring.mark_empty(turn);
+    s.pipeline.consumer_release(turn);
     reduce<SLABS - 1>(products[SLABS - 1], block, mine, present);
   }
 
   KS_INLINE void run(const Work& work) {
-    each_share(p, work, index, shared().ring, [&](const Item& item, int first, u32 to_turn) {
+    each_share(p, work, index, shared().pipeline, [&](const Item& item, int first, u32 to_turn) {
       if (!open(item.group)) return false;
 #pragma unroll 1
       for (int block = first, lane = 0; block < item.end; block += TILE_STEP, lane = (lane + 1) % 4) {
@@ -227,7 +225,7 @@ KS_INLINE void fill_unseen(const Params& p, int thread, int threads) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) keysieve_block_score(const __grid_constant__ BlockParams b) {
   constexpr int HELPERS = THREADS - MATH_THREADS - 32;
   const Params& p = b.score;
-  shared().ring.open(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
+  shared().pipeline.init(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
   if (threadIdx.x == MATH_THREADS) ptx::tma_prefetch_map(p.map);
   touch(b, shared().unused);
   const Fractions fractions;

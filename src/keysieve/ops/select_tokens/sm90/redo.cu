@@ -39,7 +39,7 @@ struct Part {
 };
 
 extern "C" __global__ void __launch_bounds__(selector::THREADS, 1) keysieve_redo(const __grid_constant__ Params p) {
-  scorer::open_ring();
+  scorer::init_pipeline();
   selector::clear_histogram();
   touch(p.select, selector::shared().unused);
   ptx::pdl_wait();

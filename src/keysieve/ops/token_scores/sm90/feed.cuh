@@ -15,63 +15,57 @@ KS_INLINE float plain_scale(const Params& p, bool present) {
   return !present ? __uint_as_float(NO_KEY) : FP8 ? float(p.scale) : 1.0f;
 }
 
-// One lane calls it. The scales already mark a missing page.
-KS_INLINE void request_narrow(const Params& p, u32 stage, int page, int token) {
-  Narrow& to = shared().narrow(stage);
-  ptx::Mbarrier* landed = shared().landed + stage;
-  ptx::mbarrier_arrive_expect_tx(landed, page < 0 ? 0 : sizeof to);
-  if (page < 0) return;
-  const char* codes = p.cache.line(page) + token * KEY_BYTES;
-  ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(to.codes), codes, sizeof to.codes, landed);
-  ptx::tma_load_bulk<READ_ONCE>(ptx::shared_address(to.exponents), scale_address(p, page, token), sizeof to.exponents,
-                                landed);
+// The scales already mark a missing page.
+template <class Pipeline>
+KS_INLINE void request_narrow(const Params& p, Pipeline& pipeline, u32 turn, int page, int token) {
+  Narrow& to = shared().narrow(pipeline.stage(turn));
+  pipeline.producer_commit(turn, page < 0 ? 0 : sizeof to, [&](const auto& tma) {
+    if (page < 0) return;
+    const char* codes = p.cache.line(page) + token * KEY_BYTES;
+    tma.template load<READ_ONCE>(ptx::shared_address(to.codes), codes, sizeof to.codes);
+    tma.template load<READ_ONCE>(ptx::shared_address(to.exponents), scale_address(p, page, token), sizeof to.exponents);
+  });
 }
 
-// One lane calls it.
-KS_INLINE void request_tile(const Params& p, u32 stage, int page, int token) {
+template <class Pipeline>
+KS_INLINE void request_tile(const Params& p, Pipeline& pipeline, u32 turn, int page, int token) {
   Shared& s = shared();
-  ptx::Mbarrier* full = s.ring.full + stage;
-  ptx::mbarrier_arrive_expect_tx(full, sizeof s.keys[0] + PACKED * sizeof s.scales[0]);
-  request_panels(p, s.keys[stage], page, token, full);
-  if (!PACKED) return;
-  const u32 to = ptx::shared_address(s.scales[stage]);
-  ptx::tma_load_bulk<READ_ONCE>(to, scale_address(p, page, token), sizeof s.scales[0], full);
+  const u32 stage = pipeline.stage(turn), scales = ptx::shared_address(s.scales[stage]);
+  pipeline.producer_commit(turn, sizeof s.keys[0] + PACKED * sizeof s.scales[0], [&](const auto& tma) {
+    request_panels(p, tma, s.keys[stage], page, token);
+    if (PACKED) tma.template load<READ_ONCE>(scales, scale_address(p, page, token), sizeof s.scales[0]);
+  });
 }
 
-template <class Items>
-KS_INLINE void request_tiles(const Params& p, const Items& work) {
-  Shared& s = shared();
+template <class Pipeline, class Items>
+KS_INLINE void request_tiles(const Params& p, Pipeline& pipeline, const Items& work) {
   each_page(p, work, [&](u32 turn, int page, int token) {
-    const u32 stage = s.ring.stage(turn);
-    s.ring.wait_until_empty(turn);
-    if (!PACKED) s.scales[stage][warp::lane()] = s.scales[stage][warp::lane() + 32] = plain_scale(p, page >= 0);
-    join_arrival(MXFP4 ? s.landed + stage : s.ring.full + stage);
-    if (warp::lane() == 0) MXFP4 ? request_narrow(p, stage, page, token) : request_tile(p, stage, page, token);
+    float* scales = shared().scales[pipeline.stage(turn)];
+    pipeline.producer_acquire(turn);
+    if (!PACKED) scales[warp::lane()] = scales[warp::lane() + 32] = plain_scale(p, page >= 0);
+    MXFP4 ? request_narrow(p, pipeline, turn, page, token) : request_tile(p, pipeline, turn, page, token);
   });
 }
 
 // Unpaged keys are one page of the map. Their scales may end within a tile, so the lanes copy those.
-template <class Items>
-KS_INLINE void request_spans(const Params& p, Items work) {
+template <class Pipeline, class Items>
+KS_INLINE void request_spans(const Params& p, Pipeline& pipeline, Items work) {
   Shared& s = shared();
   u32 turn = work.first_turn;
 #pragma unroll 1
   for (Item item; work.next(p, item);) {
 #pragma unroll 1
     for (int tile = item.begin; tile < item.end; ++tile, ++turn) {
-      const u32 stage = s.ring.stage(turn);
-      s.ring.wait_until_empty(turn);
+      const u32 stage = pipeline.stage(turn);
+      pipeline.producer_acquire(turn);
 #pragma unroll
       for (int key = warp::lane(); key < KEYS; key += 32) {
         const float* scale = p.span_scales + min(tile * KEYS + key, p.batch.capacity - 1);
         ptx::cp_async_4(ptx::shared_address(s.scales[stage] + key), scale);
       }
-      ptx::cp_async_mbarrier_arrive(s.ring.full + stage);
-      join_arrival(s.ring.full + stage);
-      if (warp::lane() == 0) {
-        ptx::mbarrier_arrive_expect_tx(s.ring.full + stage, sizeof s.keys[0]);
-        ptx::tma_load_box<READ_ONCE>(s.keys[stage][0].address(), p.map, 0, tile * KEYS, 0, s.ring.full + stage);
-      }
+      pipeline.producer_expect_copies(turn);
+      pipeline.producer_commit(turn, sizeof s.keys[0],
+                               [&](const auto& tma) { request_panels(p, tma, s.keys[stage], 0, tile * KEYS); });
     }
   }
   ptx::cp_async_wait_all();
@@ -165,31 +159,24 @@ KS_INLINE void gather_tiles(const Params& p, Items work, int loader) {
     TableEntries entries(p, item.group, first);  // read a tile ahead
 #pragma unroll 1
     for (int tile = first; tile < item.end; tile += LOADERS) {
-      const u32 mine = turn + tile - item.begin, stage = s.ring.stage(mine);
+      const u32 mine = turn + tile - item.begin, stage = s.pipeline.stage(mine);
       const ScatteredTile source(p, entries, tile);
       entries = TableEntries(p, item.group, tile + LOADERS);
-      s.ring.wait_until_empty(mine);
+      s.pipeline.producer_acquire(mine);
       source.copy_to(p, stage);
-      ptx::cp_async_mbarrier_arrive_noinc(s.landed + stage);  // with the other form, synccheck reports a missing wait
-      s.ring.arrive_as_warp(s.landed + stage);
+      s.pipeline.producer_expect_copies(mine), s.pipeline.producer_commit(mine);
     }
   }
   ptx::cp_async_wait_all();
 }
 
 // The fence that the tensor cores need would stall a loader on its copies, or a team on its stores.
-template <class Items, class Prepare>
-KS_INLINE void publish_tiles(const Params& p, Items work, u32 publisher, Prepare prepare) {
-  Shared& s = shared();
+template <class Pipeline, class Items, class Prepare>
+KS_INLINE void publish_tiles(const Params& p, Pipeline& pipeline, Items work, u32 publisher, Prepare prepare) {
   u32 end = work.first_turn, turn = end + (publisher + PUBLISHERS - end % PUBLISHERS) % PUBLISHERS;
 #pragma unroll 1
   for (Item item; work.next(p, item);) {
 #pragma unroll 1
-    for (end += item.end - item.begin; turn < end; turn += PUBLISHERS) {
-      ptx::mbarrier_wait(s.landed + s.ring.stage(turn), s.ring.parity(turn));
-      prepare(s.ring.stage(turn));
-      ptx::fence_proxy_async();
-      s.ring.mark_full(turn);
-    }
+    for (end += item.end - item.begin; turn < end; turn += PUBLISHERS) pipeline.relay(turn, prepare);
   }
 }

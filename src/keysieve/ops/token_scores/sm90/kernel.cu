@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, KS_BLOCKS_PER_SM)
     keysieve_score(const __grid_constant__ Params p) {
-  open_ring();
+  init_pipeline();
   if (WHOLE_TILES && !MXFP4 && threadIdx.x == MATH_THREADS) ptx::tma_prefetch_map(p.map);
   touch(p, shared().unused);
   const Fractions fractions;

@@ -7,10 +7,7 @@
 constexpr int REPORTER = WHOLE_TILES && LOADERS > 1 ? 1 : 3;  // a warp that is idle, if any is
 
 // A barrier must follow.
-KS_INLINE void open_ring() {
-  shared().ring.open(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32);
-  if (threadIdx.x < STAGES) ptx::mbarrier_init(shared().landed + threadIdx.x, WARP_ARRIVALS + (WHOLE_TILES ? 0 : 32));
-}
+KS_INLINE void init_pipeline() { shared().pipeline.init(1, (SHARED_TILES ? MATH_THREADS : WARPGROUP) / 32); }
 
 // `work` is a `Work`, or anything else with its `first_turn` and `next`.
 template <class Items>
@@ -21,13 +18,16 @@ KS_INLINE void score_items(const Params& p, const Items& work) {
     Team(p).run(work);
   } else {
     if constexpr (MOVES_REGISTERS) ptx::setmaxnreg_dec<LOADER_REGISTERS>();
+    KeyPipeline& pipeline = shared().pipeline;
     if constexpr (WHOLE_TILES) {
-      if (role == 0) SPANS ? request_spans(p, work) : request_tiles(p, work);
+      if (role == 0) SPANS ? request_spans(p, pipeline, work) : request_tiles(p, pipeline, work);
     } else {
       if (role < LOADERS) gather_tiles(p, work, role);
-      if (!MXFP4 && role == LOADERS) publish_tiles(p, work, 0, [](u32) {});
+      if (!MXFP4 && role == LOADERS) publish_tiles(p, pipeline, work, 0, [](u32) {});
     }
-    if (MXFP4 && role >= LOADERS) publish_tiles(p, work, role - LOADERS, Widener());
+    if constexpr (MXFP4) {
+      if (role >= LOADERS) publish_tiles(p, pipeline, work, role - LOADERS, Widener());
+    }
     if (MODE != Mode::redo && role == REPORTER && p.row_lengths) report_rows(p);
   }
 }

@@ -109,10 +109,10 @@ struct Team {
   // Leaves a tile's `sums` and `scales`. While the tensor cores start on it, the last tile's are kept at `position`.
   KS_INLINE void score_tile(u32 turn, int position) {
     Shared& s = shared();
-    const u32 stage = s.ring.stage(turn);
+    const u32 stage = s.pipeline.stage(turn);
     const Operand keys(s.keys[stage][0]), queries(s.queries[index][0]);
     float logits[PARTS][2 * PART_COLUMNS], chains[2][ROWS];
-    s.ring.wait_until_full(turn);
+    s.pipeline.consumer_wait(turn);
     ptx::wgmma_fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
@@ -130,8 +130,7 @@ struct Team {
       add_part<0>(logits[0], chains);
     }
     ptx::wgmma_wait<0>();
-    if constexpr (PACKED && WHOLE_TILES) ptx::fence_proxy_async();  // or TMA may refill the scales under their loads
-    s.ring.mark_empty(turn);
+    s.pipeline.consumer_release(turn);
     add_part<PARTS - 1>(logits[PARTS - 1], chains);
 #pragma unroll
     for (int n = 0; n < 2 * LANE_ROWS; ++n) sums[n / 2][n % 2] = sum_chains(chains[n % 2] + n / 2 * 4);
@@ -140,7 +139,7 @@ struct Team {
   template <class Items>
   KS_INLINE void run(const Items& work) {
     constexpr int NOWHERE = 1 << 29;
-    each_share(p, work, index, shared().ring, [&](const Item& item, int first, u32 to_turn) {
+    each_share(p, work, index, shared().pipeline, [&](const Item& item, int first, u32 to_turn) {
       if (!open(item.group)) return false;
       int position = NOWHERE;
 #pragma unroll 1

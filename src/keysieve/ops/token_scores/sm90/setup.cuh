@@ -22,6 +22,11 @@ constexpr bool WHOLE_TILES = ENTRY_KEYS == PAGE_SIZE && PAGE_SIZE % KEYS == 0 &&
 constexpr int PUBLISHERS = !MXFP4 ? 1 : THREADS - MATH_THREADS > WARPGROUP ? 6 : 3, LOADERS = PUBLISHERS == 3 ? 1 : 2;
 static_assert(STAGES % LOADERS + STAGES % PUBLISHERS + STAGES % TEAMS == 0, "a stage must always have the same warps");
 
+using KeyPipeline = Pipeline<STAGES, !WHOLE_TILES       ? Route::copies_relayed
+                                     : MXFP4            ? Route::tma_relayed
+                                     : PACKED && !SPANS ? Route::tma_to_loads  // the scales
+                                                        : Route::tma_to_mma>;
+
 constexpr u32 NO_KEY = 0xffffffffu;  // in place of a key's scale, where its page is not in the cache
 
 // A tile of MXFP4 keys as it arrives.
@@ -34,8 +39,7 @@ struct Shared {
   Panel<COLUMNS> queries[TEAMS][PANELS];
   Panel<KEYS> keys[STAGES][PANELS];
   float scales[STAGES][KEYS];
-  Ring<STAGES> ring;
-  ptx::Mbarrier landed[STAGES];
+  KeyPipeline pipeline;
   Tally tally;
   u32 unused;
 

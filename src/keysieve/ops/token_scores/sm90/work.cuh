@@ -154,20 +154,19 @@ KS_INLINE void each_page(const Params& p, Items work, Visit visit) {
   }
 }
 
-// One lane calls it.
-KS_INLINE void request_panels(const Params& p, Panel<TILE_KEYS> (&to)[PANELS], int page, int token,
-                              ptx::Mbarrier* full) {
+template <class Tma>
+KS_INLINE void request_panels(const Params& p, const Tma& tma, Panel<TILE_KEYS> (&to)[PANELS], int page, int token) {
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel)
-    ptx::tma_load_box<READ_ONCE>(to[panel].address(), p.map, page, token, 128 * panel, full);
+    tma.template load_box<READ_ONCE>(to[panel].address(), p.map, page, token, 128 * panel);
 }
 
 constexpr int TILE_STEP = SHARED_TILES ? 1 : TEAMS;
 
 // Calls `score(item, first, to_turn)` for a team, which takes every TILE_STEP-th tile from `first`, at turn `tile +
 // to_turn`. If that returns false, the team has no rows in the group and only passes the tiles on.
-template <class Items, class Score>
-KS_INLINE void each_share(const Params& p, Items work, int team, Ring<STAGES>& ring, Score score) {
+template <class Items, class Pipeline, class Score>
+KS_INLINE void each_share(const Params& p, Items work, int team, Pipeline& pipeline, Score score) {
   u32 turn = work.first_turn;
 #pragma unroll 1
   for (Item item; work.next(p, item); turn += item.end - item.begin) {
@@ -175,6 +174,6 @@ KS_INLINE void each_share(const Params& p, Items work, int team, Ring<STAGES>& r
     if (first >= item.end || score(item, first, to_turn)) continue;
 #pragma unroll 1
     for (int tile = first; tile < item.end; tile += TILE_STEP)
-      ring.wait_until_full(tile + to_turn), ring.mark_empty(tile + to_turn);
+      pipeline.consumer_wait(tile + to_turn), pipeline.consumer_release(tile + to_turn);
   }
 }

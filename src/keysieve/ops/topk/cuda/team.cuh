@@ -219,7 +219,7 @@ struct Cluster {
       for (int to = 0; to < CLUSTER; to += SENDERS)
         ptx::dsmem_store_async(to + warp::index(), inbox + rank() * 32 + warp::lane(), word, barrier);
       if (warp::index() == 0) {
-        ptx::mbarrier_wait(barrier, exchanges >> 1 & 1);
+        ptx::mbarrier_wait_for_cluster(barrier, exchanges >> 1 & 1);
         read(inbox);
       }
     }
@@ -284,7 +284,7 @@ struct Cluster {
 
   KS_INLINE Cut decide(int count, int wanted) {
     if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(&shared().finalist_barrier, count * sizeof(Key));
-    ptx::mbarrier_wait(&shared().finalist_barrier, decisions++ & 1);
+    ptx::mbarrier_wait_for_cluster(&shared().finalist_barrier, decisions++ & 1);
     return rank_finalists(count, wanted);
   }
 };

@@ -67,17 +67,17 @@ KS_INLINE void sum_for_queries(const Params& p) {
   const Fragment at;
   u32 turn = 0, handed = 0;
   for_own_items(p, [&](const Item& item) {
-    s.ring.wait_until_full(turn);
-    if (item.summary.tallied) store_fragments(p, item, s.stages[s.ring.stage(turn)]);
-    s.ring.mark_empty(turn++);
+    s.pipeline.consumer_wait(turn);
+    if (item.summary.tallied) store_fragments(p, item, s.stages[s.pipeline.stage(turn)]);
+    s.pipeline.consumer_release(turn++);
 
     float sums[KEY_PANELS][GROUP / 2] = {};
 #pragma unroll 1
     for (int tile = 0, tiles = item.tiles(); tile < tiles; ++tile) {
       const int slot = ptx::load_once(p.sorted_of(item.row) + KEYS * tile + at.row + at.quad_lane % 2 * 8);
-      const Operand keys(s.stages[s.ring.stage(turn)][0]), d_products(s.weights);
-      s.ring.wait_until_full(turn);
-      s.weighed.wait_until_full(handed);
+      const Operand keys(s.stages[s.pipeline.stage(turn)][0]), d_products(s.weights);
+      s.pipeline.consumer_wait(turn);
+      s.weighed.consumer_wait(handed);
 #pragma unroll
       for (auto& of_panel : sums) ptx::pin(of_panel);
       ptx::wgmma_fence();
@@ -91,8 +91,8 @@ KS_INLINE void sum_for_queries(const Params& p) {
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (auto& of_panel : sums) ptx::pin(of_panel);
-      s.ring.mark_empty(turn++);
-      s.weighed.mark_empty(handed++);
+      s.pipeline.consumer_release(turn++);
+      s.weighed.consumer_release(handed++);
       if (slot >= 0 && at.quad_lane < 2) atomicMax(&p.bounds[slot].most, size_bits(__float_as_uint(most)));
     }
     store_d_q(p, item, sums);

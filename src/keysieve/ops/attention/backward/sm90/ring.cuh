@@ -11,8 +11,8 @@ struct Shared {
   Stage stages[STAGES];
   Weights weights;
   alignas(8) float largest[2 * GROUP];  // each line's largest magnitude, which is handed over with the weights
-  Ring<STAGES> ring;
-  Ring<1> weighed;
+  Pipeline<STAGES, Route::stores_to_mma> pipeline;
+  Pipeline<1, Route::stores_to_mma> weighed;
 };
 
 static_assert(sizeof(Shared) == KS_SHARED_BYTES, "plan.py and ring.cuh disagree on the shared memory layout");
@@ -73,11 +73,10 @@ KS_INLINE void load_stage(const Params& p, int stage) {
       const int tile = turn - first_turn - 1;
       const int* entries = p.sorted_of(item.row) + max(tile, 0) * KEYS + warp::lane();
       const int slots[] = {entries[0], entries[32]};
-      s.ring.wait_until_empty(turn);
+      s.pipeline.producer_acquire(turn);
       tile < 0 ? load_lines(p, item, s.stages[stage]) : gather(p, slots, s.stages[stage]);
       ptx::cp_async_wait_all();
-      ptx::fence_proxy_async();
-      s.ring.mark_full(turn);
+      s.pipeline.producer_commit(turn);
     }
     first_turn += 1 + tiles;
   });

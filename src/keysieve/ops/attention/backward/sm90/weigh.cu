@@ -31,8 +31,8 @@ struct Head {
     for (int n = 0; n < 2 * VALUE_PANELS; ++n)
       out[n] = ptx::load<true>(reinterpret_cast<const uint4*>(p.out.at(item.row, head)) + 4 * n + at.quad_lane);
 
-    shared().ring.wait_until_full(turn);
-    Stage& lines = shared().stages[shared().ring.stage(turn)];
+    shared().pipeline.consumer_wait(turn);
+    Stage& lines = shared().stages[shared().pipeline.stage(turn)];
     u32 of_q = 0, of_d_out = 0;
     float product = 0.0f;
 #pragma unroll
@@ -50,7 +50,7 @@ struct Head {
       operand[step] = ptx::ldmatrix<false>(lines[step / 4].address() + offset);
       of_q = larger(larger(of_q, operand[step].x), operand[step].z);
     }
-    shared().ring.mark_empty(turn);
+    shared().pipeline.consumer_release(turn);
 
 #pragma unroll
     for (int mask = 1; mask < 4; mask *= 2) product += across_lanes(product, mask);
@@ -86,7 +86,7 @@ struct Head {
       }
       weights[n] = ptx::pack<INPUT>(weight[0], weight[1]), d_products[n] = ptx::pack<INPUT>(d_product[0], d_product[1]);
     }
-    s.weighed.wait_until_empty(handed);
+    s.weighed.producer_acquire(handed);
 #pragma unroll
     for (int n = 0; n < 8; n += 4) {
       const u32 to = s.weights.address() + Weights::offset(8 * at.warp + warp::lane() % 8, n + warp::lane() / 8);
@@ -94,8 +94,7 @@ struct Head {
       ptx::stmatrix(to + GROUP * 128, {weights[n], weights[n + 1], weights[n + 2], weights[n + 3]});
     }
     if (at.quad_lane < 2) s.largest[GROUP * at.quad_lane + threadIdx.x / 4] = at.quad_lane ? largest_d_out : largest_q;
-    ptx::fence_proxy_async();
-    s.weighed.mark_full(handed);
+    s.weighed.producer_commit(handed);
   }
 };
 
@@ -108,17 +107,17 @@ KS_INLINE void weigh_items(const Params& p) {
 #pragma unroll 1
     for (int live = uniform(item.summary.live); live > 0; live -= KEYS) {
       float products[KEYS / 2];
-      s.ring.wait_until_full(turn);
-      head.multiply(products, s.stages[s.ring.stage(turn)][0]);
-      s.ring.mark_empty(turn++);
+      s.pipeline.consumer_wait(turn);
+      head.multiply(products, s.stages[s.pipeline.stage(turn)][0]);
+      s.pipeline.consumer_release(turn++);
       if (has_heads) head.weigh(products, p.scale, live, handed++);
     }
   });
 }
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) keysieve_weigh(const __grid_constant__ Params p) {
-  shared().ring.open(1, 2 * TEAM_WARPS);
-  shared().weighed.open(GROUP / 8, TEAM_WARPS);
+  shared().pipeline.init(1, 2 * TEAM_WARPS);
+  shared().weighed.init(GROUP / 8, TEAM_WARPS);
   __syncthreads();
   const int role = uniform(threadIdx.x / WARPGROUP);
   if (role == 2) {

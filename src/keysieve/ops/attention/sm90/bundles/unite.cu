@@ -2,7 +2,7 @@
 // sorted, so they meet in a hash table. Where they land in it is a race, but nothing that is written depends on that.
 #include "ops/attention/sm90/bundles/verdict.cuh"
 #include "runtime/params.cuh"
-#include "runtime/pipeline.cuh"
+#include "runtime/wgmma.cuh"
 
 using Integer = KS_INTEGER;
 constexpr int BUNDLE = KS_BUNDLE, THREADS = KS_THREADS, WARPS = THREADS / 32;

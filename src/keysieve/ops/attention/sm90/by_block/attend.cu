@@ -33,6 +33,11 @@ struct Run {
 
   KS_INLINE int kv_head() const { return bin % KV_HEADS; }
 
+  // Whether the calling team has one of the tiles that start with pick `first`.
+  KS_INLINE bool has_tile(int first) const {
+    return first + uniform(ptx::afresh(threadIdx.x) / WARPGROUP) * TILE_PICKS < end;
+  }
+
   // The keys from `most` on are zeros.
   template <int COUNT>
   KS_INLINE void request(Panel<BLOCK_KEYS> (&panels)[COUNT], const Strided& from) const {
@@ -101,7 +106,8 @@ KS_INLINE void multiply(const Params& p, const Run& run, int first, Logits& logi
   for (int step = 0; step < 4 * KEY_PANELS; ++step)
     queries[step] = ptx::ldmatrix<false>(s.queries[step / 4].address() + (offset ^ step % 4 * 32));
   __syncwarp();
-  if (first + TEAMS * TILE_PICKS < run.end) run.request_queries(p, first + TEAMS * TILE_PICKS);
+  // Only for a tile that this team will wait for. Otherwise the copies could land after the next run's.
+  if (const int next = first + TEAMS * TILE_PICKS; run.has_tile(next)) run.request_queries(p, next);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4 * KEY_PANELS; ++step)
@@ -201,8 +207,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) keysieve_by_block(const _
       run.load(pass.attention);
       if (run.is_spoiled()) run = Run(first, first + 1), run.load(pass.attention);
 #pragma unroll 1
-      for (; first + uniform(ptx::afresh(threadIdx.x) / WARPGROUP) * TILE_PICKS < run.end; first += TEAMS * TILE_PICKS)
-        attend_tile(pass, run, first);
+      for (; run.has_tile(first); first += TEAMS * TILE_PICKS) attend_tile(pass, run, first);
       first = run.end;
     }
   }

@@ -32,11 +32,8 @@ KS_INLINE void count_tiles(const Params& p) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) keysieve_attention(const __grid_constant__ Params p) {
   Shared& s = shared();
-  if (threadIdx.x < STAGES) {
-    ptx::mbarrier_init(s.scored + threadIdx.x, WARPGROUP / 32 * WARP_ARRIVALS);
-    ptx::mbarrier_init(s.weighed + threadIdx.x, WARPGROUP / 32 * WARP_ARRIVALS);
-  }
-  s.ring.open(TEAMS * WARPGROUP / 32, TEAMS * WARPGROUP / 32);
+  s.scored.init(WARPGROUP / 32), s.weighed.init(WARPGROUP / 32);
+  s.pipeline.init(TEAMS * WARPGROUP / 32, TEAMS * WARPGROUP / 32);
   touch(p, s.unused);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();

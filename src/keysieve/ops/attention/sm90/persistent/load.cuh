@@ -56,8 +56,7 @@ struct Loader {
   KS_INLINE void refill(u32 stage) {
     if (!row.exists(p)) return;
     tile < 0 ? copy_queries(stage) : copy_keys(stage);
-    ptx::cp_async_mbarrier_arrive(shared().ring.full + stage);
-    Turn{stage}.arrive(shared().ring.full);
+    shared().pipeline.producer_expect_copies({stage, 0}), shared().pipeline.producer_commit({stage, 0});
     if (++tile == row.tiles()) {
       tile = -1, row.advance(p);
     } else {

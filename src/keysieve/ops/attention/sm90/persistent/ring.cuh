@@ -20,8 +20,9 @@ struct Shared {
   // For pairs of heads, what multiplies their sums: before a tile is added, and in the turn after a row's last.
   alignas(16) float2 factors[STAGES][LINES / 2];
   alignas(8) u16 live[STAGES][KEYS / 16];  // a bit for each key of a tile
-  Ring<STAGES> ring;
-  ptx::Mbarrier scored[STAGES], weighed[STAGES];  // the keys have been multiplied; the weights have been written
+  Pipeline<STAGES, Route::copies_to_mma> pipeline;
+  Signal<STAGES> scored;                           // the keys have been multiplied
+  Signal<STAGES, Fence::before_arriving> weighed;  // the weights have been written, for the teams' WGMMA
   u32 unused;
   u16 tiles_of[KS_ROWS_PER_BLOCK];
   u16 bundle_of[BUNDLED * KS_ROWS_PER_BLOCK + 1];  // and then NO_BUNDLE
@@ -38,14 +39,7 @@ KS_INLINE const u64* masks_of(u32 stage, int warp) {
   return reinterpret_cast<const u64*>(shared().factors[stage] + 8 * warp);
 }
 
-// A place in the ring. Counting this way needs no division by three.
-struct Turn {
-  u32 stage = 0, parity = 0;
-
-  KS_INLINE Turn next() const { return stage + 1 < STAGES ? Turn{stage + 1, parity} : Turn{0, parity ^ 1}; }
-  KS_INLINE void wait(ptx::Mbarrier* barriers) const { ptx::mbarrier_wait(barriers + stage, parity); }
-  KS_INLINE void arrive(ptx::Mbarrier* barriers) const { Ring<STAGES>::arrive_as_warp(barriers + stage); }
-};
+using Turn = PipelineState<STAGES>;
 
 // The query of one of a tile's lines.
 struct Head {

@@ -11,7 +11,7 @@ struct Scorer {
     Shared& s = shared();
     const u32 thread = u32(ptx::afresh(threadIdx.x)) % WARPGROUP, line = thread / 32 * 16 + thread % 16,
               half = thread / 16 % 2;
-    turn.wait(s.ring.full);
+    s.pipeline.consumer_wait(turn);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       Panel<LINES>& panel = s.tiles[turn.stage][step / 4];
@@ -24,7 +24,7 @@ struct Scorer {
     }
     ptx::fence_proxy_async();
     ptx::named_barrier(SCORER_BARRIER, WARPGROUP);
-    turn.arrive(s.scored), turn.arrive(s.weighed), turn = turn.next();
+    s.scored.arrive(turn), s.weighed.arrive(turn), turn = turn.next();
   }
 
   KS_INLINE void multiply(WideSoftmax::Logits& logits) {
@@ -44,20 +44,25 @@ struct Scorer {
     ptx::pin(logits);
   }
 
+  // Hands over a row's last weights, with what normalises its sums. The fence would wait for stores to global memory,
+  // so those come last.
   KS_INLINE void finish(const Params& p, const Row& row, const WideSoftmax& softmax) const {
     const Fragment at(ptx::afresh(threadIdx.x));
     const Turn next = turn.next();
-    float factors[2];
+    const auto end = [&](int half) {
+      const Head line = row.head_at(at.row + 8 * half);
+      const float sink = p.sinks.data && line.exists ? p.sinks.real(line.head) : minus_infinity();
+      return Ending(softmax.tops[half], softmax.total(half), sink);
+    };
+    const Ending endings[] = {end(0), end(1)};
+    shared().pipeline.producer_acquire(next);
+    if (at.quad_lane == 0) shared().factors[next.stage][pair_of(at)] = {endings[0].factor, endings[1].factor};
+    shared().weighed.arrive(turn);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Head line = row.head_at(at.row + 8 * half);
-      const float sink = p.sinks.data && line.exists ? p.sinks.real(line.head) : minus_infinity();
-      const Ending ending(softmax.tops[half], softmax.total(half), sink);
-      if (line.exists && at.quad_lane == 0) ending.write(p, ptx::afresh(line.row), line.head, 0);
-      factors[half] = ending.factor;
+      if (line.exists && at.quad_lane == 0) endings[half].write(p, ptx::afresh(line.row), line.head, 0);
     }
-    Turn{next.stage, next.parity ^ 1}.wait(shared().ring.empty);
-    if (at.quad_lane == 0) shared().factors[next.stage][pair_of(at)] = {factors[0], factors[1]};
   }
 
   KS_INLINE void run(const Params& p) {
@@ -70,19 +75,16 @@ struct Scorer {
       for (int left = uniform(row.tiles()); left > 0; --left, turn = turn.next()) {
         WideSoftmax::Logits logits;
         float decays[2];
-        turn.wait(s.ring.full);
-        ptx::fence_proxy_async();
+        s.pipeline.consumer_wait(turn);
         multiply(logits);
-        turn.arrive(s.scored);
+        s.scored.arrive(turn);
         const Fragment at(ptx::afresh(threadIdx.x));
         const u64* live = BUNDLED ? masks_of(turn.stage, at.warp) : reinterpret_cast<const u64*>(s.live[turn.stage]);
         softmax.weigh(at, logits, {live[0], live[BUNDLE > 4]}, p.scale, decays);
         if (at.quad_lane == 0) s.factors[turn.stage][pair_of(at)] = {decays[0], decays[1]};
-        if (HAS_ROPE) turn.wait(s.scored);
+        if (HAS_ROPE) s.scored.wait(turn);
         softmax.store(logits, s.tiles[turn.stage][LAST]);
-        ptx::fence_proxy_async();
-        if (left == 1) finish(p, row, softmax);
-        turn.arrive(s.weighed);
+        left == 1 ? finish(p, row, softmax) : s.weighed.arrive(turn);
       }
     }
   }

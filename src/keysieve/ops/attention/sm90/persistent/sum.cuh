@@ -57,16 +57,18 @@ KS_INLINE void sum_rows(const Params& p, int team) {
   for (Row row(p); row.exists(p); row.advance(p)) {
 #pragma unroll 1
     for (int tile = -1, tiles = uniform(row.tiles()); tile < tiles; ++tile, turn = turn.next()) {
+      if (tile <= 0) s.scored.wait(turn);  // the others were waited for a turn ahead
+      s.weighed.wait(turn);
       // Waiting for the next tile's logits puts these MMAs beside their softmax, when the tensor cores would be idle.
-      tile >= 0 && tile + 1 < tiles ? turn.next().wait(s.scored) : turn.wait(s.weighed);
+      if (tile >= 0 && tile + 1 < tiles) s.scored.wait(turn.next());
       auto& panels = s.tiles[turn.stage];
       if (tile >= 0)
         sums.add(s.factors[turn.stage][pair_of(ptx::afresh(threadIdx.x))], panels[LAST], panels[team * TEAM_PANELS],
                  tile > 0);
       sums.wait();
-      turn.arrive(s.ring.empty);
+      s.pipeline.consumer_release(turn);
       // The first team refills only what it alone has read. The second also overwrites the weights.
-      team ? turn.wait(s.ring.empty) : ptx::named_barrier(FIRST_TEAM_BARRIER, WARPGROUP);
+      team ? s.pipeline.producer_acquire(turn.other_round()) : ptx::named_barrier(FIRST_TEAM_BARRIER, WARPGROUP);
       loader.refill(turn.stage);
     }
     if (BUNDLED) report_sums(p, row, sums);

@@ -32,7 +32,7 @@ struct Shared {
   Panel<TILE_KEYS> d_logits[2];  // the steps take them in turn
   Panel<LINES> q[STAGES][PANELS], d_out[STAGES][PANELS];
   Facts facts[STAGES];
-  Ring<STAGES> ring;
+  Pipeline<STAGES, Route::stores_to_mma> pipeline;
 };
 
 static_assert(sizeof(Shared) == KS_SHARED_BYTES, "launch.py and by_key.cu disagree on the shared memory layout");
@@ -56,7 +56,7 @@ KS_INLINE void load_stage(const Params& p, const Item& item, int stage) {
       at[half] = (pick / p.picks * KV_HEADS + item.kv_head) * GROUP + line % GROUP;
       facts[half] = p.facts[at[half]], partial[half] = pick * GROUP + line % GROUP;
     }
-    s.ring.wait_until_empty(step);
+    s.pipeline.producer_acquire(step);
     bool masked = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -79,8 +79,7 @@ KS_INLINE void load_stage(const Params& p, const Item& item, int stage) {
       }
     }
     ptx::cp_async_wait_all();
-    ptx::fence_proxy_async();
-    s.ring.mark_full(step);
+    s.pipeline.producer_commit(step);
   }
 }
 
@@ -215,11 +214,11 @@ struct Team {
 
   KS_INLINE void add(int step) {
     Shared& s = shared();
-    const u32 stage = s.ring.stage(step);
+    const u32 stage = s.pipeline.stage(step);
     const Fragment at(ptx::afresh(threadIdx.x));
     Panel<TILE_KEYS>& all_d_logits = s.d_logits[step % 2];
     Held weights, d_logits;
-    s.ring.wait_until_full(step);
+    s.pipeline.consumer_wait(step);
     weigh(stage, weights, d_logits);
     const int key = KEYS * index + 16 * at.warp + warp::lane() % 16;
 #pragma unroll
@@ -247,7 +246,7 @@ struct Team {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(d_keys), ptx::pin(d_values);
-    s.ring.mark_empty(step);
+    s.pipeline.consumer_release(step);
     ptx::pin(d_queries), store_d_queries(d_queries, partials);
   }
 
@@ -264,7 +263,7 @@ struct Team {
 extern "C" __global__ void __launch_bounds__(MATH_THREADS + WARPGROUP, 1)
     keysieve_by_key(const __grid_constant__ Params p) {
   const Item item = p.items[blockIdx.x];
-  shared().ring.open(1, MATH_THREADS / 32);
+  shared().pipeline.init(1, MATH_THREADS / 32);
   __syncthreads();
   if (uniform(threadIdx.x < MATH_THREADS)) {
     ptx::setmaxnreg_inc<MATH_REGISTERS>();
