@@ -1,9 +1,9 @@
 // The emulated instructions that take long to compile or to run. They are built once for all kernels, and optimised.
 #include "machine.h"
 
-void __syncthreads() {
-  emulator::arrive_and_wait(emulator::machine->barriers[16 * emulator::machine->rank()], emulator::machine->threads);
-}
+namespace ordering = emulator::ordering;
+
+void __syncthreads() { ptx::named_barrier(0, emulator::machine->threads); }
 
 unsigned __reduce_add_sync(unsigned, unsigned value) {
   const unsigned* values = emulator::share(value);
@@ -23,9 +23,13 @@ unsigned __match_any_sync(unsigned, unsigned value) {
 
 namespace ptx {
 
-void mbarrier_init(Mbarrier* barrier, unsigned arrivals) { fields(barrier) = {0, arrivals, arrivals, 0, 0x60d}; }
+void mbarrier_init(Mbarrier* barrier, unsigned arrivals) {
+  fields(barrier) = {0, arrivals, arrivals, 0, 0x60d};
+  ordering::initialised(barrier);
+}
 
 void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
+  ordering::arrived(barrier);
   if (!fields(barrier).arrivals_due--) emulator::fault = "an mbarrier was armed twice";
   fields(barrier).bytes_due += bytes;
   fields(barrier).settle();
@@ -33,6 +37,7 @@ void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
 
 void mbarrier_wait(Mbarrier* barrier, int parity) {
   emulator::wait_until([barrier, parity] { return fields(barrier).parity != parity; });
+  ordering::waited(barrier);
 }
 
 void dsmem_store_async(int rank, unsigned long long* slot, unsigned long long value, Mbarrier* barrier) {
@@ -51,17 +56,27 @@ void cluster_wait() {
 }
 
 void named_barrier(int id, int threads) {
-  emulator::arrive_and_wait(emulator::machine->barriers[16 * emulator::machine->rank() + id], threads);
+  emulator::BlockBarrier& barrier = emulator::machine->barriers[16 * emulator::machine->rank() + id];
+  ordering::release(barrier.arrivals);
+  if (barrier.arrived + 1 == threads) barrier.opened = std::exchange(barrier.arrivals, {});
+  emulator::arrive_and_wait(barrier, threads);
+  ordering::acquire(barrier.opened);
 }
 
-void copy(unsigned address, const void* from, int bytes, bool live) {
+void copy(unsigned address, const void* from, int bytes, bool live, bool by_tma) {
   if (address % bytes || (live && reinterpret_cast<uintptr_t>(from) % bytes)) emulator::fault = "a misaligned copy";
   char* to = &shared_memory<char>() + address;
   std::memset(to, 0xff, bytes);  // it may land at once, so whoever still needs the old bytes gets NaN
-  emulator::copy_later([=] { live ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes); });
+  const ordering::Access access = ordering::by_running_warp(address, bytes);
+  ordering::begin_copy(access, by_tma);
+  emulator::copy_later([=] {
+    live ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
+    ordering::end_copy(access, by_tma);
+  });
 }
 
 void cp_async_wait_all() {
+  emulator::await_copies();
   emulator::wait_until([&copies = emulator::self().copies] { return copies.empty(); });
 }
 
@@ -71,28 +86,37 @@ void cp_async_mbarrier_arrive(Mbarrier* barrier) {
 }
 
 void cp_async_mbarrier_arrive_noinc(Mbarrier* barrier) {
-  emulator::copy_later([barrier] { mbarrier_arrive(barrier); });
+  emulator::copy_later([barrier, warp = threadIdx.x / 32] {
+    ordering::arrived_after_copies(barrier, warp);
+    --fields(barrier).arrivals_due, fields(barrier).settle();
+  });
+  emulator::await_copies();
 }
 
 void copy_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier) {
-  for (int at = 0; at < bytes; at += 16) cp_async_16(to + at, static_cast<const char*>(from) + at);
+  for (int at = 0; at < bytes; at += 16) copy(to + at, static_cast<const char*>(from) + at, 16, true, true);
   emulator::copy_later([=] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
+  emulator::await_copies();
 }
 
 void copy_box(unsigned to, const TensorMap& map, int page, int token, int byte, Mbarrier* barrier) {
   for (unsigned at = 0; at < map.box_tokens * 128; at += 16) {
     const bool inside = page >= 0 && page < map.pages && token + at / 128 < map.page_size;
     const char* from = map.data + page * map.page_stride + (token + at / 128) * map.token_bytes + byte + at % 128;
-    cp_async_16(to + (at ^ (at >> 3 & 0x70)), from, inside);
+    copy(to + (at ^ (at >> 3 & 0x70)), from, 16, inside, true);
   }
   emulator::copy_later(
       [barrier, bytes = map.box_tokens * 128] { fields(barrier).bytes_due -= bytes, fields(barrier).settle(); });
+  emulator::await_copies();
 }
 
 void tma_add(int* to, unsigned from, int bytes) {
   if ((reinterpret_cast<uintptr_t>(to) | from | bytes) % 16) emulator::fault = "a misaligned addition";
+  const ordering::Access access = ordering::by_running_warp(from, bytes);
+  ordering::begin_async_read(access);
   emulator::copy_later([=, words = reinterpret_cast<const unsigned*>(&shared_memory<char>() + from)] {
     for (int n = 0; n < bytes / 4; ++n) to[n] += words[n];
+    ordering::end_async_read(access);
   });
 }
 
@@ -122,9 +146,10 @@ float widen(uint16_t bits) {
   return INPUT == Input::e4m3 ? E4M3[bits] : INPUT == Input::bf16 ? __uint_as_float(bits << 16) : half_to_float(bits);
 }
 
-// The 32 bytes of one line of an operand, through its descriptor: with the 128-byte swizzle, or with none.
-template <Input INPUT>
-void read_line(const char* memory, unsigned long long descriptor, bool across, int line, float* values) {
+// Calls `visit(k, address)` for the 32 bytes of one line of an operand, through its descriptor: with the 128-byte
+// swizzle, or with none.
+template <Input INPUT, class Visit>
+void each_of_line(unsigned long long descriptor, bool across, int line, Visit visit) {
   const unsigned start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
   const unsigned stride = (descriptor >> 32 & 0x3fff) << 4, size = INPUT == Input::e4m3 ? 1 : 2;
   const int swizzle = descriptor >> 62;
@@ -133,10 +158,30 @@ void read_line(const char* memory, unsigned long long descriptor, bool across, i
     const unsigned plain = start + (across ? line / 64 * leading + line % 64 * 2 + k / 8 * stride + k % 8 * 128
                                            : line / 8 * stride + line % 8 * 128 + k * size);
     const unsigned in_cores = start + line / 8 * stride + k * size / 16 * leading + line % 8 * 16 + k * size % 16;
-    const char* at = memory + (swizzle ? plain ^ (plain >> 3 & 0x70) : in_cores);
-    const unsigned bits = size == 1 ? *reinterpret_cast<const uint8_t*>(at) : *reinterpret_cast<const uint16_t*>(at);
-    values[k] = widen<INPUT>(bits);
+    visit(k, swizzle ? plain ^ (plain >> 3 & 0x70) : in_cores);
   }
+}
+
+template <Input INPUT>
+void read_line(const char* memory, unsigned long long descriptor, bool across, int line, float* values) {
+  each_of_line<INPUT>(descriptor, across, line, [&](unsigned k, unsigned address) {
+    const char* at = memory + address;
+    values[k] = widen<INPUT>(INPUT == Input::e4m3 ? uint8_t(*at) : *reinterpret_cast<const uint16_t*>(at));
+  });
+}
+
+// Calls `note` for each 16 bytes of shared memory that the running warp's part of an MMA reads.
+template <Input INPUT>
+void each_chunk(const Product& p, void (*note)(ordering::Access)) {
+  const auto of_lines = [&](unsigned long long descriptor, bool across, int first, int count) {
+    for (int line = first; line < first + count; line += across ? 8 : 1) {
+      each_of_line<INPUT>(descriptor, across, line, [&](unsigned, unsigned address) {
+        if (address % 16 == 0) note(ordering::by_running_warp(address, 16));
+      });
+    }
+  };
+  if (!p.held) of_lines(p.a, p.a_across, threadIdx.x % 128 / 32 * 16, 16);
+  of_lines(p.b, p.b_across, 0, 2 * p.count);
 }
 
 // Two rows of a first operand, from the registers of a thread's quad.
@@ -154,7 +199,9 @@ template <Input INPUT>
 void multiply_later(const Product& p) {
   std::array<uint4, 4> quad{};
   if (p.held) std::copy_n(emulator::share_vectors(*p.held) + threadIdx.x % 32 / 4 * 4, 4, quad.begin());
+  if (threadIdx.x % 32 == 0) each_chunk<INPUT>(p, ordering::begin_async_read);
   emulator::multiply_later([p, quad, memory = &shared_memory<char>(), thread = threadIdx.x] {
+    if (thread % 32 == 0) each_chunk<INPUT>(p, ordering::end_async_read);
     const int row = thread % 128 / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
     float upper[32], lower[32], other[32];
     if (p.held) {
@@ -196,6 +243,7 @@ void wgmma_commit() { emulator::multiply_later(nullptr); }
 uint4 load_matrices(unsigned address, bool transposed) {
   const unsigned *rows = emulator::share(address), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   if (address % 16) emulator::fault = "a misaligned matrix row";
+  ordering::load(ordering::by_running_warp(address, 16));
   const auto word = [&](int matrix) {
     const auto at = [&](int row, int column) -> unsigned {
       return reinterpret_cast<uint16_t*>(&shared_memory<char>() + rows[8 * matrix + row])[column];
@@ -208,6 +256,7 @@ uint4 load_matrices(unsigned address, bool transposed) {
 void stmatrix(unsigned address, uint4 v) {
   const unsigned *rows = emulator::share(address), words[] = {v.x, v.y, v.z, v.w};
   if (address % 16) emulator::fault = "a misaligned matrix row";
+  ordering::store(ordering::by_running_warp(address, 16));
   for (int matrix = 0; matrix < 4; ++matrix) {
     char* row = &shared_memory<char>() + rows[8 * matrix + threadIdx.x % 32 / 4];
     reinterpret_cast<unsigned*>(row)[threadIdx.x % 4] = words[matrix];

@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "ordering.h"
+
 struct alignas(8) uint2 {
   unsigned x, y;
 };
@@ -42,13 +44,18 @@ struct Barrier {
   unsigned generation = 0;
 };
 
+// One of a block's 16, which orders its threads' accesses.
+struct BlockBarrier : Barrier {
+  ordering::Clock arrivals, opened;
+};
+
 struct Fibre {
   ucontext_t context;  // starts the fibre; jumps then resume it, as they make no system call
   jmp_buf resume;
   bool started = false;
   std::function<bool()> ready;
   bool done = false;
-  int cluster_turns = 0;
+  int cluster_turns = 0, awaited_copies = 0;           // the first of `copies`, which alone may land
   std::deque<std::function<void()>> copies, products;  // asynchronous work, done as late as it may be
 };
 
@@ -69,15 +76,15 @@ struct Mbarrier {
 
   void settle() {
     if (signature != 0x60d) fault = "an mbarrier was used before it was initialised";
-    if (arrivals_due == 0 && bytes_due == 0) arrivals_due = arrivals, parity ^= 1;
+    if (arrivals_due == 0 && bytes_due == 0) arrivals_due = arrivals, parity ^= 1, ordering::completed(this);
   }
 };
 
 struct Machine {
-  int threads, blocks, first_block, shared_bytes, running = 0, pending_copies = 0;
+  int threads, blocks, first_block, shared_bytes, running = 0, pending_copies = 0, awaited_copies = 0;
   std::vector<Fibre> fibres;
   std::vector<Warp> warps;
-  std::vector<Barrier> barriers;
+  std::vector<BlockBarrier> barriers;
   std::vector<std::vector<uint4>> memory;
   std::vector<Message> in_flight;
   std::vector<int> alive;
@@ -94,6 +101,8 @@ struct Machine {
 
 inline Machine* machine;
 inline void (*kernel)();
+inline const char* running_shared;  // the running block's
+inline size_t running_shared_bytes;
 
 inline Fibre& self() { return machine->fibres[machine->running]; }
 void wait_until(std::function<bool()> ready);
@@ -103,6 +112,7 @@ const uint4* share_vectors(uint4 value);
 
 void send(Message message);
 void copy_later(std::function<void()> step);
+void await_copies();                              // the running thread's so far
 void multiply_later(std::function<void()> step);  // an empty one ends a group
 void finish_products(int groups_left);
 

@@ -38,6 +38,12 @@ const uint4* share_vectors(uint4 value) {
 
 void send(Message message) { machine->in_flight.push_back(message); }
 void copy_later(std::function<void()> step) { self().copies.push_back(std::move(step)), ++machine->pending_copies; }
+
+void await_copies() {
+  const int all = self().copies.size();
+  machine->awaited_copies += all - std::exchange(self().awaited_copies, all);
+}
+
 void multiply_later(std::function<void()> step) { self().products.push_back(std::move(step)); }
 
 void finish_products(int groups_left) {
@@ -71,6 +77,7 @@ bool run_warp(Machine& m, int warp, std::mt19937& random) {
       Fibre& fibre = m.fibres[m.running];
       if (fibre.done || (fibre.ready && !fibre.ready())) continue;
       threadIdx.x = m.running % m.threads, blockIdx.x = m.first_block + m.rank();
+      running_shared = m.shared(m.rank());
       run_until_blocked(fibre);
       moved = true;
     }
@@ -94,12 +101,14 @@ void deliver_some(Machine& m, std::mt19937& random) {
 }
 
 void finish_copies(Machine& m, Fibre& fibre) {
-  for (; !fibre.copies.empty(); fibre.copies.pop_front(), --m.pending_copies) fibre.copies.front()();
+  m.pending_copies -= fibre.awaited_copies, m.awaited_copies -= fibre.awaited_copies;
+  for (; fibre.awaited_copies; fibre.copies.pop_front(), --fibre.awaited_copies) fibre.copies.front()();
 }
 
 void run_cluster(int first_block, int blocks, int threads, int shared_bytes, char* stacks, std::mt19937& random) {
   Machine m{threads, blocks, first_block, shared_bytes};
-  machine = &m;
+  machine = &m, running_shared_bytes = shared_bytes;
+  ordering::begin_cluster();
   m.fibres.resize(blocks * threads), m.warps.resize(blocks * threads / 32), m.barriers.resize(16 * blocks);
   m.alive.assign(blocks, threads);
   m.memory.assign(blocks, std::vector<uint4>((shared_bytes + GUARD_BYTES) / 16 + 1,
@@ -117,7 +126,7 @@ void run_cluster(int first_block, int blocks, int threads, int shared_bytes, cha
     if (moved) deliver_some(m, random);
     std::shuffle(order.begin(), order.end(), random);
     for (int warp : order) moved |= run_warp(m, warp, random);
-    if (!moved && m.pending_copies) {  // only when nothing else can run, and then only some threads'
+    if (!moved && m.awaited_copies) {  // only when nothing else can run, and then only some threads'
       for (Fibre& fibre : m.fibres)
         if (random() % 4) finish_copies(m, fibre);
     } else if (!moved)
@@ -136,6 +145,7 @@ const char* run_grid(int blocks, int cluster, int threads, int shared_bytes, uns
   fault = nullptr, gridDim.x = blocks;
   for (int first = 0; first < blocks && !fault; first += cluster)
     run_cluster(first, cluster, threads, shared_bytes, stacks.get(), random);
+  running_shared_bytes = 0;
   return fault;
 }
 

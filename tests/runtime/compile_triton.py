@@ -1,12 +1,9 @@
 """Compiles the Triton kernels for GPUs that are not here, as the real operations bind them."""
 
 import re
-import subprocess
-import tempfile
 from unittest import mock
 
 import torch
-import triton
 
 import keysieve as ks
 from keysieve.compat import deep_gemm
@@ -15,6 +12,7 @@ from keysieve.ops.attention.backward.sm90 import method as hopper
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
 from tests.helpers import kernels_of
+from tests.runtime.sass import assert_waits_first, dump, sass_of
 
 
 def leaves(types):
@@ -23,11 +21,9 @@ def leaves(types):
 
 def facts(kernel, arch):
     compiled = kernel.compile(arch)
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = dump(compiled.asm["cubin"], "--dump-resource-usage")
+    if kernel.pdl:
+        assert_waits_first(True, sass_of(compiled.asm["cubin"]))
     entry = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.S)[1]
     return {
         "name": compiled.name,

@@ -13,6 +13,7 @@ from keysieve.runtime.device import Gpu
 from tests.conftest import EVERYTHING
 from tests.processes import forked, output_of, python
 from tests.runtime.compile_triton import compile_all
+from tests.runtime.sass import assert_waits_first, sass_of
 
 OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
@@ -41,7 +42,8 @@ def one_of_each_kind(launches):
 
 
 def spilled_bytes(plan, share):
-    _, log = compiler.build(topk_kernel(plan, TopkVariant(), share).program, "sm_90a")
+    cubin, log = compiler.build(topk_kernel(plan, TopkVariant(), share).program, "sm_90a")
+    assert_waits_first(plan.pdl, sass_of(cubin))
     assert "warning" not in log
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 

@@ -1,11 +1,9 @@
 """Hopper's scoring and attention kernels compile, keep their registers, and keep their MMAs asynchronous."""
 
 import re
-import subprocess
 
 import pytest
 import torch
-import triton
 
 from keysieve.formats.base import Layout
 from keysieve.formats.fp8_nope import FP8_NOPE
@@ -31,6 +29,7 @@ from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
 from keysieve.ops.topk.cuda.plan import plan_listed
 from keysieve.runtime import compiler
 from keysieve.runtime.device import Gpu
+from tests.runtime.sass import assert_waits_first, sass_of
 
 pytestmark = pytest.mark.slow
 H100 = Gpu((9, 0), 132)
@@ -39,16 +38,15 @@ V32, V4, BF16 = Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.
 NOPE, E4M3 = Entries(8, 8, True, FP8_NOPE.layout), Entries(9, 8, True, Layout(576, 576, 0, 576, 576, 0, 0, 0))
 
 
-def assert_sound(kernel, folder):
+def assert_sound(kernel):
     cubin, log = compiler.build(kernel.program, "sm_90a")
     assert kernel.max_shared_bytes <= 227 << 10
     assert " 0 bytes spill stores" in log
     assert not re.search("warning|Performance Loss", log)
-    (folder / "kernel.cubin").write_bytes(cubin)
-    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"]
-    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    sass = sass_of(cubin)
     assert "EXIT" in sass
     assert not re.search(r"desc\[UR\d*[13579]\]", sass)  # the miscompilation that `per_lane` avoids
+    assert_waits_first(kernel.pdl, sass)
     return log
 
 
@@ -64,15 +62,15 @@ def assert_sound(kernel, folder):
         *((99, mode, 64) for mode in MODES),
     ],
 )
-def test_scoring(tmp_path, heads, rows, mode, page_size):
+def test_scoring(heads, rows, mode, page_size):
     tiling = scoring.plan_hopper(H100, rows, rows, 1 << 20, heads).tiling
-    assert_sound(score_kernel(tiling, Variant(mode, page_size, even_rows=rows <= 8)), tmp_path)
+    assert_sound(score_kernel(tiling, Variant(mode, page_size, even_rows=rows <= 8)))
 
 
 @pytest.mark.parametrize(("heads", "rows", "page_size"), [(64, 1, 64), (64, 99, 64), (32, 99, 1)])
-def test_scoring_16_bit_keys(tmp_path, heads, rows, page_size):
+def test_scoring_16_bit_keys(heads, rows, page_size):
     tiling = scoring.tiling_for(rows, heads, keys=Keys("plain", 256))
-    assert_sound(score_kernel(tiling, Variant("all", page_size, even_rows=rows <= 8, input="bf16")), tmp_path)
+    assert_sound(score_kernel(tiling, Variant("all", page_size, even_rows=rows <= 8, input="bf16")))
 
 
 @pytest.mark.parametrize(
@@ -86,24 +84,24 @@ def test_scoring_16_bit_keys(tmp_path, heads, rows, page_size):
     ],
     ids=str,
 )
-def test_scoring_for_the_newer_models(tmp_path, heads, rows, keys, options):
+def test_scoring_for_the_newer_models(heads, rows, keys, options):
     tiling = scoring.tiling_for(rows, heads, keys=keys)
-    assert_sound(score_kernel(tiling, Variant("all", 64, even_rows=rows <= 8, **options)), tmp_path)
+    assert_sound(score_kernel(tiling, Variant("all", 64, even_rows=rows <= 8, **options)))
 
 
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
-def test_selecting_among_candidates(tmp_path, rows, width, k):
-    assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"), tmp_path)
+def test_selecting_among_candidates(rows, width, k):
+    assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"))
 
 
-def test_finding_gates(tmp_path):
-    assert_sound(topk_kernel(AMONG_SAMPLES, TopkVariant(outputs=(True, False, True))), tmp_path)
+def test_finding_gates():
+    assert_sound(topk_kernel(AMONG_SAMPLES, TopkVariant(outputs=(True, False, True))))
 
 
 @pytest.mark.parametrize(("heads", "page_size", "integer"), [(64, 64, "int"), (32, 1, "i64")])
-def test_redoing_rows(tmp_path, heads, page_size, integer):
+def test_redoing_rows(heads, page_size, integer):
     scoring, selecting = Variant("redo", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
-    assert_sound(redo_kernel(heads, scoring, selecting), tmp_path)
+    assert_sound(redo_kernel(heads, scoring, selecting))
 
 
 @pytest.mark.parametrize(
@@ -122,46 +120,46 @@ def test_redoing_rows(tmp_path, heads, page_size, integer):
         (Entries(4, 4), Lookup("window", 16, integer="i64", even_rows=False), 8, 64, 2),
     ],
 )
-def test_attention(tmp_path, entries, lookup, rows, heads, kv_heads):
+def test_attention(entries, lookup, rows, heads, kv_heads):
     plan = plan_hopper(H100, entries, rows, heads, kv_heads, 2048)
-    assert_sound(attention_kernel(plan.tiling, lookup, torch.bfloat16, plan.cluster), tmp_path)
+    assert_sound(attention_kernel(plan.tiling, lookup, torch.bfloat16, plan.cluster))
 
 
 @pytest.mark.parametrize("heads", [8, 16])
-def test_bundles(tmp_path, heads):
+def test_bundles(heads):
     bundling = plan_bundles(BF16, heads, 2048)
-    assert_sound(unite_kernel(bundling, "int"), tmp_path)
+    assert_sound(unite_kernel(bundling, "int"))
     lookup = Lookup("slots", 64, bundle=bundling.size)
-    assert_sound(attention_kernel(persistent_tiling(BF16), lookup, torch.bfloat16, 1), tmp_path)
+    assert_sound(attention_kernel(persistent_tiling(BF16), lookup, torch.bfloat16, 1))
 
 
 @pytest.mark.parametrize(("entries", "heads", "bundle"), [(BF16, 16, 4), (V32, 16, 4), (V32, 64, 1), (V4, 64, 1)])
-def test_leftover_rows(tmp_path, entries, heads, bundle):
+def test_leftover_rows(entries, heads, bundle):
     lookup = Lookup("slots", 64, 2 * (entries is V4), bundle=bundle, leftovers=True)
     tiling = plan_hopper(H100, entries, 4096, heads, 1, 2048).tiling
-    assert_sound(attention_kernel(tiling, lookup, torch.bfloat16, 1), tmp_path)
+    assert_sound(attention_kernel(tiling, lookup, torch.bfloat16, 1))
 
 
-def test_staging(tmp_path):
-    assert_sound(stage_kernel(V4, Lookup("slots", 64, 2)), tmp_path)
+def test_staging():
+    assert_sound(stage_kernel(V4, Lookup("slots", 64, 2)))
 
 
-def test_attention_by_block(tmp_path):
+def test_attention_by_block():
     for kernel in pass_kernels(Shape(1, 16, 16, 16, 128, 1, 128, 128), torch.bfloat16):
-        assert_sound(kernel, tmp_path)
+        assert_sound(kernel)
 
 
 @pytest.mark.parametrize(("heads", "dim"), [(16, 576), (128, 576), (64, 512)])
-def test_gradients(tmp_path, heads, dim):
+def test_gradients(heads, dim):
     for kernel in backward.gradient_kernels(backward.Shape(heads, dim)).values():
-        assert " 0 bytes stack frame" in assert_sound(kernel, tmp_path)
+        assert " 0 bytes stack frame" in assert_sound(kernel)
 
 
-def test_gradients_by_key(tmp_path):
-    assert " 0 bytes stack frame" in assert_sound(by_key_kernel(4, 16, 128, torch.bfloat16), tmp_path)
+def test_gradients_by_key():
+    assert " 0 bytes stack frame" in assert_sound(by_key_kernel(4, 16, 128, torch.bfloat16))
 
 
 @pytest.mark.parametrize(("kind", "key_bytes", "rows"), [("e4m3", 128, 1), ("e4m3", 128, 99), ("bf16", 256, 99)])
-def test_block_scoring(tmp_path, kind, key_bytes, rows):
+def test_block_scoring(kind, key_bytes, rows):
     variant = Variant("all", 128, even_rows=rows == 1, input=kind)
-    assert_sound(block_score_kernel(block_scoring.tiling_for(rows, 1, key_bytes), variant), tmp_path)
+    assert_sound(block_score_kernel(block_scoring.tiling_for(rows, 1, key_bytes), variant))

@@ -118,6 +118,7 @@ inline void fence_mbarrier_init() {}
 void mbarrier_init(Mbarrier* barrier, unsigned arrivals = 1);
 void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes);
 void mbarrier_wait(Mbarrier* barrier, int parity);
+inline void mbarrier_wait_for_cluster(Mbarrier* barrier, int parity) { mbarrier_wait(barrier, parity); }
 void dsmem_store_async(int rank, unsigned long long* slot, unsigned long long value, Mbarrier* barrier);
 void cluster_arrive();
 void cluster_wait();

@@ -1,5 +1,6 @@
-// Stands in for src/keysieve/runtime/ptx_hopper.cuh. Copies land only when every thread is blocked, and an MMA reads
-// its operands only when it is waited for, so a buffer that is used too early or released too early shows.
+// Stands in for src/keysieve/runtime/ptx_hopper.cuh. A copy lands, and an MMA reads its operands, only when it is
+// waited for, so a buffer that is used too early or released too early shows. ordering.h has the rules that are
+// checked.
 #pragma once
 #include "runtime/ptx.cuh"
 
@@ -14,7 +15,7 @@ inline unsigned bf16_bits(float value) {
 
 namespace ptx {
 
-inline void mbarrier_arrive(Mbarrier* barrier) { --fields(barrier).arrivals_due, fields(barrier).settle(); }
+inline void mbarrier_arrive(Mbarrier* barrier) { mbarrier_arrive_expect_tx(barrier, 0); }
 
 inline void mbarrier_invalidate(Mbarrier* barrier) { *barrier = 0; }
 
@@ -25,7 +26,7 @@ void setmaxnreg_dec() {}
 template <int>
 void setmaxnreg_inc() {}
 
-void copy(unsigned address, const void* from, int bytes, bool live);
+void copy(unsigned address, const void* from, int bytes, bool live, bool by_tma = false);
 void copy_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier);
 
 template <bool = false>
@@ -68,13 +69,14 @@ inline void claim_if(unsigned wanted, unsigned& before, unsigned* counter, unsig
   if (wanted) before = atomicAdd(counter, amount);
 }
 
-inline void fence_proxy_async() {}
+using emulator::ordering::fence_proxy_async;
 inline void wgmma_fence() {}
 void wgmma_commit();
 
 template <int STILL_RUNNING>
 void wgmma_wait() {
   emulator::finish_products(STILL_RUNNING);
+  __syncwarp();
 }
 
 template <int COUNT>
