@@ -7,43 +7,9 @@ import torch
 import transformers
 
 from benchmarks.models import with_head
-from keysieve.integrations.transformers import enable
+from keysieve.integrations.transformers import enable, trial
 
-VOCABULARY = 256
-COMMON = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_attention_heads": 4, "initializer_range": 0.08}
-COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "num_experts_per_tok": 2}
-# With 32 index heads, no token has all its ReLUs at zero, so scores do not tie.
-INDEXER = {"index_n_heads": 32, "index_head_dim": 128, "q_lora_rank": 32, "moe_intermediate_size": 16}
-LATENT = INDEXER | {"num_key_value_heads": 4, "intermediate_size": 32, "qk_nope_head_dim": 16, "v_head_dim": 24}
-LATENT |= {"index_topk": 8, "first_k_dense_replace": 9}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 163840 // 4}
-FAMILIES = {
-    "deepseek_v32": LATENT | {"num_hidden_layers": 2, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
-    "glm_moe_dsa": LATENT | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]},
-    "deepseek_v4": INDEXER
-    | {"num_hidden_layers": 3, "n_routed_experts": 2, "o_groups": 2, "o_lora_rank": 16, "hc_sinkhorn_iters": 2}
-    | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
-    | {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 10}}
-    | {"index_topk": 3, "sliding_window": 6, "mlp_layer_types": ["moe"] * 3},
-    "minimax_m3_vl_text": {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 64, "rotary_dim": 32}
-    | {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 3}
-    | {"sparse_attention_config": {"sparse_attention_freq": [0, 1, 1]}}
-    | {"mlp_layer_types": ["dense"] * 3, "dense_intermediate_size": 32},
-    "hy_v4": LATENT
-    | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "mlp_layer_types": ["dense"] * 3}
-    | {"hc_mult": 2},
-    "axk2": LATENT | {"num_hidden_layers": 2, "kv_lora_rank": 128, "qk_rope_head_dim": 32},
-    "glm5_next_text": LATENT
-    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
-    | {"indexer_types": ["full", "full", "shared"], "mlp_layer_types": ["dense"] * 3, "index_kpool": 4}
-    | {"linear_head_dim": 8, "linear_num_heads": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2},
-    "qwen4_exp_text": {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
-    | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 128, "num_key_value_heads": 2, "head_dim": 64}
-    | {"indexer_budget": 8, "indexer_compress_ratio": 4, "hc_count": 2, "hc_lowrank": 8, "num_experts": 2}
-    | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "linear_num_key_heads": 1}
-    | {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]}},
-}
+VOCABULARY, FAMILIES = trial.COMMON["vocab_size"], trial.SMALL
 ORIGINAL = tuple(FAMILIES)[:4]  # enough for what does not depend on the family
 V32, GLM, V4, M3 = ORIGINAL
 HYBRID = ("glm5_next_text", "qwen4_exp_text")  # some layers have linear attention, and the others pool their index keys
@@ -52,23 +18,11 @@ LEFT_PADDING = ("deepseek_v32", "glm_moe_dsa", "hy_v4", "axk2", *HYBRID)
 
 
 def config_of(family, **changes):
-    return transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | changes))
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(trial.COMMON | FAMILIES[family] | changes))
 
 
 def randomised(model):
-    """Norms, biases and sinks start as constants, which would hide a mix-up among them.
-
-    The padding token's embedding starts as zero, which would make all its scores tie if it were sampled.
-    """
-    with torch.no_grad():
-        model.get_input_embeddings().weight[0].normal_(std=0.08)
-        for name, weight in model.named_parameters():
-            if name.endswith(("sinks", "position_bias", "compress_ape")):
-                weight.normal_()
-            elif name.endswith("compress_gate"):
-                weight.normal_(std=0.1)
-            elif "norm" in name:
-                weight.add_(0.2 * torch.randn_like(weight))
+    trial.randomise(model)
     return model.eval()
 
 

@@ -29,7 +29,9 @@ IDS = prompts(6)["input_ids"]
 
 
 def attributes(model):
-    return [(sorted(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]
+    return [
+        (sorted(vars(module)), len(module._forward_pre_hooks), len(module._forward_hooks)) for module in model.modules()
+    ]
 
 
 def is_enabled(model):
@@ -152,12 +154,45 @@ def test_fp32_is_refused_where_kernels_run(kernels):
         model(**prompts(6))
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.16.1", "5.28.0.dev0", "6.0.0"])
-def test_another_release_is_refused(monkeypatch, version):
+@pytest.mark.parametrize("version", ["4.57.1", "5.16.1"])
+def test_an_older_release_is_refused(monkeypatch, version):
     model = build(V32)
     monkeypatch.setattr(api.transformers, "__version__", version)
-    with pytest.raises(RuntimeError, match=rf"transformers is {version}; .* takes transformers 5\.17 to 5\.27"):
+    with pytest.raises(RuntimeError, match=rf"transformers is {version}; .* takes transformers 5\.17 or later"):
         enable(model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_newer_release_is_taken_if_it_computes_the_same(monkeypatch, family):
+    model = build(family)
+    monkeypatch.setattr(api.transformers, "__version__", "5.28.0.dev0")
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        enable(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_same_logits(model(IDS).logits, stock(family)(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda config, out: 1.01 * out, "does not match the stock one: the hidden states differ by"),
+        (lambda config, out: out if out.shape[1] > 1 else -out, "the decoded states differ"),
+        (lambda config, out: out.detach(), "the gradients differ"),
+        (lambda config, out: -out if config.attention_bias else out, "the hidden states differ"),
+        (lambda config, out: 1 / 0, "could not be compared with the stock one .ZeroDivisionError"),
+    ],
+    ids=["always", "in decode", "backward", "under an option", "failing"],
+)
+def test_a_newer_release_is_refused_if_it_does_not(monkeypatch, change, message):
+    model = build(V32, attention_bias=True)
+    before, kind = attributes(model), type(model.model.layers[0].self_attn)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, **given: (change(self.config, forward(self, **given)[0]), None))
+    monkeypatch.setattr(api.transformers, "__version__", "6.0.0")
+    with pytest.raises(RuntimeError, match=rf"transformers is 6\.0\.0, .*{message}"):
+        enable(model)
+    assert attributes(model) == before
 
 
 def test_without_transformers_the_import_says_what_it_needs(monkeypatch):
@@ -215,12 +250,6 @@ def test_a_compressor_that_is_offloaded_after_enable_is_refused():
     model = with_an_offloaded_layer(ours(V4))
     with pytest.raises(ValueError, match="layer 2's compressor is offloaded"):
         model(IDS)
-
-
-@pytest.mark.parametrize("family", [V4, GLM53, "qwen4_exp_text"])
-def test_a_cache_that_keeps_only_recent_tokens_cannot_be_cropped(family):
-    with pytest.raises(ValueError, match="cannot crop"):
-        cache_of(ours(family)(IDS)).layers[1].crop(-1)
 
 
 def test_record_takes_an_enabled_model_once():

@@ -15,6 +15,7 @@ from tests.integrations.transformers.models import (
     FAMILIES,
     HYBRID,
     LEFT_PADDING,
+    M3,
     assert_same_logits,
     budget_name,
     build,
@@ -234,3 +235,29 @@ def test_at_the_real_widths_bf16_is_as_accurate_as_the_stock_models(gpu, family)
         pytest.skip("the stock model needs 60 GiB of free GPU memory")
     found = real_widths.errors(real_widths.build(family), 6144)
     assert found["keysieve_error"] <= 1.5 * found["stock_error"]
+
+
+def rescaled(family, gain):
+    """The same function, with what the cache holds times `gain`."""
+    model = build(family)
+    for attention in [layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")]:
+        if family == "axk2":
+            attention.kv_a_layernorm.weight.mul_(gain), attention.kv_b_proj.weight.div_(gain)
+            continue
+        attention.v_proj.weight.mul_(gain), attention.o_proj.weight.div_(gain)
+        for own in (attention, *[attention.indexer] * (family == M3 and attention.indexer is not None)):
+            own.k_norm.weight.add_(1).mul_(gain).sub_(1), own.q_norm.weight.add_(1).div_(gain).sub_(1)
+    return model
+
+
+@pytest.mark.parametrize("family", [M3, "qwen4_exp_text", "axk2"])
+def test_an_fp8_cache_has_the_same_error_at_any_scale_of_its_entries(family):
+    ids = prompts(26)["input_ids"]
+    wanted, errors = stock(family)(ids).logits, []
+    for gain in (1.0, 2.0**-10, 2.0**10):
+        model = rescaled(family, gain)
+        assert relative_error(model(ids).logits, wanted) < 1e-3
+        first = enable(model, fp8=True)(ids[:, :1])
+        rest = model(ids[:, 1:], past_key_values=cache_of(first))
+        errors.append(relative_error(torch.cat([first.logits, rest.logits], 1), wanted))
+    assert errors == pytest.approx([errors[0]] * 3, rel=0.05)

@@ -122,10 +122,67 @@ def test_under_fsdp(one_rank, trains):
     assert_same_gradients({name: one.full_tensor() for name, one in got.items()}, wanted)
 
 
-def test_a_loss_that_leaves_it_out_is_refused():
-    logits = ours(V32, indexer_loss="sparse").train()(INPUTS["input_ids"]).logits
-    with pytest.raises(RuntimeError, match="the indexer's loss was asked for, but is not in this loss"):
-        logits.sum().backward()
+def of_indexers(model, loss):
+    return {name: one for name, one in gradients(model, loss).items() if "indexer" in name}
+
+
+OWN_LOSSES = {
+    "past the labels": lambda model: model(**INPUTS).logits.sum(),
+    "after logging": lambda model: (model(INPUTS["input_ids"]).logits.sum(), indexer_losses(model))[0],
+    "added": lambda model: model(INPUTS["input_ids"]).logits.sum() + 0.5 * sum(indexer_losses(model).values()),
+    "of hidden states": lambda model: model(**INPUTS, output_hidden_states=True).hidden_states[1].sum(),
+    "of the bare decoder": lambda model: model.model(INPUTS["input_ids"], return_dict=False)[0].sum(),
+}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_any_loss_of_the_outputs_teaches_the_indexers_once(frozen):
+    model = ours(V32, indexer_loss="sparse", indexer_weight=0.5).train()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("indexer" in name or not frozen)
+    wanted = of_indexers(model, model(**INPUTS).loss)
+    for loss in OWN_LOSSES.values():
+        assert_same_gradients(of_indexers(model, loss(model)), wanted)
+
+
+def test_two_calls_before_one_backward_pass_both_teach():
+    model, both = ours(V32, indexer_loss="sparse").train(), INPUTS["input_ids"].split(1)
+    first, second = (of_indexers(model, model(ids, labels=ids).loss) for ids in both)
+    got = of_indexers(model, model(both[0]).logits.sum() - model(both[1]).logits.sum())
+    assert_same_gradients(got, {name: one + second[name] for name, one in first.items()})
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_loop_that_counts_its_labels_takes_the_same_step_however_it_splits_a_batch(packs):
+    model, ids = ours(V32, indexer_loss="sparse").train(), INPUTS["input_ids"]
+    labels = ids.masked_fill(torch.arange(24) < torch.tensor([[4], [16]]), -100)
+    apart = sum(model(ids[[n]], labels=labels[[n]], num_items_in_batch=28).loss for n in range(2))
+    inputs = {"input_ids": ids, "labels": labels, "position_ids": torch.arange(24).repeat(2, 1)}
+    inputs = {name: one.view(1, -1) if packs else one for name, one in inputs.items()}
+    assert_same_gradients(gradients(model, model(**inputs, num_items_in_batch=28).loss), gradients(model, apart))
+
+
+def test_a_backward_pass_that_cannot_teach_them_raises():
+    model, inner = ours(V32, indexer_loss="sparse"), []
+    with pytest.raises(RuntimeError, match="was asked for, but the model is in eval mode"):
+        model(**INPUTS).loss.backward()
+    with model.model.layers[0].register_forward_hook(lambda *given: inner.append(given[2])):
+        model.train()(**INPUTS), indexer_losses(model)
+    with pytest.raises(RuntimeError, match="was asked for, but is not in this loss"):
+        inner[0].sum().backward()
+    model(**INPUTS).logits.sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="an earlier backward pass taught the indexers"):
+        indexer_losses(model)[0].backward()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_b_proj"]))
+    with pytest.raises(RuntimeError, match="was asked for, but every indexer is frozen"):
+        model(**INPUTS).loss.backward()
+
+
+def test_in_fp16_only_a_loss_that_has_them_knows_their_scale():
+    model = enable(build(M3).half(), indexer_loss="sparse").train()
+    assert of_indexers(model, model(**labelled(6)).loss)
+    with pytest.raises(RuntimeError, match="in fp16 it needs the loss' scale"):
+        model(**labelled(6)).logits.sum().backward()
 
 
 def test_reentrant_checkpointing_is_refused():

@@ -90,6 +90,17 @@ def test_a_record_is_packed_as_its_tokens_are():
         assert_same_logits(changed(ids, position_ids=positions, use_cache=False).logits[0], wanted[real])
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("family", [V32, V4, M3])
+def test_a_record_that_has_padding_where_the_input_has_none_is_refused(family):
+    model, inputs = ours(family), prompts(21, 20)
+    with record(model) as selections:
+        tokens = model.generate(**inputs, max_new_tokens=3)
+    second = {layer: chosen[1:] for layer, chosen in selections.items()}
+    with replay(model, second), pytest.raises(ValueError, match="has no key for a real token that sees some"):
+        model(tokens[1:, 1:])
+
+
 def own_tokens(tokens=6, k=1):
     return torch.arange(tokens).view(1, -1, 1).expand(-1, -1, k)
 

@@ -86,7 +86,9 @@ def test_a_functionalised_prefill_and_step_write_the_cache_itself(family, fp8):
     backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.graph) or make_boxed_func(graph))
     cache, forward = static_cache(model), torch.compile(model, fullgraph=True, backend=backend, dynamic=False)
     got = [forward(part, past_key_values=cache).logits for part in ids.split([19, 1, 1], 1)]
-    assert_same_logits(torch.cat(got, 1), model(ids).logits)
+    growing = transformers.DynamicCache()  # in the same parts, or a query could round another way
+    wanted = [model(part, past_key_values=growing).logits for part in ids.split([19, 1, 1], 1)]
+    assert_same_logits(torch.cat(got, 1), torch.cat(wanted, 1))
     writes = [node for node in graphs[-1].nodes if node.args and str(node.args[0]).startswith("keysieve.write")]
     assert [base.op for node in writes for base in node.kwargs["_all_bases"]] == ["placeholder"] * 2
 

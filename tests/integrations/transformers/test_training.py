@@ -148,6 +148,29 @@ def test_packed_sequences_get_what_they_would_alone(family):
     assert_same_gradients(gradients(model, got.square().mean()), gradients(theirs, wanted.square().mean()))
 
 
+@pytest.mark.parametrize("family", [V32, V4, M3])
+def test_packed_sequences_stay_apart_under_the_default_cache_and_beside_padding(family):
+    model, (inputs, alone) = ours(family).train(), packed((9, 14), (2, 21))
+    wanted = torch.cat([stock(family)(ids).logits[0] for ids in alone])
+    output = model(inputs["input_ids"], position_ids=inputs["position_ids"])
+    assert_same_logits(output.logits.flatten(0, 1), wanted)
+    with pytest.raises(Unsupported, match="the cache is from a call of packed sequences"):
+        model.eval()(alone[0], past_key_values=cache_of(output))
+
+    mask = torch.ones(2, 28, dtype=torch.bool)
+    mask[0, [0, 1, 5, 12, 27]] = mask[1, 23:] = False
+    ids, positions = (mask.long().masked_scatter(mask, inputs[name]) for name in ("input_ids", "position_ids"))
+    assert_same_logits(model.train()(ids, mask, positions).logits[mask], wanted)
+    with pytest.raises(Unsupported, match="position_ids restart"):
+        model(ids, mask, positions, transformers.DynamicCache())
+
+
+def test_the_bounds_of_packed_sequences_may_end_in_empty_ones():
+    inputs, alone = packed((3, 2))
+    got = ours(V32).train()(**inputs, cu_seq_lens_q=torch.tensor([0, 3, 5, 5])).logits[0]
+    assert_same_logits(got, torch.cat([stock(V32)(ids).logits[0] for ids in alone]))
+
+
 @pytest.mark.parametrize("stage", ["sparse", "warm-up"])
 @pytest.mark.parametrize("family", [GLM, V4, M3])
 def test_packed_sequences_have_the_indexers_losses_of_a_padded_batch(family, stage):
@@ -187,26 +210,29 @@ def test_fp8_has_no_gradients():
         model.train()(**labelled(6))
 
 
-def test_the_trainer_takes_the_stock_steps_and_teaches_the_indexers(tmp_path):
-    """It packs, accumulates and checkpoints. Without clipping, the indexers' loss moves nothing else."""
-    data = [
-        {"input_ids": ids[:length].tolist()}
-        for ids, length in zip(prompts(*[15] * 4)["input_ids"], (15, 9, 12, 4), strict=True)
-    ]
+@pytest.mark.parametrize("family", [V32, V4, M3])
+def test_a_layer_whose_arguments_were_caught_has_the_stock_gradients(family):
+    """As a quantiser catches them, without gradients, and then tunes the layer on them."""
 
-    def steps(model, size, accumulated):
-        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulated, "max_steps": 1}
-        options |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "gradient_checkpointing": True}
-        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", **options)
-        transformers.Trainer(model, arguments, transformers.DataCollatorWithFlattening(), data).train()
-        moves = {name: one - stock(V32).get_parameter(name) for name, one in model.named_parameters()}
-        return [{name: one for name, one in moves.items() if ("indexer" in name) == side} for side in (False, True)]
+    def tuned(model, **arguments):
+        layer, caught = model.model.layers[1], []
+        hook = layer.register_forward_pre_hook(lambda _, *both: caught.extend(both), with_kwargs=True)
+        with hook, torch.no_grad():
+            model(prompts(23)["input_ids"], **arguments)
+        return [gradients(layer, layer(*caught[0], **caught[1]).square().mean()) for _ in range(2)]
 
-    wanted, unmoved = steps(copy.deepcopy(stock(V32)), 1, 4)
-    (got, indexers), (_, at_once) = (steps(ours(V32, indexer_loss="sparse"), *sizes) for sizes in ((2, 2), (4, 1)))
-    assert_same_gradients(got, wanted, 1e-3)
-    assert not any(one.any() for one in unmoved.values())
-    assert_same_gradients(indexers, at_once, 0.05)  # a call's share counts its labels, and its mean its tokens
+    wanted, _ = tuned(copy.deepcopy(stock(family)), use_cache=False)
+    for got in (*tuned(ours(family), use_cache=False), *tuned(ours(family))):
+        assert_same_gradients(got, wanted)
+
+
+def test_a_caught_layer_does_not_continue_a_cache_twice():
+    model, ids, caught = ours(V4), prompts(9)["input_ids"], []
+    cache, layer = cache_of(model(ids)), model.model.layers[1]
+    with layer.register_forward_pre_hook(lambda _, *both: caught.extend(both), with_kwargs=True):
+        model(ids, past_key_values=cache)
+    with pytest.raises(Unsupported, match="layer 1 has stored these tokens"):
+        layer(*caught[0], **caught[1])
 
 
 @torch.no_grad()

@@ -12,7 +12,8 @@ from keysieve.integrations.transformers.losses import STAGES, Stage
 from keysieve.integrations.transformers.patch import ATTRIBUTE, FAMILIES, Options, _Patch, is_stock
 from keysieve.integrations.transformers.replayed import checked_record
 from keysieve.integrations.transformers.selections import Selections
-from keysieve.integrations.transformers.versions import check_version
+from keysieve.integrations.transformers.trial import difference
+from keysieve.integrations.transformers.versions import NEWEST, is_tested
 from keysieve.runtime import checks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,9 +36,9 @@ def enable(
         batch_invariant: give a token's attention the same bits in any batch, in a prompt, decoding or training.
         indexer_loss: in training, teach the indexers too: over their selections with "sparse", or with "warm-up" over
             all keys, to all of which the model then attends.
-        indexer_weight: multiplies the sum of the layers' indexer losses, as it joins the model's `loss`.
+        indexer_weight: multiplies the sum of the layers' indexer losses, unless you add them to a loss yourself.
     """
-    check_version(transformers.__version__)
+    tested = is_tested(transformers.__version__)
     for name, value in (("fp8", fp8), ("batch_invariant", batch_invariant)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} is a {type(value).__name__}; it takes a bool")
@@ -49,6 +50,8 @@ def enable(
         takes = ", ".join(sorted(name for family in FAMILIES.values() for name in family.model_types))
         got = f"model is a {type(model).__name__}"
         raise UnsupportedType(f"{got}; it takes transformers' own classes for one of these model_types: {takes}")
+    for decoder in () if tested else decoders:
+        _try_release(decoder)
     options = Options(batch_invariant, indexer_loss, float(indexer_weight))
     patches = [_Patch(decoder, fp8, _generators(model, decoder), options) for decoder in decoders]
     disable(model)
@@ -103,12 +106,27 @@ def replay(model: nn.Module, selections: Mapping[int, Tensor]) -> Iterator[None]
 
 
 def indexer_losses(model: nn.Module) -> dict[int, Tensor]:
-    """The latest call's, by layer: each indexer's mean over the real tokens. The model's own `loss` includes them."""
-    losses = _one_patch(model, "indexer_losses").latest_losses().take()
+    """The latest call's, by layer: each indexer's mean over the real tokens, to log or to add to a loss of your own.
+
+    A backward pass through the model's output teaches the indexers either way, and once.
+    """
+    losses = _one_patch(model, "indexer_losses").latest_losses().means()
     if not losses:
         takes = "it takes enable(indexer_loss=...), and then a call in training mode, with gradients"
         raise ValueError(f"model's latest call had no indexer's loss; {takes}")
     return losses
+
+
+def _try_release(decoder: nn.Module) -> None:
+    """We restate how a layer's parts fit together, and a new release may fit them otherwise."""
+    got = f"transformers is {transformers.__version__}, and a small {type(decoder).__name__}"
+    takes = "keysieve was tested up to transformers {}.{}, so install that or a newer keysieve".format(*NEWEST)
+    try:
+        found = difference(decoder, lambda small: _Patch(small, False, (), Options()).apply())
+    except Exception as cause:
+        raise RuntimeError(f"{got} could not be compared with the stock one ({cause!r}); {takes}") from cause
+    if found is not None:
+        raise RuntimeError(f"{got} does not match the stock one: {found}; {takes}")
 
 
 def _decoders(model: object) -> list[Any]:

@@ -1,6 +1,7 @@
 """MiniMax-M3: grouped-query attention over selected blocks, or in a layer with no indexer over every key."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ class MiniMaxM3(Forward):
         blocks: Tensor = step.positions // indexer.block_size + 1
         return blocks[..., None].expand(-1, -1, indexer.num_heads)
 
+    def plain_entries(self, probe: Callable[[int], Tensor]) -> dict[str, Tensor]:
+        module, hidden = self.module, self.decoder_layer.input_layernorm(probe(self.module.config.hidden_size))
+        index = {} if module.indexer is None else {"index": module.indexer.k_norm(probe(module.indexer.head_dim))}
+        return index | {"keys": module.k_norm(probe(module.head_dim)), "values": module.v_proj(hidden)}
+
     def _heads(self, call: Call, projection: Any, norm: Any, dim: int, part: slice = slice(None)) -> Tensor:
         """Projected, normed and rotated: [sequences, tokens, heads, dim]."""
         cos, sin = (angles[:, part, :dim] for angles in call.arguments["position_embeddings"])
@@ -63,8 +69,8 @@ class MiniMaxM3(Forward):
         keys = self._heads(call, indexer.k_proj, indexer.k_norm, indexer.head_dim)[:, :, 0].flatten(0, 1)
         pages = call.plain_pages("index", keys.shape[1:], _PAGE_SIZE)
         slots = pages.slots(call.step.positions, call.step.sequences())
-        IndexCache(pages.buffer).write(slots, keys.detach())
-        return IndexCache(call.tracked(pages, slots, keys).buffer)
+        IndexCache(pages.buffer, call.scale("index")).write(slots, keys.detach())
+        return IndexCache(call.tracked(pages, slots, keys).buffer, call.scale("index"))
 
     def _select(self, call: Call, part: slice, q: Tensor, index: IndexCache, pages: Pages) -> Tensor:
         indexer, every, sequences = self.module.indexer, call.step.positions[:, part] + 1, call.step.sequences(part)

@@ -1,5 +1,6 @@
 """One layer's keys, as a layer of transformers' `DynamicCache` or `StaticCache`. Padding is not stored."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 
 PAGE_SIZE = 64
+UNDOABLE = 32  # the tokens that `crop` can always remove, where a layer keeps only recent ones
 
 
 class Format(NamedTuple):
@@ -46,28 +48,40 @@ class Pages(NamedTuple):
         return Batch(self.table, starts.diff(), starts, max_queries=seen.shape[1], visible=seen.flatten())
 
 
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values` [sequences, n, dim] at `index` [sequences, ...]."""
+    return values[torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1)), index]
+
+
 def _picked(tensor: Tensor, indices: Tensor) -> Tensor:
     entries = tensor.view(torch.uint8) if tensor.dtype == checks.FP8 else tensor  # torch cannot index e4m3 everywhere
     return entries[torch.as_tensor(indices, device=tensor.device)].view(tensor.dtype)
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """`tensors` all have a leading axis of sequences. `mask` [sequences, tokens so far] is False for padding."""
+    """`tensors` all have a leading axis of sequences. `mask` [sequences, tokens so far] is False for padding.
 
-    is_sliding = False
+    A tensor is pages, or with three axes each sequence's last real tokens (recent.py). Those go `spare` further back
+    than the next call needs, for `crop`.
+    """
+
+    is_sliding = record_past = False
+    is_croppable = True
+    spare = 0
+    scales: Mapping[str, float] = {}  # of plain e4m3 pages, by name
     supports_early_init = False
     stamp: Stamp | None = None
     indexer_position_ids = None  # Qwen's decoder reads it, in some releases
 
-    def __init__(self, filled_by: Format, is_croppable: bool) -> None:
+    def __init__(self, filled_by: Format) -> None:
         super().__init__()
-        self.filled_by, self.is_croppable = filled_by, is_croppable
+        self.filled_by = filled_by
         self.reset()
 
     def reset(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.mask: Tensor | None = None
-        self.stamp = None
+        self.stamp, self.spare = None, 0
         self.is_initialized = self.is_updating = False
 
     def pages(
@@ -95,7 +109,15 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def advance(self, mask: Tensor, tokens: int) -> None:
         """Ends a call that stored `tokens` more, under a `Step`'s mask."""
-        self.mask, self.is_initialized, self.is_updating = mask, True, False
+        self.mask, self.spare = mask, self.spare_after(tokens)
+        self.is_initialized, self.is_updating = True, False
+
+    def spare_after(self, tokens: int) -> int:
+        return self.spare + tokens if self.record_past else min(self.spare + tokens, UNDOABLE)
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """From now on `crop` can go back to the last `crop`, however far that is."""
+        self.record_past = True
 
     def get_seq_length(self) -> Any:
         return 0 if self.mask is None else self.mask.shape[1]
@@ -119,14 +141,25 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number drops that many tokens. A positive one keeps that many, as in transformers 5.17."""
-        if self.mask is None or not tokens_to_remove or tokens_to_remove >= self.mask.shape[1]:
-            return
-        self._check_croppable()
-        self.mask = self.mask[:, :tokens_to_remove]
+        if self.mask is not None:
+            kept = self.mask[:, : tokens_to_remove or None]
+            removed = self.mask[:, kept.shape[1] :]
+            spare = max(min(self.spare - removed.shape[1], UNDOABLE), 0)
+            self._undo(removed, self.spare, self.spare - spare)
+            self.mask, self.spare = kept, spare
 
-    def _check_croppable(self) -> None:
-        if not self.is_croppable:
-            raise ValueError(f"keysieve cannot crop the cache of {self.filled_by.model}, which keeps no old tokens")
+    def _recent(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.dim() == 3}
+
+    def _undo(self, removed: Tensor, undoable: int, narrower: int) -> None:
+        """Takes the real tokens of the mask `removed` off the recent ones, which become so many columns `narrower`."""
+        if self._recent() and removed.shape[1] > undoable:
+            takes = f"it takes the last {UNDOABLE}, or with a DynamicCache all since activate_past_recording()"
+            got = f"crop would remove {removed.shape[1]} tokens, but the cache can undo {undoable}"
+            raise ValueError(f"{got}; for {self.filled_by.model} {takes}")
+        for name, recent in self._recent().items():
+            column = torch.arange(narrower, recent.shape[1], device=recent.device)
+            self.keep(name, take(recent, (column - removed.sum(1, keepdim=True).to(recent.device)).clamp(min=0)))
 
     def update(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("this cache was filled with keysieve enabled, and the stock model cannot read it")
@@ -145,22 +178,23 @@ class StaticPagedLayer(PagedLayer):
     """No tensor changes its shape or address. `mask` has the full width, and its first `length` columns count."""
 
     is_compileable = True
+    spare = UNDOABLE
     mask: Tensor
 
-    def __init__(self, filled_by: Format, is_croppable: bool, like: Tensor, max_cache_len: int) -> None:
+    def __init__(self, filled_by: Format, like: Tensor, max_cache_len: int) -> None:
         """It takes the sequences and the device of `like`."""
         CacheLayerMixin.__init__(self)
-        self.filled_by, self.is_croppable, self.max_cache_len = filled_by, is_croppable, max_cache_len
+        self.filled_by, self.max_cache_len = filled_by, max_cache_len
         self.tensors, self.stamp, self.is_initialized, self.is_updating = {}, None, True, False
         self.mask = _pinned(like.new_zeros((len(like), max_cache_len), dtype=torch.bool))
-        self.length = _pinned(like.new_zeros((), dtype=torch.int64))
+        self.length, self.undoable = (_pinned(like.new_zeros((), dtype=torch.int64)) for _ in range(2))
 
     @property
     def batch_size(self) -> int:
         return len(self.mask)
 
     def reset(self) -> None:
-        for tensor in (self.length, *self.tensors.values()):
+        for tensor in (self.length, self.undoable, *self.tensors.values()):
             tensor.zero_()
         self.stamp, self.is_updating = None, False
 
@@ -176,7 +210,12 @@ class StaticPagedLayer(PagedLayer):
     def advance(self, mask: Tensor, tokens: int) -> None:
         self.mask.copy_(mask)
         self.length.add_(tokens)
+        if self._recent():
+            self.undoable.copy_((self.undoable + tokens).clamp(max=UNDOABLE))
         self.is_updating = False
+
+    def spare_after(self, tokens: int) -> int:
+        return UNDOABLE
 
     def get_seq_length(self) -> Any:
         return self.length
@@ -197,6 +236,9 @@ class StaticPagedLayer(PagedLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
-            self._check_croppable()
             kept = self.length + tokens_to_remove if tokens_to_remove < 0 else self.length.clamp(max=tokens_to_remove)
+            if self._recent():
+                removed = self.mask[:, max(int(kept), 0) : int(self.length)]
+                self._undo(removed, int(self.undoable), 0)
+                self.undoable.sub_(removed.shape[1])
             self.length.copy_(kept.clamp(min=0))

@@ -43,8 +43,11 @@ class Call(NamedTuple):
         return self._pages(name, tokens_per_key, token, dtype, PAGE_SIZE)
 
     def plain_pages(self, name: str, token: tuple[int, ...], page_size: int = PAGE_SIZE) -> Pages:
-        """An entry for each token, which with `fp8` is e4m3 with a scale of 1."""
+        """An entry for each token, which with `fp8` is e4m3 under `scale(name)`."""
         return self._pages(name, 1, token, checks.FP8 if self.fp8 else self.dtype, page_size)
+
+    def scale(self, name: str) -> float:
+        return self.layer.scales.get(name, 1.0)
 
     def _pages(self, name: str, size: int, token: tuple[int, ...], dtype: torch.dtype, page_size: int) -> Pages:
         if self.step.packing is None:
@@ -54,7 +57,7 @@ class Call(NamedTuple):
 
     def tracked(self, pages: Pages, slots: Tensor, keys: Tensor) -> Pages:
         """`pages` have just been given `keys` [rows, ...]. For gradients, a copy that autograd traces back to those."""
-        if not self.step.has_gradients:
+        if not torch.is_grad_enabled():
             return pages
         count = len(pages.buffer) * pages.buffer.shape[1]
         entries = pages.buffer.new_zeros(count + 1, *keys.shape[1:])  # a slot of -1 goes to the last
@@ -68,8 +71,9 @@ class Call(NamedTuple):
             keys.flatten(0, 1),
             values.flatten(0, 1),
         )
-        KVCache(k.buffer, v.buffer).write(slots, keys.detach(), values.detach())
-        return k, KVCache(self.tracked(k, slots, keys).buffer, self.tracked(v, slots, values).buffer)
+        scales = self.scale("keys"), self.scale("values")
+        KVCache(k.buffer, v.buffer, *scales).write(slots, keys.detach(), values.detach())
+        return k, KVCache(self.tracked(k, slots, keys).buffer, self.tracked(v, slots, values).buffer, *scales)
 
     def selection(self, part: slice, select: Callable[[slice], Tensor]) -> Tensor:
         """The replayed one, or else `select`'s, which takes a run of the part's tokens."""
@@ -78,6 +82,5 @@ class Call(NamedTuple):
         return replayed.completed(self.step.replayed[self.number][:, part], self.step.positions[:, part] >= 0, select)
 
     def keep_loss(self, rows: Tensor) -> None:
-        """A checkpointed layer's second run computes it again, but the first one's is in the graph."""
         assert self.step.losses is not None
-        self.step.losses.by_layer.setdefault(self.number, rows.sum() / (self.step.positions >= 0).sum().clamp(min=1))
+        self.step.losses.keep(self.number, rows)

@@ -22,7 +22,6 @@ from keysieve.runtime.sizes import ceil_div
 class DeepseekV4(Forward):
     stock_name = "DeepseekV4Attention"
     model_types = ("deepseek_v4",)
-    is_croppable = False
     needs_own_position_ids = True  # entries are rotated by their own positions, so queries must count the same way
     bypassed_weights = (("compressor", "position_bias"), ("compressor.indexer", "position_bias"))
 

@@ -1,5 +1,6 @@
 """What the replacements for the families' attention have in common."""
 
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from keysieve.errors import UnsupportedType, UnsupportedValue
+from keysieve.integrations.transformers import probes
 from keysieve.integrations.transformers.cache import PagedLayer
 from keysieve.integrations.transformers.call import Call
 from keysieve.integrations.transformers.selections import Selections
@@ -29,14 +31,13 @@ class Forward(ABC):
     stock_name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
-    is_croppable: ClassVar[bool] = True
     has_indexer_loss: ClassVar[bool] = True
     needs_own_position_ids: ClassVar[bool] = False
     bypassed_weights: ClassVar[tuple[tuple[str, str], ...]] = ()  # a submodule's path, and a weight that we read
     is_gathered_late = False  # by FSDP, as the layer is called
 
-    def __init__(self, module: Any, index: int) -> None:
-        self.module, self.index = module, index
+    def __init__(self, decoder_layer: Any, index: int) -> None:
+        self.decoder_layer, self.module, self.index = decoder_layer, decoder_layer.self_attn, index
         self.selections: Selections | None = None
 
     @classmethod
@@ -76,8 +77,18 @@ class Forward(ABC):
             if loaded and path in modules and getattr(modules[path], weight).is_meta:
                 raise UnsupportedValue(f"layer {self.index}'s {path} is offloaded; keysieve takes it on a device")
 
-    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:  # noqa: B027
-        """Checks that call the model's modules, and wait for the answer."""
+    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device, continues: bool) -> None:  # noqa: B027
+        """Checks that call the model's modules, and wait for the answer. `continues` is as in `Step`."""
+
+    def plain_entries(self, probe: Callable[[int], Tensor]) -> dict[str, Tensor]:
+        """What each cache that is plain e4m3 under `fp8` gets from tokens of ±1, which `probe(dim)` makes."""
+        return {}
+
+    @torch.compiler.assume_constant_result
+    def _scales(self, sequences: int, dtype: torch.dtype, device: torch.device) -> tuple[tuple[str, float], ...]:
+        with probes.probing(device):
+            entries = self.plain_entries(lambda dim: probes.tokens(sequences, dim, dtype, device))
+        return tuple((name, probes.e4m3_scale(one)) for name, one in entries.items())
 
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:  # noqa: B027
         """Called before any layer stores anything."""
@@ -103,20 +114,25 @@ class Forward(ABC):
         if step.stage is not None and not torch.is_grad_enabled():
             got = "the layer runs without gradients, as under reentrant checkpointing, so its indexer's loss has none"
             raise UnsupportedValue(f"{got}; keysieve takes use_reentrant=False")
+        # A step outlives its call: checkpointing runs the layer again, and a quantiser catches its arguments.
         again = self.index in step.done
+        if again and step.continues:
+            raise UnsupportedValue(f"layer {self.index} has stored these tokens; it runs once where a cache continues")
         kept = None if step.layers is None or again else step.layers[self.index]
-        layer = kept or PagedLayer(step.filled_by, self.is_croppable)
+        layer = kept or PagedLayer(step.filled_by)
+        if step.filled_by.fp8 and not step.continues:
+            sequences = operator.index(len(hidden_states))
+            layer.scales = dict(self._scales(sequences, hidden_states.dtype, hidden_states.device))
         arguments["position_embeddings"] = position_embeddings
-        with torch.set_grad_enabled(step.has_gradients and torch.is_grad_enabled()):
+        with torch.set_grad_enabled(step.why_no_gradients is None and torch.is_grad_enabled()):
             out, chosen = self._run(Call(hidden_states, step, layer, self.index, arguments))
         if self.selections is None or chosen is None or again:
             layer.stamp = None
         else:
             self._record(self.selections, layer, chosen)
         layer.advance(step.mask, hidden_states.shape[1])
-        if step.has_gradients:
-            step.done.add(self.index)
-        elif step.why_no_gradients and torch.is_grad_enabled():
+        step.done.add(self.index)
+        if step.why_no_gradients and torch.is_grad_enabled():
             inputs = [hidden_states, *self.module.parameters()]
             out = out + refusal(step.why_no_gradients, inputs, out.device) if wanted(*inputs) else out
         if step.losses is not None:

@@ -1,5 +1,6 @@
 """DeepSeek-V3.2 and its relatives: selected tokens, and latent attention with the up-projections absorbed."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,12 @@ from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import DIMS, VALUE_DIM, LatentCache
 from keysieve.errors import UnsupportedValue
 from keysieve.formats.fp8_v32 import FP8_V32
-from keysieve.integrations.transformers.absorbed import check_absorbable, matrix_and_bias
+from keysieve.integrations.transformers.absorbed import Absorbed, Probed
 from keysieve.integrations.transformers.call import Call
 from keysieve.integrations.transformers.forward import Attend, Forward
 from keysieve.integrations.transformers.index import Taught, TokenIndex, check_selectable
 from keysieve.integrations.transformers.recent import Pools
-from keysieve.integrations.transformers.step import Step
+from keysieve.integrations.transformers.step import Step, in_graph
 from keysieve.ops.attention.api import paged_attention, sparse_attention
 from keysieve.runtime.checks import MAX_HEAD_DIM
 
@@ -35,6 +36,11 @@ def _per_head(x: Tensor, matrices: Tensor, rest: Tensor | None = None) -> Tensor
     return out
 
 
+def _balanced(turned: Tensor, factor: float) -> Tensor:
+    """A small latent and its RoPE part share one e4m3 scale, so the keys' part is moved there and the queries' back."""
+    return turned if factor == 1 else turned * factor
+
+
 class _Latents:
     """One call's cache, with the new `keys` [lines, tokens, dim] stored. Their first `rank` dims are the values."""
 
@@ -45,10 +51,13 @@ class _Latents:
         dim = keys.shape[1]
         pages = call.pages("latents", 1, dim, FP8_V32) if is_latent else call.plain_pages("latents", (dim,))
         slots = pages.slots(call.step.positions, call.step.sequences())
-        (LatentCache(pages.buffer) if is_latent else IndexCache(pages.buffer)).write(slots, keys.detach())
+        scale = call.scale("latents")
+        (LatentCache(pages.buffer) if is_latent else IndexCache(pages.buffer, scale)).write(slots, keys.detach())
         self._pages = call.tracked(pages, slots, keys)
         buffer = self._pages.buffer
-        self.cache = LatentCache(buffer) if is_latent else KVCache(buffer[:, :, None], buffer[:, :, None, :rank])
+        self.cache: LatentCache | KVCache = (
+            LatentCache(buffer) if is_latent else KVCache(buffer[:, :, None], buffer[:, :, None, :rank], scale, scale)
+        )
 
     def attend(
         self, part: slice, q: Tensor, positions: Tensor | None, scale: float, sinks: Tensor | None
@@ -71,6 +80,10 @@ class DeepseekV32(Forward):
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v32",)
     rotates_last_index_dims: ClassVar[bool] = False
 
+    def __init__(self, decoder_layer: Any, index: int) -> None:
+        super().__init__(decoder_layer, index)
+        self.absorbed = Absorbed()
+
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
         rank, rope = config.kv_lora_rank, config.qk_rope_head_dim
@@ -84,13 +97,21 @@ class DeepseekV32(Forward):
         if self.index == 0 and self.module.indexer is None:
             raise ValueError("layer 0 has no indexer, as if 'shared', but no earlier layer has a selection")
 
-    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:
+    def probe(self, sequences: int, dtype: torch.dtype, device: torch.device, continues: bool) -> None:
         if not self.is_gathered_late:
-            self._check_absorbable(sequences, dtype, device)
+            self._check_absorbable(sequences, dtype, device, continues)
 
-    def _check_absorbable(self, sequences: int, dtype: torch.dtype, device: torch.device) -> None:
-        name = f"layer {self.index}'s kv_b_proj"
-        check_absorbable(name, self.module.kv_b_proj, self.module.kv_lora_rank, sequences, dtype, device)
+    def _check_absorbable(self, sequences: int, dtype: torch.dtype, device: torch.device, continues: bool) -> None:
+        module, name = self.module, f"layer {self.index}'s kv_b_proj"
+        form = module.kv_lora_rank, sequences, dtype, device
+        self.absorbed.check(Probed(name, module.kv_b_proj, module.kv_a_layernorm, *form), thorough=not continues)
+
+    def plain_entries(self, probe: Callable[[int], Tensor]) -> dict[str, Tensor]:
+        module, rank = self.module, self.module.kv_lora_rank
+        if rank == VALUE_DIM:
+            return {}
+        keys = module.kv_a_proj_with_mqa(self.decoder_layer.input_layernorm(probe(module.config.hidden_size)))
+        return {"latents": module.kv_a_layernorm(probe(rank)), "rope": keys[..., rank:]}
 
     def check_step(self, step: Step, position_ids: Tensor | None) -> None:
         if self.module.indexer is not None:
@@ -163,6 +184,7 @@ class DeepseekV32(Forward):
         """Each head's output, [rows, heads, dim], given the up-projection's matrices and biases by head."""
         plain, rank, scale = self.module.qk_nope_head_dim, self.module.kv_lora_rank, self.module.scaling
         content, turned = q.flatten(0, 1)[..., :plain], self._turned(call, self.ropes()[0], q[..., plain:], part)
+        turned = _balanced(turned, call.scale("rope") / call.scale("latents"))
         rest = (
             turned.flatten(0, 1) if turned.shape[3] else content.new_zeros(*content.shape[:2], latents.cache.dim - rank)
         )
@@ -183,13 +205,15 @@ class DeepseekV32(Forward):
         earlier: Any = call.arguments.get("prev_topk_indices")
         if module.indexer is None and earlier is None and not is_dense:
             raise ValueError(f"layer {self.index} has no indexer, as if 'shared', but the one before has no selection")
-        if self.is_gathered_late:
-            self._check_absorbable(len(call.hidden), call.hidden.dtype, call.hidden.device)
+        # A caught call runs without the decoder's checks, and perhaps on other weights.
+        if self.is_gathered_late or not (call.step.continues or in_graph(call.hidden)):
+            self._check_absorbable(len(call.hidden), call.hidden.dtype, call.hidden.device, call.step.continues)
         keys = module.kv_a_proj_with_mqa(call.hidden)
         turned = self._turned(call, self.ropes()[0], keys[:, :, None, rank:], slice(None))
+        turned = _balanced(turned, call.scale("latents") / call.scale("rope"))
         latents = _Latents(call, torch.cat([module.kv_a_layernorm(keys[..., :rank]), turned[:, :, 0]], 2), rank)
         index = None if module.indexer is None else TokenIndex(call, *self.index_keys(call.detached()))
-        matrix, bias = matrix_and_bias(module.kv_b_proj, rank, call.hidden)
+        matrix, bias = self.absorbed.matrix_and_bias(module.kv_b_proj, rank, call.hidden)
         up, bias = (
             torch.unflatten(matrix, 0, (module.num_heads, -1)),
             None if bias is None else bias.view(module.num_heads, -1),

@@ -7,16 +7,17 @@ from transformers.cache_utils import DynamicCache, StaticCache
 
 from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.integrations.transformers.cache import Format, PagedLayer, StaticPagedLayer
+from keysieve.integrations.transformers.packing import PackedCache
 from keysieve.integrations.transformers.step import expect
 from keysieve.runtime import checks
 
 _FILLED_BY_STOCK = "the cache was filled by the stock model; keysieve takes an empty one, or one that it filled"
 
 
-def layers_for(
-    cache: Any, indices: list[int], filled_by: Format, is_croppable: bool, inputs: Tensor
-) -> dict[int, PagedLayer]:
+def layers_for(cache: Any, indices: list[int], filled_by: Format, inputs: Tensor) -> dict[int, PagedLayer]:
     """The layers at `indices` that earlier calls filled, or else new ones. It changes nothing."""
+    if isinstance(cache, PackedCache):
+        raise UnsupportedValue("the cache is from a call of packed sequences, which keeps none; it cannot be continued")
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         got = "offloaded" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
         raise UnsupportedType(f"the cache is {got}; keysieve takes a plain DynamicCache or StaticCache")
@@ -35,10 +36,10 @@ def layers_for(
         elif length:
             raise UnsupportedValue(_FILLED_BY_STOCK)
     if type(cache) is DynamicCache:
-        return {index: PagedLayer(filled_by, is_croppable) for index in indices}
+        return {index: PagedLayer(filled_by) for index in indices}
     room = static_room(cache)
     checks.integer("the cache's max_cache_len", room, 1, limit=checks.MAX_KEYS)
-    return {index: StaticPagedLayer(filled_by, is_croppable, inputs, room) for index in indices}
+    return {index: StaticPagedLayer(filled_by, inputs, room) for index in indices}
 
 
 def static_room(cache: Any) -> int:
@@ -52,6 +53,9 @@ def begin_update(cache: Any, layers: dict[int, PagedLayer], config: Any) -> None
     count = config.num_hidden_layers
     if [index for index, layer in enumerate(cache.layers) if layers.get(index) is layer] != list(layers):
         theirs = cache.layers if count in (len(cache.layers), len(layers)) else DynamicCache(config=config).layers
+        records = any(getattr(layer, "record_past", False) for layer in cache.layers)
+        for layer in layers.values():
+            layer.record_past = records
         cache.layers = [layers[index] if index in layers else theirs[index] for index in range(count)]
     for layer in layers.values():
         layer.is_updating = True

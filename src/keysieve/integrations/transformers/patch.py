@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from keysieve.integrations.transformers.compressed import DeepseekV4
 from keysieve.integrations.transformers.forward import Forward, is_sharded
 from keysieve.integrations.transformers.latent import AxK2, DeepseekV32, Glm5, Hunyuan4
 from keysieve.integrations.transformers.layers import begin_update, layers_for, static_room
-from keysieve.integrations.transformers.losses import Losses, Stage, WithIndexerLoss
-from keysieve.integrations.transformers.packing import marking_ids, packing_of
+from keysieve.integrations.transformers.losses import NOT_TRAINING, Losses, Stage, WithIndexerLoss
+from keysieve.integrations.transformers.packing import PackedCache, find_packing
 from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
 from keysieve.integrations.transformers.replayed import for_call
-from keysieve.integrations.transformers.step import Step, check_call, expect, in_graph, setting, step_of
+from keysieve.integrations.transformers.step import Step, check_call, setting, step_of
+from keysieve.integrations.transformers.trainer import follow_trainers, leave_to_trainer
+from keysieve.ops.gradients.refusal import refusal
 from keysieve.runtime import device as devices
 
 FAMILIES: dict[str, type[Forward]] = {
@@ -58,6 +60,16 @@ def _forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+def _mapped(output: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A model's output with `function` applied to its activations."""
+    if isinstance(output, dict):
+        for name, value in list(output.items()):
+            output[name] = _mapped(value, function)
+    if type(output) in (tuple, list):
+        return type(output)(_mapped(value, function) for value in output)
+    return function(output) if isinstance(output, Tensor) and output.is_floating_point() else output
+
+
 class _Patch:
     """One decoder's replacements. Making it checks the decoder and changes nothing."""
 
@@ -71,7 +83,7 @@ class _Patch:
         self.decoder, self.fp8, self.family = decoder, fp8, FAMILIES[type(decoder).__name__]
         self.generators, self.options, kinds = generators, options, decoder.config.layer_types
         self.forwards = [
-            self.family(layer.self_attn, index) for index, layer in enumerate(decoder.layers) if kinds[index] != _LINEAR
+            self.family(layer, index) for index, layer in enumerate(decoder.layers) if kinds[index] != _LINEAR
         ]
         if not self.forwards:
             raise UnsupportedValue("config.layer_types has only linear attention; keysieve takes sparse layers")
@@ -114,24 +126,26 @@ class _Patch:
         return self._losses or Losses()
 
     @torch.compiler.assume_constant_result
-    def _check_model(self, sequences: int) -> None:
+    def _check_model(self, sequences: int, continues: bool) -> None:
         """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
         weight = self.decoder.embed_tokens.weight
         for forward in self.forwards:
             forward.check_modules(True)
-            forward.probe(sequences, weight.dtype, weight.device)
+            forward.probe(sequences, weight.dtype, weight.device, continues)
 
     def apply(self) -> None:
         self.replaced = [vars(one.module).get(_forward_name(one.module)) for one in self.forwards]
         for forward in self.forwards:
             setattr(forward.module, _forward_name(forward.module), forward)
-        self.hook = self.decoder.register_forward_pre_hook(self._before_call, with_kwargs=True)
+        self.hooks = [self.decoder.register_forward_pre_hook(self._before_call, with_kwargs=True)]
         for generator in self.generators:
             generator.create_masks_for_generate = self._mask_for_generate
         if self.options.indexer_loss is not None:
+            follow_trainers()
+            self.hooks.append(self.decoder.register_forward_hook(self._after_call, prepend=True))
             self._loss_functions = [(one, vars(one).get("_loss_function")) for one in self.generators]
             for one in self.generators:
-                one.loss_function = WithIndexerLoss(one.loss_function, self.latest_losses, self.options.indexer_weight)
+                one.loss_function = WithIndexerLoss(one.loss_function, self.latest_losses)
         setattr(self.decoder, ATTRIBUTE, self)
 
     def remove(self) -> None:
@@ -141,7 +155,8 @@ class _Patch:
                 del module.forward
             else:
                 setattr(module, name, replaced or type(module).forward.__get__(module))
-        self.hook.remove()
+        for hook in self.hooks:
+            hook.remove()
         for generator in self.generators:
             vars(generator).pop("create_masks_for_generate", None)
         for generator, own in self._loss_functions:
@@ -181,18 +196,23 @@ class _Patch:
         caches = [arguments.pop(name, None) for name in (cache_name, "past_key_values")]
         cache = caches[1] if caches[0] is None else caches[0]
         checkpoints = decoder.training and getattr(decoder, "gradient_checkpointing", False) and torch.is_grad_enabled()
-        if cache is None and setting(decoder, arguments, "use_cache") and not checkpoints:
-            cache = DynamicCache()
+        wants_cache = cache is None and setting(decoder, arguments, "use_cache") and not checkpoints
 
         check_call(decoder, arguments)
         filled_by = Format(type(decoder).__name__, self._dtype(), self.fp8)
-        self._check_model(operator.index(len(inputs)))
+        packing = find_packing(arguments, inputs, cache is not None, wants_cache, decoder.training)
+        if packing is not None and _LINEAR in decoder.config.layer_types:
+            got = "position_ids restart, which marks packed sequences"
+            raise UnsupportedValue(f"{got}; with linear attention keysieve takes one sequence in each row")
+        if wants_cache:
+            cache = DynamicCache() if packing is None else PackedCache()
         indices, layers = [one.index for one in self.forwards if one.index < decoder.config.num_hidden_layers], None
-        if cache is not None:
-            layers = layers_for(cache, indices, filled_by, self.family.is_croppable, inputs)
+        if cache is not None and packing is None:
+            layers = layers_for(cache, indices, filled_by, inputs)
         first = None if layers is None else layers[indices[0]]
-        step = self._packed(step_of(inputs, mask, first, filled_by), arguments, inputs, cache is not None)
-        step = self._with_options(step, first)
+        step = step_of(inputs, mask, first, filled_by)
+        self._check_model(operator.index(len(inputs)), step.continues)
+        step = self._with_options(step if packing is None else step.packed(packing), first)
         if self.replayed is not None:
             step = self._replaying(step, self.replayed, first)
         for forward in self.forwards:
@@ -207,18 +227,20 @@ class _Patch:
             masks[_LINEAR] = None if mask is None else step.positions >= 0
         return (), arguments | {cache_name: cache, "attention_mask": masks}
 
-    def _packed(self, step: Step, arguments: dict[str, Any], inputs: Tensor, has_cache: bool) -> Step:
-        ids, bounds = marking_ids(arguments, has_cache), arguments.get("cu_seq_lens_q")
-        if ids is None:
-            return step
-        restart = "position_ids restart, which marks packed sequences"
-        if bounds is None and not self.decoder.training and in_graph(inputs):
-            expect(ids.diff() == 1, f"{restart}; in a graph keysieve takes one sequence in each row")
-            return step
-        packing = packing_of(ids, bounds, inputs)
-        if packing is not None and _LINEAR in self.decoder.config.layer_types:
-            raise UnsupportedValue(f"{restart}; with linear attention keysieve takes one sequence in each row")
-        return step if packing is None else step.packed(packing)
+    def _after_call(self, decoder: Any, _: Any, output: Any) -> Any:
+        return self._tied(output) if torch.is_grad_enabled() else None
+
+    @torch.compiler.disable(reason="the indexers' loss must see which backward passes reach it")
+    def _tied(self, output: Any) -> Any:
+        """The decoder's output, through which a backward pass now teaches the indexers, or raises."""
+        if not self.decoder.training:
+            if not any(weight.requires_grad for weight in self.decoder.parameters()):
+                return output
+            return _mapped(output, lambda one: one + refusal(NOT_TRAINING, [], one.device))
+        losses = self.latest_losses()
+        tied = losses.close(may_be_scaled=self._dtype() == torch.float16)
+        leave_to_trainer(losses)
+        return _mapped(output, tied)
 
     def _with_options(self, step: Step, layer: PagedLayer | None) -> Step:
         why = None
@@ -231,12 +253,11 @@ class _Patch:
             raise RuntimeError(f"the model is in training mode, and {why}, or call model.eval()")
         stage = self.options.indexer_loss if is_training else None
         if self.options.indexer_loss is not None:
-            self._losses = Losses()
+            self._losses = Losses(step.positions >= 0, step.sequences(), self.options.indexer_weight)
         return replace(
             step,
             batch_invariant=self.options.batch_invariant,
             why_no_gradients=why,
-            has_gradients=why is None and torch.is_grad_enabled(),
             is_training=is_training,
             stage=stage,
             losses=self._losses if stage else None,

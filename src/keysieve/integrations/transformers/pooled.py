@@ -1,5 +1,6 @@
 """GLM-5.3-Flash and Qwen3.8-Flash-Next: an index key for each pool of tokens, and attention to the tokens."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def _tokens_of(pools: Tensor, position: Tensor, size: int) -> Tensor:
 class Glm5Next(Glm5):
     stock_name = "Glm5NextTextAttention"
     model_types = ("glm5_next", "glm5_next_text")
-    is_croppable = has_indexer_loss = False
+    has_indexer_loss = False
     bypassed_weights = (("indexer", "index_kpool_compress_gate"),)
 
     @classmethod
@@ -69,7 +70,7 @@ class Qwen4Exp(Forward):
     stock_name = "Qwen4ExpTextAttention"
     model_types = ("qwen4_exp", "qwen4_exp_text")
     dtypes = checks.HALVES
-    is_croppable = has_indexer_loss = False
+    has_indexer_loss = False
 
     @classmethod
     def check_config(cls, config: Any, fp8: bool) -> None:
@@ -83,6 +84,13 @@ class Qwen4Exp(Forward):
     def selectable(self, step: Step) -> Tensor:
         size: int = self.module.indexer.compress_ratio
         return (step.positions + 1) // size
+
+    def plain_entries(self, probe: Callable[[int], Tensor]) -> dict[str, Tensor]:
+        """The layer's input is a gated mean of normed streams."""
+        module, config = self.module, self.module.config
+        streams = self.decoder_layer.attn_hyper_connection.hc_norm(probe(config.hc_count * config.hidden_size))
+        values = module.v_proj(streams.reshape(len(streams), -1, config.hidden_size))
+        return {"keys": module.k_norm(probe(module.head_dim)), "values": values}
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [sequences, tokens, heads, dim]."""

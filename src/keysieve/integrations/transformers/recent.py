@@ -5,13 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from keysieve.integrations.transformers.cache import take
 from keysieve.integrations.transformers.call import Call
 from keysieve.runtime.sizes import ceil_div
-
-
-def take(values: Tensor, index: Tensor) -> Tensor:
-    """`values` [sequences, n, dim] at `index` [sequences, ...]."""
-    return values[torch.arange(len(values), device=values.device).view(-1, *[1] * (index.dim() - 1)), index]
 
 
 def after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
@@ -19,13 +15,15 @@ def after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
 
     Position p of a sequence is at `keep + p - step.before`. Whatever lies outside its real tokens is zero.
     """
-    step, (sequences, tokens, dim) = call.step, new.shape
-    joined, real = new.new_zeros(sequences, keep + tokens, dim), step.positions >= 0
-    if name in call.layer.tensors:
-        joined[:, :keep] = call.layer.tensors[name]
-    joined[:, keep:] = take(new.masked_fill(~real[..., None], 0), step.real_first)
-    call.layer.keep(name, take(joined.detach(), real.sum(1, keepdim=True) + torch.arange(keep, device=new.device)))
-    return joined
+    step, layer, (sequences, tokens, dim) = call.step, call.layer, new.shape
+    held, real = keep + layer.spare, step.positions >= 0
+    joined = new.new_zeros(sequences, held + tokens, dim)
+    if name in layer.tensors:
+        joined[:, :held] = layer.tensors[name]
+    joined[:, held:] = take(new.masked_fill(~real[..., None], 0), step.real_first)
+    column = torch.arange(layer.spare - layer.spare_after(tokens), held, device=new.device)
+    layer.keep(name, take(joined.detach(), (real.sum(1, keepdim=True) + column).clamp(min=0)))
+    return joined[:, layer.spare :]
 
 
 class Pools(NamedTuple):
@@ -51,7 +49,7 @@ def touched_pools(call: Call, size: int) -> Pools:
         numbers = step.before // size + torch.arange(count, device=call.hidden.device)
         done = (numbers + 1) * size <= step.positions.amax(1, keepdim=True) + 1
         return Pools(size, numbers, torch.where(done, numbers, -1), step.before, None)
-    ends = (step.positions + 1) % size == 0
+    ends = (step.positions % size == size - 1) & (step.positions >= 0)
     last = ends.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :count]
     positions, done, before, sequences = (one.gather(1, last) for one in (step.positions, ends, step.before, sequences))
     return Pools(size, positions // size, torch.where(done, positions // size, -1), before, sequences)

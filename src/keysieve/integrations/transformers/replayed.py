@@ -28,8 +28,12 @@ def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tenso
     if chosen.shape[1] < start + tokens - 1:
         raise ValueError(f"{name} has {chosen.shape[1]} tokens; it takes the call's {start + tokens}, or one fewer")
     chosen = chosen[:, start : start + tokens]
-    ordered = chosen.to(counts.device).sort(-1).values[real[:, : chosen.shape[1]]]
-    if ((ordered < -1) | (ordered >= counts[:, : chosen.shape[1]][real[:, : chosen.shape[1]]][..., None])).any():
+    real = real[:, : chosen.shape[1]]
+    ordered, counts = chosen.to(counts.device).sort(-1).values[real], counts[:, : chosen.shape[1]][real]
+    if ((counts > 0) & ~(ordered >= 0).any(-1)).any():
+        got = f"{name} has no key for a real token that sees some, as if the record had padding there"
+        raise ValueError(f"{got}; it takes selections that line up with the input's tokens")
+    if ((ordered < -1) | (ordered >= counts[..., None])).any():
         raise ValueError(f"{name} names a key that its token does not see; it takes its own sequence's so far, or -1")
     if ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any():
         raise ValueError(f"{name} names a key twice for one token; it takes distinct ones")

@@ -1,7 +1,7 @@
 """One call of the decoder: what is refused, and what its layers need to know in place of a mask."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +9,22 @@ from torch import Tensor
 from keysieve.errors import UnsupportedValue
 from keysieve.integrations.transformers.cache import Format, PagedLayer, StaticPagedLayer
 from keysieve.integrations.transformers.losses import Losses, Stage
-from keysieve.integrations.transformers.packing import Packing
 from keysieve.runtime import checks
+from keysieve.runtime.sizes import ceil_div
 
 _ROWS_AT_ONCE = 2048
 _OTHER_PADDING = "attention_mask differs from the one that the cache was filled under; keysieve drops padding"
+
+
+class Packing(NamedTuple):
+    sequences: Tensor  # [lines, tokens], each token's sequence, counted through all the lines
+    lengths: list[int]  # their real tokens
+
+    def pages(self, tokens_per_page: int, device: torch.device) -> tuple[int, Tensor]:
+        """Each sequence starts a page, as in a server, so it gets the same kernels. Returns their count and table."""
+        counts = torch.tensor([ceil_div(length, tokens_per_page) for length in self.lengths], device="cpu")
+        table = (counts.cumsum(0) - counts)[:, None] + torch.arange(int(counts.max()), device="cpu")
+        return int(counts.sum()), table.to(device, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -24,19 +35,19 @@ class Step:
     """
 
     mask: Tensor  # [lines, tokens so far, or all that a static cache holds], False for padding
-    before: Tensor  # [lines, 1], the real tokens of earlier calls; if packed, each token's position less its column
+    before: Tensor  # [lines, 1], the real tokens of earlier calls; if packed, each token's position less its rank
     positions: Tensor  # [lines, new tokens], -1 for padding
     filled_by: Format
+    continues: bool = False  # whether the cache holds tokens, or in a graph may
     layers: dict[int, PagedLayer] | None = None
     packing: Packing | None = None
     batch_invariant: bool = False
     why_no_gradients: str | None = None
-    has_gradients: bool = False  # if they are enabled, and there is no reason against them
-    is_training: bool = False  # and in training mode
+    is_training: bool = False  # in training mode, with gradients
     stage: Stage | None = None  # of the indexer's loss
     losses: Losses | None = None
     replayed: dict[int, Tensor] = field(default_factory=dict)
-    done: set[int] = field(default_factory=set)  # the layers that have run once, with gradients
+    done: set[int] = field(default_factory=set)  # the layers that have run once
     _order: list[Tensor] = field(default_factory=list, init=False)  # torch.compile cannot trace a `cached_property`
 
     @property
@@ -50,9 +61,11 @@ class Step:
         return self.packing.sequences[:, part or slice(None)].to(self.positions.device)
 
     def packed(self, packing: Packing) -> "Step":
-        positions = packing.positions()
-        column = torch.arange(positions.shape[1], dtype=torch.int32, device=positions.device)
-        return replace(self, packing=packing, positions=positions, before=positions - column)
+        """So far a token's position is its rank among the real ones of its line."""
+        real, every = self.positions >= 0, packing.sequences.flatten()
+        earlier = (real.cumsum(1, dtype=torch.int32) - real.int()).flatten()
+        before = -earlier[torch.searchsorted(every, every)].view(real.shape)
+        return replace(self, packing=packing, positions=torch.where(real, self.positions + before, -1), before=before)
 
     @property
     def real_first(self) -> Tensor:
@@ -120,7 +133,10 @@ def step_of(inputs: Tensor, mask: Tensor | None, layer: PagedLayer | None, fille
     else:
         mask, past, new = _growing_masks(inputs, mask, history)
     before = past.sum(1, keepdim=True, dtype=torch.int32)
-    return Step(mask, before, torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1), filled_by)
+    positions = torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1)
+    if isinstance(layer, StaticPagedLayer) and in_graph(inputs):
+        return Step(mask, before, positions, filled_by, continues=bool(layer.tensors))
+    return Step(mask, before, positions, filled_by, continues=layer is not None and bool(layer.get_seq_length() > 0))
 
 
 def _growing_masks(inputs: Tensor, mask: Tensor | None, history: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

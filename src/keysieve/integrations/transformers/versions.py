@@ -1,11 +1,13 @@
-"""The releases of transformers whose models ours were compared with. Another could compute something else."""
+"""The releases of transformers whose models the tests compare with ours. A later one is tried first (trial.py)."""
 
 import re
 
 OLDEST, NEWEST = (5, 17), (5, 27)
-NEEDS = "keysieve's integration takes transformers {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+NEEDS = "keysieve's integration takes transformers {}.{} or later".format(*OLDEST)
 
 
-def check_version(version: str) -> None:
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+def is_tested(version: str) -> bool:
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release < OLDEST:
         raise RuntimeError(f"transformers is {version}; {NEEDS}")
+    return release <= NEWEST
