@@ -3,9 +3,12 @@
 import importlib
 import os
 
+_OFF = ("", "0", "off", "none", "no", "false")
+
 
 def _start(engine: str) -> None:
-    if setting := os.environ.get("KEYSIEVE_PLUGIN", "").strip():
+    setting = os.environ.get("KEYSIEVE_PLUGIN", "").strip().lower()
+    if setting not in _OFF:
         importlib.import_module(f"keysieve.integrations.engines.{engine}").start(setting)
 
 

@@ -67,10 +67,12 @@ def pytest_collection_modifyitems(items):
 def _fresh_operations():
     """A prepared launch holds on to the driver and the plans that a test may have replaced."""
     from keysieve import leave_sms_free
+    from keysieve.caches import dropped
     from keysieve.runtime.operation import forget
 
     forget()
     leave_sms_free(0)
+    dropped.process.has_dropped = False
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def test_a_case_passes_a_right_result_and_refuses_a_wrong_one(real_device, monke
 @pytest.mark.parametrize(
     ("make", "operation"),
     [
-        (lambda: adapters.ragged_topk(2, 3000), "offset_topk"),
+        (lambda: adapters.ragged_topk(2, 3000), "peers_topk"),
         (lambda: adapters.paged_logits(2, 128), "index_scores"),
         (lambda: adapters.contiguous_logits(2, 60, 3), "span_scores"),
         (lambda: adapters.decode(1, 656, heads=2), "sparse_attention_flash_mla"),

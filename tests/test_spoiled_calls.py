@@ -23,7 +23,7 @@ RECORDS = (ks.AttentionState, ks.Explanation, ks.Selection, ks.Unsupported, flas
 
 # A peer's plans, workspaces and host maxima, and options that ask for what we always do. They are never read.
 IGNORED = {"schedule_meta", "schedule_metadata", "tile_scheduler_metadata", "metadata", "workspace", "max_seq_len"}
-IGNORED |= {"deterministic", "dsa_graph_safe", "trigger_at_entry", "static_threshold", "max_seqlen"}
+IGNORED |= {"deterministic", "dsa_graph_safe", "static_threshold", "max_seqlen"}
 IGNORED |= {"v_cache", "cu_seqblocks_q", "max_seqblock_q", "all_seqblock_q"}
 IGNORED_BY = {
     flash_mla.flash_mla_with_kvcache: {"block_table", "cache_seqlens", "num_splits"},
@@ -57,6 +57,7 @@ def spoiled(value):
         yield "dtype", torch.zeros(value.shape, dtype=torch.complex64), False
         yield "kind", torch.zeros(value.shape, dtype=torch.int64 if value.is_floating_point() else torch.float64), False
         yield "device", value.to("meta"), False
+        yield "layout", torch.zeros(value.shape).to_sparse().to(value.dtype), False
         if value.is_cuda:
             yield "the CPU", value.cpu(), True
         for axis, size in enumerate(value.shape):

@@ -106,11 +106,17 @@ def test_the_kernels_write_the_bytes_that_the_cpu_writes(kernels, kind):
 def test_every_e4m3_rounding_boundary(device):
     exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
     halfway = (exact[1:] + exact[:-1]) / 2
-    values = torch.cat([exact, halfway, halfway * (1 + 2**-23), halfway * (1 - 2**-23), torch.tensor([1e9, math.inf])])
+    values = torch.cat([exact, halfway, halfway * (1 + 2**-23), halfway * (1 - 2**-23), torch.tensor([1e9, 3e38])])
     values = torch.cat([values, -values])[:, None]
     cache = ks.IndexCache.empty(1, 6, 169, dtype=FP8)
     cache.write(torch.arange(6), values.view(6, 169))
     assert same_bits(cache.buffer.flatten(), values.flatten().clamp(-448, 448).to(FP8))
+
+
+def test_e4m3_has_no_infinity_so_that_is_stored_as_nan(device):
+    cache = ks.IndexCache.empty(1, 1, 3, dtype=FP8)
+    cache.write(ints(0), torch.tensor([[math.inf, -math.inf, 2.0]]))
+    assert cache.buffer.view(torch.uint8).flatten().tolist() == [0x7F, 0x7F, 0x40]
 
 
 @pytest.mark.parametrize("kind", ["index 132", "latent 656", "latent 584"])

@@ -149,6 +149,10 @@ def test_a_misshapen_file_gets_one_line(tmp_path, changes, cause):
     assert cause in refusal(trace(tmp_path, **changes))
 
 
+def test_short_requests_count_as_the_whole_pages_that_they_take():
+    assert "--context is too large" in refusal("--context", 9, "--batch", 100_000_000)
+
+
 def test_a_missing_or_truncated_file_gets_one_line(tmp_path):
     assert "no such file" in refusal(tmp_path / "absent")
     assert "folder" in refusal(tmp_path)

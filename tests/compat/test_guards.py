@@ -18,10 +18,13 @@ def ramp_slots(table, length, **options):
 
 def test_row_starts_keep_the_tables_guards(real_device):
     table = ints(*range(100, 106))
-    assert ramp_slots(table, 10) == ramp_slots(table, 10, row_starts=ints(4)) == [103, 104, 105]
+    assert ramp_slots(table, 10) == [103, 104, 105]
+    assert ramp_slots(table, 3, row_starts=ints(4)) == [104, 105, -1]
+    assert ramp_slots(table, 10, row_starts=ints(4)) == [-1, -1, -1]
     assert ramp_slots(table, 2, row_starts=ints(4)) == [104, 105, -1]
     assert ramp_slots(table, 2, row_starts=ints(-4)) == [100, 101, -1]
     assert ramp_slots(table, 5, page_table_row_starts=ints(3), page_size=2) == [208, 209, 210]
+    assert ramp_slots(table, 5, page_table_row_starts=ints(4), page_size=2) == [210, 211, -1]
     assert ramp_slots(table, 3, row_starts=ints(1), row_to_batch=ints(1)) == [-1, -1, -1]
     assert ramp_slots(table[:0], 3, row_starts=ints(1)) == [-1, -1, -1]
     assert ramp_slots(ints(7, -5, 2**30, 9), 6, page_table_row_starts=ints(1), page_size=2) == [-1, 18, 19]

@@ -156,7 +156,7 @@ def test_gradients(heads, dim):
 
 
 def test_gradients_by_key():
-    assert " 0 bytes stack frame" in assert_sound(by_key_kernel(4, 16, 128, torch.bfloat16))
+    assert " 0 bytes stack frame" in assert_sound(by_key_kernel(4, 16, 128))
 
 
 @pytest.mark.parametrize(("kind", "key_bytes", "rows"), [("e4m3", 128, 1), ("e4m3", 128, 99), ("bf16", 256, 99)])

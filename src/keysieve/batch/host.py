@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.new_slots import NEW_SLOTS
-from keysieve.batch.packed import packed_tensors
 from keysieve.runtime import checks
 from keysieve.runtime.observe import explainable
 
@@ -16,7 +15,7 @@ class Batch:
         page_table: [requests, pages], each request's pages in position order.
         lengths: [requests], each request's tokens, the new ones included.
         query_starts: [requests + 1], each request's rows. Without it the rows divide evenly among the requests.
-        max_queries: the most rows that a request has. A tuning hint that never affects a result.
+        max_queries: the most rows that a request has. It tunes, so attention's last bits may depend on it.
         compression: tokens per key. Row j of a request's n sees `max(length - n + j + 1, 0) // compression` keys.
         visible: [rows], the number of keys that each row sees, in place of that formula.
     """
@@ -47,12 +46,13 @@ class Batch:
 
         Args:
             cu_seqlens: [sequences + 1], each sequence's first token, and then the total.
-            max_length: at least the tokens of the longest. Without it the call waits for the device, and checks values.
+            max_length: at least the tokens of the longest. Without it the call waits for the device.
             queries: [rows], ascending, the tokens that have a row here. The caches still hold every key.
             compression: tokens per key. A sequence then has `length // compression` keys, and those lie end to end.
         """
-        table, lengths, starts, visible, longest = packed_tensors(cu_seqlens, max_length, queries, compression)
-        return cls(table, lengths, starts, max_queries=longest, compression=compression, visible=visible)
+        from keysieve.batch.packed import PackedBatch  # which derives from this class
+
+        return PackedBatch(cu_seqlens, max_length, queries, compression)
 
     @property
     def requests(self) -> int:

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keysieve.batch.host import Batch, check_batch, check_extent
+from keysieve.batch.packed import PackedBatch
 from keysieve.batch.rows import seen_by
+from keysieve.errors import UnsupportedValue
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def _whole_capacity(batch: Batch, page_size: int, group: Any, agreed: dict[str, 
 
 def rows_of(batch: Batch, q: Tensor, page_size: int, group: Any, **agreed: int) -> tuple[Tensor, Tensor]:
     """Each row's request, and the keys that it sees on all ranks together."""
+    if isinstance(batch, PackedBatch):
+        raise UnsupportedValue("batch is a Batch.packed; it takes this rank's own page table. Gather the keys instead")
     check_batch(batch, q)
     check_extent(len(q), batch.requests, batch.query_starts is not None, batch.capacity(page_size))
     shared = {"cache's page size": page_size, "q's rows": len(q), "q's heads": q.shape[1], **agreed}

@@ -1,17 +1,15 @@
 """What the caches share: checks, and the cache that is one buffer."""
 
-import weakref
-
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from keysieve import formats
+from keysieve.caches import dropped
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
+from keysieve.runtime.refusal import refusal
 
 ROPE_DIM = 64  # the last dims of a latent, which a caller may hold apart
-_DROPPED: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def check_pages(name: str, buffer: Tensor) -> None:
@@ -47,39 +45,32 @@ def check_write(name: str, buffer: Tensor, slots: Tensor, values: Tensor, token:
 class Cache:
     """What autograd needs to know of any cache. `write` and `copy` cut keys off from their graph."""
 
-    _dropped = False  # all that torch.compile can trace
-    _any_dropped = False  # spares other processes the search
-
     @property
     def buffers(self) -> tuple[Tensor, ...]:
         raise NotImplementedError
-
-    @property
-    def dropped_gradients(self) -> bool:
-        """Whether its memory was given keys that require a gradient, through this view or another."""
-        if self._dropped or is_dynamo_compiling():
-            return self._dropped
-        return any(buffer.untyped_storage() in _DROPPED for buffer in self.buffers)
 
     @property
     def requires_grad(self) -> bool:
         for buffer in self.buffers:
             if buffer.requires_grad:
                 return True
-        return self._dropped or (Cache._any_dropped and self.dropped_gradients)
+        return dropped.process.has_dropped and dropped.may_be_marked(self.buffers)
 
-    def _stored(self, keys: Tensor | None = None, more: Tensor | None = None) -> None:
-        """After a write. A buffer that has a history would pass on the gradients of entries that it no longer holds."""
+    def _as_read(self, *entries: Tensor) -> tuple[Tensor, ...]:
+        codes = [buffer for buffer in self.buffers if buffer.requires_grad and buffer.dtype == checks.FP8]
+        if codes and torch.is_grad_enabled():
+            zero = refusal("read has no gradient for a float8_e4m3fn buffer; detach it", codes, codes[0].device)
+            entries = tuple([one + zero for one in entries])
+        return dropped.refuse("read", "the cache", self.buffers, entries, self.buffers)
+
+    def _storing(self, slots: Tensor, keys: Tensor | None = None, more: Tensor | None = None) -> Tensor:
+        """Passes on a write's slots. A buffer with a history would get gradients for entries that are gone."""
         if not torch.is_grad_enabled():
-            return
-        drops = (keys is not None and keys.requires_grad) or (more is not None and more.requires_grad)
+            return slots
+        drops = getattr(keys, "requires_grad", False) or getattr(more, "requires_grad", False)
         for buffer in self.buffers:
             drops = drops or not buffer.is_leaf
-        if drops:
-            self._dropped = True
-            if not is_dynamo_compiling():
-                Cache._any_dropped = True
-                _DROPPED.update(buffer.untyped_storage() for buffer in self.buffers)
+        return dropped.mark(slots, self.buffers) if drops else slots
 
 
 class KeyCache(Cache):
@@ -111,4 +102,4 @@ class KeyCache(Cache):
     def read(self, slots: Tensor) -> Tensor:
         """The keys at `slots`, as fp32 [*slots.shape, dim]. A slot outside the cache reads as zeros."""
         check_read(self.buffer, slots)
-        return formats.named(self.format).read(self.buffer, slots, self.scale)
+        return self._as_read(formats.named(self.format).read(self.buffer, slots, self.scale))[0]

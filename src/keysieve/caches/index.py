@@ -56,8 +56,7 @@ class IndexCache(KeyCache):
 
         `power_of_two_scales` rounds a packed format's scales up, as vLLM does.
         """
-        _WRITE.run(slots, keys, self, power_of_two_scales)
-        self._stored(keys)
+        _WRITE.run(self._storing(slots, keys), keys, self, power_of_two_scales)
 
     @explainable
     def copy(self, source_slots: Tensor, target_slots: Tensor) -> None:
@@ -65,8 +64,7 @@ class IndexCache(KeyCache):
 
         The targets must be distinct. All sources are read first, so they may be among the targets.
         """
-        _COPY.run(source_slots, target_slots, self)
-        self._stored()
+        _COPY.run(source_slots, self._storing(target_slots), self)
 
 
 _WRITE = write_operation("write_index", IndexCache)

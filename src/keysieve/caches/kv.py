@@ -81,8 +81,7 @@ class KVCache(Cache):
     @explainable
     def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """Stores `k` and `v` [tokens, kv_heads, dim] at distinct `slots`, skipping any outside the cache."""
-        _WRITE.run(slots, k, v, self)
-        self._stored(k, v)
+        _WRITE.run(self._storing(slots, k, v), k, v, self)
 
     @explainable
     def copy(self, source_slots: Tensor, target_slots: Tensor) -> None:
@@ -90,14 +89,14 @@ class KVCache(Cache):
 
         The targets must be distinct. All sources are read first, so they may be among the targets.
         """
-        _COPY.run(source_slots, target_slots, self)
-        self._stored()
+        _COPY.run(source_slots, self._storing(target_slots), self)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values at `slots`, as fp32 [*slots.shape, kv_heads, dim]. A slot outside reads as zeros."""
         check_read(self.k, slots)
         read = formats.named(self.format).read
-        return read(self.k, slots, self.k_scale), read(self.v, slots, self.v_scale)
+        k, v = self._as_read(read(self.k, slots, self.k_scale), read(self.v, slots, self.v_scale))
+        return k, v
 
 
 def kv_cache(axis: str = "pages", *, optional: bool = False, written: bool = False) -> Group:

@@ -74,10 +74,9 @@ class LatentCache(KeyCache):
         `power_of_two_scales` rounds a packed format's scales up, as vLLM does. "fp8_v4" always does.
         """
         if rope is None:
-            _WRITE.run(slots, keys, self, power_of_two_scales)
+            _WRITE.run(self._storing(slots, keys, rope), keys, self, power_of_two_scales)
         else:
-            _WRITE_PARTS.run(slots, keys, self, power_of_two_scales, rope)
-        self._stored(keys, rope)
+            _WRITE_PARTS.run(self._storing(slots, keys, rope), keys, self, power_of_two_scales, rope)
 
     @explainable
     def copy(self, source_slots: Tensor, target_slots: Tensor) -> None:
@@ -85,8 +84,7 @@ class LatentCache(KeyCache):
 
         The targets must be distinct. All sources are read first, so they may be among the targets.
         """
-        _COPY.run(source_slots, target_slots, self)
-        self._stored()
+        _COPY.run(source_slots, self._storing(target_slots), self)
 
 
 _WRITE = write_operation("write_latent", LatentCache)

@@ -29,6 +29,7 @@ app = typer.Typer(help=keysieve.__doc__, add_completion=False, no_args_is_help=T
 
 DEFAULT_MODEL = "deepseek-v3.2"
 DEFAULT_K = 2048
+LEAST_ROOM = 256  # the tokens of the largest page
 
 
 @app.callback()
@@ -42,7 +43,7 @@ def _escape_what_the_terminal_lacks() -> None:
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, OSError) as error:
+    except (InputError, OSError, keysieve.Unsupported) as error:
         typer.echo(plain(f"error: {error}"), err=True)
         raise typer.Exit(2) from error
     except RuntimeError as error:
@@ -90,8 +91,10 @@ def run(
             raise InputError("--k goes with a FILE; a preset has its own k")
         if file is not None and (model or context or batch):
             raise InputError("--model, --context and --batch size a preset; they do not go with a FILE")
-        if (batch or 1) * (context or 32768) > checks.MAX_SLOTS // 2:
-            raise InputError("--batch × --context is too large; it takes at most 2**30 tokens")
+        if (batch or 1) * max(context or 32768, LEAST_ROOM) > checks.MAX_SLOTS // 2:
+            raise InputError(
+                f"--batch × --context is too large; it takes at most 2**30 tokens, in pages of {LEAST_ROOM}"
+            )
         check_targets(file, plot, save)
         device, console = _device(cpu), Console(stderr=True)
         trace = None if file is None else load_trace(file, device)

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Hashable
+from numbers import Integral
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,26 +13,44 @@ from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
 from keysieve.ops.gradients.refusal import refuse, wanted
-from keysieve.ops.topk.resolve import OFFSET_TOPK
+from keysieve.ops.topk.resolve import PEERS_TOPK
 from keysieve.results import Selection
 from keysieve.runtime import checks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def drop_in(core: dict[str, str], keywords: dict[str, str] | None = None) -> Callable[[Function], Function]:
+def drop_in(
+    core: dict[str, str],
+    keywords: dict[str, str] | None = None,
+    *,
+    unread: dict[str, tuple[object, ...]] | None = None,
+    by_type: dict[type, str] | None = None,
+) -> Callable[[Function], Function]:
     """Gives a function its peer's names.
 
     Args:
         core: for the arguments that it passes on unchecked, our operations' names and then its own. Errors use those.
         keywords: other spellings of its parameters, and then its own.
+        unread: keywords that only some of the peer's builds have, and the values of each that we serve.
+        by_type: the optional parameters, where the builds order them differently. A value's type then tells them apart.
     """
-    spellings = keywords or {}
+    spellings, extras = keywords or {}, unread or {}
+    foreign = frozenset([*spellings, *extras])
     # An error names its argument first, and another one after "with".
     named = re.compile(rf"(?:^|(?<=memory with ))({'|'.join(map(re.escape, core))})(?![\w.])")
 
     def decorate(function: Function) -> Function:
         parameters, name = list(inspect.signature(function).parameters), function.__name__
+
+        leading = min([parameters.index(one) for one in (by_type or {}).values()], default=sys.maxsize)
+
+        def respell(options: dict[str, Any]) -> None:
+            for other in foreign & options.keys():
+                if other in extras:
+                    only(other, options.pop(other), *extras[other])
+                else:
+                    _give(options, spellings[other], options.pop(other), other)
 
         def without_gradients(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
             """The peers have none either, but do not say so."""
@@ -46,11 +66,16 @@ def drop_in(core: dict[str, str], keywords: dict[str, str] | None = None) -> Cal
 
         @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
-            for other in spellings:
-                if other in options:
-                    if spellings[other] in options:
-                        raise TypeError(f"{other} and {spellings[other]} are one argument; it takes only one of them")
-                    options[spellings[other]] = options.pop(other)
+            if options and not foreign.isdisjoint(options):
+                respell(options)
+            if by_type and len(arguments) > leading:
+                for value in arguments[leading:]:
+                    own = (
+                        by_type.get(type(value))
+                        or by_type[int if isinstance(value, Integral) and int in by_type else object]
+                    )
+                    _give(options, own, value, "an argument by position")
+                arguments = arguments[:leading]
             try:
                 if torch.is_grad_enabled() and wanted(*arguments, *options.values()):
                     return without_gradients(arguments, options)
@@ -63,6 +88,12 @@ def drop_in(core: dict[str, str], keywords: dict[str, str] | None = None) -> Cal
         return cast(Function, call)
 
     return decorate
+
+
+def _give(options: dict[str, Any], name: str, value: Any, given_as: str) -> None:
+    if name in options:
+        raise TypeError(f"{given_as} and {name} are one argument; it takes only one of them")
+    options[name] = value
 
 
 def only(name: str, value: object, *served: object) -> None:
@@ -78,10 +109,19 @@ def pair(name: str, value: object, parts: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def offset_topk(scores: Tensor, lengths: Tensor, starts: Tensor | None, offsets: Tensor, out: Tensor) -> Tensor:
-    """Fills `out` with positions plus each row's offset, and then -1."""
-    OFFSET_TOPK.run(scores, out.shape[1], lengths, starts, None, 1, None, None, None, 0, Selection(out), offsets)
-    return out
+def peers_topk(
+    scores: Tensor,
+    k: int,
+    out: Selection,
+    lengths: Tensor,
+    starts: Tensor | None = None,
+    *,
+    paging: tuple[Tensor | None, int, Tensor | None] = (None, 1, None),
+    offsets: Tensor | None = None,
+    release_early: bool = True,
+) -> None:
+    """`topk`, with each row's offset added to its positions. `paging` is the table, the page size and the requests."""
+    PEERS_TOPK.run(scores, k, lengths, starts, *paging, None, None, 0, out, offsets, release_early)
 
 
 def check_offsets(name: str, offsets: Tensor, scores_name: str, scores: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""DeepGEMM's indexer scoring. Where vLLM's wrappers name an argument differently, both names work."""
+"""DeepGEMM's indexer scoring. Its builds and vLLM's wrappers name and order some arguments differently."""
 
 import math
 
@@ -25,6 +25,8 @@ __all__ = [
 ]
 
 
+Queries = Tensor | tuple[Tensor, Tensor | None]
+_BY_TYPE = {bool: "clean_logits", torch.dtype: "logits_dtype"}
 _PAGED_NAMES = {"block_table": "block_tables", "schedule_meta": "schedule_metadata", "max_context_len": "max_model_len"}
 _BOUND_NAMES = {"cu_seq_len_k_start": "cu_seqlen_ks", "cu_seq_len_k_end": "cu_seqlen_ke"}
 
@@ -58,7 +60,7 @@ def get_paged_mqa_logits_metadata(
     return checks.is_tensor("context_lens", context_lens).new_empty(num_sms + 1, 2, dtype=torch.int32)
 
 
-@drop_in({"buffer": "kv_cache"})
+@drop_in({"buffer": "kv_cache"}, unread={"indices": (None,)})
 def fp8_paged_mqa_logits(
     q: Tensor,
     kv_cache: Tensor,
@@ -111,7 +113,7 @@ def _paged_logits(
     return logits[:, :max_context_len]
 
 
-@drop_in({})
+@drop_in({}, {"ks": "cu_seq_len_k_start", "ke": "cu_seq_len_k_end"})
 def fp8_mqa_logits(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
@@ -162,8 +164,8 @@ def _widened(name: str, values: Tensor, exponents: Tensor) -> tuple[Tensor, Tens
     return to_e4m3(values.view(torch.uint8), exponents[..., None].contiguous().view(torch.uint8))
 
 
-def _queries(q: tuple[Tensor, Tensor | None], weights: Tensor, logits_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    values, exponents = pair("q", q, "(values, scales or None)")
+def _queries(q: Queries, weights: Tensor, logits_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, exponents = (q, None) if isinstance(q, Tensor) else pair("q", q, "(values, scales or None)")
     only("logits_dtype", logits_dtype, torch.float32)
     if exponents is None:
         return checks.is_tensor("q", values), weights
@@ -176,9 +178,9 @@ def _queries(q: tuple[Tensor, Tensor | None], weights: Tensor, logits_dtype: tor
     return codes, weights * scales
 
 
-@drop_in(_PAGED_NAMES, _PAGED_NAMES)
+@drop_in(_PAGED_NAMES, _PAGED_NAMES, by_type=_BY_TYPE | {object: "indices"})
 def fp8_fp4_paged_mqa_logits(
-    q: tuple[Tensor, Tensor | None],
+    q: Queries,
     kv_cache: Tensor,
     weights: Tensor,
     context_lens: Tensor,
@@ -187,33 +189,35 @@ def fp8_fp4_paged_mqa_logits(
     max_model_len: int,
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
+    clean_logits: bool = False,
 ) -> Tensor:
-    """`fp8_paged_mqa_logits` with `q` as (e4m3, None), or MXFP4 and its scales.
-
-    Columns past a row's length are not written.
-    """
+    """`fp8_paged_mqa_logits` with `q` as e4m3, alone or beside None; or as MXFP4 and its scales."""
     only("indices", indices, None)
     values, weights = _queries(q, weights, logits_dtype)
-    return fp8_paged_mqa_logits(values, kv_cache, weights, context_lens, block_tables, None, max_model_len)
+    return fp8_paged_mqa_logits(
+        values, kv_cache, weights, context_lens, block_tables, None, max_model_len, clean_logits
+    )
 
 
-@drop_in(_BOUND_NAMES, _BOUND_NAMES)
+@drop_in(_BOUND_NAMES, _BOUND_NAMES, by_type=_BY_TYPE | {int: "max_seqlen_k", object: "schedule_meta"})
 def fp8_fp4_mqa_logits(
-    q: tuple[Tensor, Tensor | None],
+    q: Queries,
     kv: tuple[Tensor, Tensor],
     weights: Tensor,
     cu_seqlen_ks: Tensor,
     cu_seqlen_ke: Tensor,
-    max_seqlen_k: int,
+    max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
     schedule_meta: Tensor | None = None,
+    clean_logits: bool | None = None,
 ) -> Tensor:
-    """`fp8_mqa_logits` with `q` as (e4m3, None), or with `q` and `kv` as MXFP4 and its scales.
+    """`fp8_mqa_logits` with `q` as e4m3, alone or beside None; or with `q` and `kv` as MXFP4 and its scales.
 
-    A row's scores start at column 0, and the rest mean nothing.
+    By default the logits are cleaned only without `max_seqlen_k`.
     """
-    checks.integer("max_seqlen_k", max_seqlen_k, 1)
+    checks.integer("max_seqlen_k", max_seqlen_k, 0)
     values, weights = _queries(q, weights, logits_dtype)
-    if q[1] is not None:
+    if not isinstance(q, Tensor) and q[1] is not None:
         kv = _widened("kv", *pair("kv", kv, "(keys, scales)"))
-    return fp8_mqa_logits(values, kv, weights, cu_seqlen_ks, cu_seqlen_ke, False, max_seqlen_k)
+    clean = not max_seqlen_k if clean_logits is None else clean_logits
+    return fp8_mqa_logits(values, kv, weights, cu_seqlen_ks, cu_seqlen_ke, clean, max_seqlen_k)

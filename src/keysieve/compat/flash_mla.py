@@ -1,5 +1,6 @@
 """FlashMLA's sparse attention. Its `lse` leaves the sink out, and is +inf for a row with no keys."""
 
+import math
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from keysieve.runtime.shortcut import shortcut
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 _FORMATS = {None: None, "V32": "fp8_v32", "V32_NO_ROPE": "fp8_nope"}
+_EITHER_KERNEL: dict[str, tuple[object, ...]] = {"use_legacy": (False, True)}
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[None, None]:
@@ -46,7 +48,10 @@ def _packed(name: str, buffer: Tensor, q: Tensor, format: str | None) -> LatentC
         ) from None
 
 
-@drop_in({"scale": "softmax_scale", "batch_invariant": "enable_batch_invariant", "extra's cache": "extra_k_cache"})
+@drop_in(
+    {"scale": "softmax_scale", "batch_invariant": "enable_batch_invariant", "extra's cache": "extra_k_cache"},
+    unread=_EITHER_KERNEL | {"descale_q": (None,), "descale_k": (None,), "heads_per_group": (0,)},
+)
 @shortcut("block_table", "cache_seqlens", "tile_scheduler_metadata", "num_splits")
 def flash_mla_with_kvcache(
     q: Tensor,
@@ -58,7 +63,7 @@ def flash_mla_with_kvcache(
     num_splits: object = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
@@ -75,7 +80,7 @@ def flash_mla_with_kvcache(
     only("head_dim_v", head_dim_v, VALUE_DIM)
     only("kv_format", kv_format, *_FORMATS)
     only("causal", causal, False)
-    only("is_fp8_kvcache", is_fp8_kvcache, True)
+    only("is_fp8_kvcache", is_fp8_kvcache, True, None)
     checks.tensor("q", q, ("B", "n", "heads", "dim"), (torch.bfloat16,))
     requests, each, heads, _ = q.shape
     checks.tensor("indices", indices, (requests, each, "k"), checks.INTEGERS, q.device)
@@ -111,8 +116,7 @@ def flash_mla_with_kvcache(
     return values.view(requests, each, heads, VALUE_DIM) if out is None else out, lse.view(requests, each, heads).mT
 
 
-@drop_in({"buffer": "kv", "scale": "sm_scale"})
-@shortcut()
+@drop_in({"buffer": "kv", "scale": "sm_scale"}, unread=_EITHER_KERNEL)
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -124,11 +128,35 @@ def flash_mla_sparse_fwd(
     out: Tensor | None = None,
     *,
     return_max_logits: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor]:
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Sparse prefill over bf16 `kv` [keys, 1, dim]. Returns the output, each head's largest logit, and `lse`.
 
     `return_max_logits=False` gives None for the largest logits, and lets a few rows be split more finely.
+    `return_log2_lse` puts both figures in base 2 if True, and gives None for both if False.
     """
+    if return_log2_lse is None:
+        return _prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length, out, return_max_logits)
+    checks.flag("return_log2_lse", return_log2_lse)
+    wanted = return_max_logits and return_log2_lse
+    out, largest, lse = _prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length, out, wanted)
+    if not return_log2_lse:
+        return out, None, None
+    return out, None if largest is None else largest.div_(math.log(2)), lse.div_(math.log(2))
+
+
+@shortcut()
+def _prefill(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int,
+    attn_sink: Tensor | None,
+    topk_length: Tensor | None,
+    out: Tensor | None,
+    return_max_logits: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     only("d_v", d_v, VALUE_DIM)
     checks.tensor("q", q, ("rows", "heads", "dim"), (torch.bfloat16,))
     checks.tensor("kv", kv, ("keys", 1, "dim"), (torch.bfloat16,), q.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.compat._shared import check_offsets, drop_in, offset_topk, only
+from keysieve.compat._shared import check_offsets, drop_in, only, peers_topk
 from keysieve.runtime import checks
 from keysieve.runtime.overlap import check_outputs
 
@@ -105,19 +105,16 @@ def top_k_page_table_transform(
     positions = torch.empty_like(out) if out_raw_indices is None else out_raw_indices
     paging = {"page_table": src_page_table, "page_size": page_size, "requests": row_to_batch}
     ks.topk(input, k, lengths=lengths, starts=row_starts, out=ks.Selection(positions), **paging)  # clamps the lengths
-    return out.copy_(_slots_from(first_pages, positions, src_page_table, row_to_batch, lengths, page_size))
+    return out.copy_(_slots_from(first_pages, positions, src_page_table, row_to_batch, page_size))
 
 
-def _slots_from(
-    first_pages: Tensor, positions: Tensor, table: Tensor, lines: Tensor | None, lengths: Tensor, page_size: int
-) -> Tensor:
-    """A row whose pages would run past the table's end is moved back until they fit."""
+def _slots_from(first_pages: Tensor, positions: Tensor, table: Tensor, lines: Tensor | None, page_size: int) -> Tensor:
+    """A position whose page lies past the table's end has none."""
     requests, columns = table.shape
     lines = torch.arange(len(positions), device=table.device) if lines is None else lines.clamp(0, requests - 1)
-    last_start = columns + lengths.long().clamp(0, columns * page_size).neg() // page_size
-    column = torch.minimum(first_pages.clamp(min=0), last_start)[:, None] + positions.clamp(min=0) // page_size
-    pages = table[lines[:, None], column.clamp(max=columns - 1)].long()
-    has_slot = (positions >= 0) & (pages >= 0) & (pages < checks.MAX_SLOTS // page_size)
+    column = first_pages.long().clamp(0, columns)[:, None] + positions // page_size
+    pages = table[lines[:, None], column.clamp(0, columns - 1)].long()
+    has_slot = (positions >= 0) & (column < columns) & (pages >= 0) & (pages < checks.MAX_SLOTS // page_size)
     return torch.where(has_slot, pages * page_size + positions % page_size, -1)
 
 
@@ -136,7 +133,9 @@ def top_k_ragged_transform(
     only("tie_break", tie_break, *_TIE_BREAKS)
     check_offsets("offsets", offsets, "input", input)
     checks.integer("k", k, 0, limit=checks.MAX_K)
-    return offset_topk(input, lengths, row_starts, offsets, offsets.new_empty(len(input), k))
+    out = offsets.new_empty(len(input), k)
+    peers_topk(input, k, ks.Selection(out), lengths, row_starts, offsets=offsets)
+    return out
 
 
 @drop_in({"outs": "v"})

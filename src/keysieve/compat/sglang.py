@@ -1,4 +1,7 @@
-"""SGLang's top-k, and its block indexer for MiniMax-M3. The scores are never written, and ties always go low."""
+"""SGLang's top-k, and its block indexer for MiniMax-M3. The scores are never written, and ties always go low.
+
+As the peer's does, the top-k lets the next kernel start only after selecting, unless `trigger_at_entry`.
+"""
 
 from typing import Literal
 
@@ -8,7 +11,7 @@ from torch import Tensor
 import keysieve as ks
 from keysieve import formats
 from keysieve.caches.base import check_scale
-from keysieve.compat._shared import check_offsets, drop_in, offset_topk, only
+from keysieve.compat._shared import check_offsets, drop_in, only, peers_topk
 from keysieve.runtime import checks
 from keysieve.runtime.shortcut import shortcut
 
@@ -62,7 +65,8 @@ def topk_transform_paged_v2(
         only("out_raw_indices, without page_tables,", out_raw_indices, None)
     out = ks.Selection(out_page_indices) if page_tables is None else ks.Selection(out_raw_indices, out_page_indices)
     k = _width("out_page_indices", out_page_indices, scores)
-    ks.topk(scores, k, lengths=seq_lens, page_table=page_tables, page_size=page_size, out=out)
+    checks.flag("trigger_at_entry", trigger_at_entry)
+    peers_topk(scores, k, out, seq_lens, paging=(page_tables, page_size, None), release_early=bool(trigger_at_entry))
 
 
 @drop_in(_TOPK_NAMES | {"out.positions": "out_indices", "offsets": "out_offsets"})
@@ -78,8 +82,8 @@ def topk_transform_ragged_v2(
 ) -> None:
     """Writes positions plus each row's offset."""
     check_offsets("out_offsets", out_offsets, "scores", scores)
-    _width("out_indices", out_indices, scores)
-    offset_topk(scores, seq_lens, row_starts, out_offsets, out_indices)
+    k = _width("out_indices", out_indices, scores)
+    peers_topk(scores, k, ks.Selection(out_indices), seq_lens, row_starts, offsets=out_offsets, release_early=False)
 
 
 @drop_in(_TOPK_NAMES)
@@ -96,16 +100,8 @@ def topk_transform_packed_v2(
     deterministic: bool = False,
 ) -> None:
     """Writes the slots of rows that start at `row_starts`, through line `row_to_batch` of the table."""
-    ks.topk(
-        scores,
-        _width("out_page_indices", out_page_indices, scores),
-        lengths=seq_lens,
-        starts=row_starts,
-        page_table=page_tables,
-        page_size=page_size,
-        requests=row_to_batch,
-        out=ks.Selection(None, out_page_indices),
-    )
+    k, out = _width("out_page_indices", out_page_indices, scores), ks.Selection(None, out_page_indices)
+    peers_topk(scores, k, out, seq_lens, row_starts, paging=(page_tables, page_size, row_to_batch), release_early=False)
 
 
 def _pages(

@@ -28,14 +28,15 @@ def decode(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode(value: tl.tensor) -> tl.tensor:
-    """fp32 to bytes: to nearest, ties to even, saturating at 448."""
+    """fp32 to bytes: to nearest, ties to even, saturating at 448. There is no infinity, so that becomes NaN."""
     size = tl.minimum(tl.abs(value), LARGEST)
     bits = size.to(tl.int32, bitcast=True)
     # Drops 20 of the 23 mantissa bits, after adding just under half of the last one kept, and that bit.
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (FP32_REBIAS << 3)
     subnormal = (size * (8 / LEAST_NORMAL) + ROUND_TO_INTEGER).to(tl.int32, bitcast=True) & 0xF
     sign = (value.to(tl.int32, bitcast=True) >> 24) & SIGN
-    return tl.where(value != value, NAN, tl.where(size < LEAST_NORMAL, subnormal, normal) | sign).to(tl.uint8)
+    code = tl.where(size < LEAST_NORMAL, subnormal, normal) | sign
+    return tl.where(tl.abs(value) < float("inf"), code, NAN).to(tl.uint8)
 
 
 @triton.jit

@@ -12,7 +12,9 @@ LEAST_MAGNITUDE = 1e-4
 
 
 def to_e4m3(values: Tensor, scales: Tensor) -> Tensor:
-    return (values.float() / scales).clamp(-E4M3_MAX, E4M3_MAX).to(FP8)
+    """A finite value saturates. There is no infinity, so that becomes NaN."""
+    scaled = values.float() / scales
+    return scaled.clamp(-E4M3_MAX, E4M3_MAX).where(scaled.isfinite(), math.nan).to(FP8)
 
 
 def quantize(groups: Tensor, power_of_two: bool = False) -> tuple[Tensor, Tensor]:

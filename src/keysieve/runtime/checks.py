@@ -30,6 +30,9 @@ def _either(dtypes: Sequence[torch.dtype]) -> str:
 def is_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it takes a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "is nested" if value.is_nested else f"has the layout {value.layout}"
+        raise UnsupportedType(f"{name} {kind}; it takes a dense tensor")
     return value
 
 

@@ -11,7 +11,7 @@ from torch import _C, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from keysieve.runtime import device as devices
-from keysieve.runtime import overlap
+from keysieve.runtime import overlap, overwrites
 from keysieve.runtime.backends import Backend, Call, HostSteps, Prepared, choose
 from keysieve.runtime.launch import Step
 from keysieve.runtime.memory import Copies
@@ -27,16 +27,6 @@ CACHES: list[dict[Any, Any]] = []  # all that `forget` empties
 # `os.environ.get` takes half a microsecond to miss.
 _setting: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
 _PORTABLE = devices.PORTABLE_VARIABLE.encode()
-_counts_writes = False
-
-
-def count_writes() -> None:
-    """From now on autograd learns of what kernels write, so it notices a saved tensor that was overwritten.
-
-    That costs each call microseconds, which a process that never trains is spared.
-    """
-    global _counts_writes
-    _counts_writes = True
 
 
 def define(
@@ -55,6 +45,13 @@ def define(
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
         torch.library.register_autograd(f"keysieve::{name}", backward, setup_context=save, lib=_LIBRARY)
+    return getattr(torch.ops.keysieve, name).default
+
+
+def define_traced(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """An operator that torch.compile runs as it traces, on its own tensors, and replaces by the calls that it makes."""
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
     return getattr(torch.ops.keysieve, name).default
 
 
@@ -153,9 +150,9 @@ class Operation:
         frame.arguments = arguments
         if not observers or observers.get(threading.get_ident(), _launch_it)(planned, frame):
             planned.launch(frame)
-            if _counts_writes:
+            if overwrites.noted:
                 tensors = dict(zip(self.signature.leaves, self.signature.flatten(arguments), strict=True))
-                torch.autograd.graph.increment_version([tensors[path] for path in planned.resolved.written])
+                overwrites.note([tensors[path] for path in planned.resolved.written])
 
     def _dispatched(self, *leaves: Any) -> None:
         self.run(*self.signature.unflatten(leaves), dispatched=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from keysieve.runtime import operation, overlap
+from keysieve.runtime import operation, overlap, overwrites
 from keysieve.runtime.observe import observing
 from keysieve.runtime.operation import Planned
 from keysieve.runtime.symbols import VECTOR_BYTES, Frame, generate
@@ -71,8 +71,11 @@ def _lines(signature: inspect.Signature, unread: Sequence[str]) -> list[str]:
     for name in read:
         lines += [
             f" if type({name}) in TENSORS:",
-            f"  {name}_at = {name}.data_ptr()",
-            f"  {name}_is = {name}.dtype, {name}.device, {name}.shape, {name}.stride(), {name}_at % {VECTOR_BYTES}",
+            "  try:",
+            f"   {name}_at = {name}.data_ptr()",
+            f"   {name}_is = {name}.dtype, {name}.device, {name}.shape, {name}.stride(), {name}_at % {VECTOR_BYTES}",
+            "  except RuntimeError:",  # the checks name the cause
+            f"   return function({given})",
             f" elif type({name}) in OPTIONS:",
             f"  {name}_at, {name}_is = 0, ({name}, type({name}))",
             " else:",
@@ -123,6 +126,8 @@ def _repeat(planned: Planned, frame: Frame, values: Sequence[Any], results: Any)
     picks = [
         next(index for index, one in enumerate(sources) if one is part) if part is not None else -1 for part in parts
     ]
+    outputs = {f"{path.replace('.', '_')}_at" for path in planned.resolved.written}
+    written = [index for name, index, _ in places if name in outputs and index < len(values)]
     several = isinstance(results, tuple)
 
     def repeat(values: Sequence[Any], addresses: list[int]) -> Any:
@@ -135,6 +140,8 @@ def _repeat(planned: Planned, frame: Frame, values: Sequence[Any], results: Any)
         if planned.may_overlap(frame):
             return _DECLINED
         planned.launch(frame)
+        if overwrites.noted and written:
+            overwrites.note([values[index] for index in written])
         sources.append(None)
         return tuple([sources[pick] for pick in picks]) if several else sources[picks[0]]
 

@@ -1,5 +1,6 @@
 """The plugins' machinery, on a small stand-in for an engine."""
 
+import dataclasses
 import logging
 import sys
 import types
@@ -10,7 +11,7 @@ import torch
 import keysieve as ks
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import plugin as plugins
-from keysieve.integrations.engines.hooks import Hook, after, install
+from keysieve.integrations.engines.hooks import Hook, after, install, names
 from keysieve.integrations.engines.plugin import EnginesTurn, Plugin, rehearse
 from keysieve.runtime import driver
 from keysieve.runtime.observe import observing
@@ -129,6 +130,27 @@ def test_nothing_of_a_stage_is_replaced_if_one_of_its_hook_points_has_moved(engi
     assert message.startswith(f"keysieve leaves the topk stage to the engine: this toy has moved {moved.target}")
 
 
+@dataclasses.dataclass
+class Metadata:
+    start: int
+
+    def __post_init__(self):
+        self.table = None
+
+
+@pytest.mark.parametrize("needed", ["toy:should_skip", "toy:Metadata.topk_start", "toy:Gone.start", "toy.gone:select"])
+def test_a_stage_steps_back_if_the_engine_lacks_a_name_that_it_uses(engine, caplog, needed):
+    engine[0].Metadata = type("Derived", (Metadata,), {})
+    there = [*names("toy:", "select"), *names("toy:Metadata", "start table")]
+    installed(
+        "all",
+        [Hook("topk", "toy:select", select, needs=[needed]), Hook("attention", "toy:attend", attend, needs=there)],
+    )
+    assert (engine[0].select(0), engine[0].attend(0)) == ("theirs", "ours")
+    (message,) = caplog.messages
+    assert message.startswith("keysieve leaves the topk stage to the engine")
+
+
 def test_nothing_is_replaced_on_another_gpu(engine, caplog, monkeypatch):
     for name, answer in (("is_initialized", True), ("get_device_capability", (8, 0)), ("get_device_name", "an A100")):
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
@@ -157,11 +179,12 @@ def test_start_up_is_followed_once_however_often_the_plugin_loads(engine, caplog
 
 def test_an_unknown_stage_is_refused():
     with pytest.raises(
-        ValueError, match="KEYSIEVE_PLUGIN names top-k; it takes all, or some of topk,indexer,attention"
+        ValueError, match="KEYSIEVE_PLUGIN names top-k; it takes off, all, or some of topk,indexer,attention"
     ):
         Plugin("toy", "top-k")
 
 
-def test_without_the_variable_the_entry_points_import_nothing():
+@pytest.mark.parametrize("setting", ["", "0", "OFF", " None"])
+def test_turned_off_the_entry_points_import_nothing(setting):
     script = "import sys, keysieve_plugins as p; p.sglang(), p.vllm(); print({'keysieve', 'torch'} & set(sys.modules))"
-    assert output_of(python("-c", script, KEYSIEVE_PLUGIN="")) == "set()\n"
+    assert output_of(python("-c", script, KEYSIEVE_PLUGIN=setting)) == "set()\n"

@@ -1,10 +1,13 @@
-"""How vLLM's metadata is read, in the states that only a replayed CUDA graph reaches. These need no engine."""
+"""How vLLM's metadata is read, in states that only a GPU reaches, and in other releases. These need no engine."""
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
-from keysieve.integrations.engines.vllm import compressed
+from keysieve.integrations.engines import vllm
+from keysieve.integrations.engines.plugin import EnginesTurn
+from keysieve.integrations.engines.vllm import compressed, latent, step
 from keysieve.integrations.engines.vllm.step import Selected, Step
 from tests.helpers import ints
 
@@ -26,3 +29,19 @@ def test_slots_are_taken_only_from_the_layers_own_indexer_and_for_the_same_pages
     assert step.slots_from(own, table[:1], 64) is slots
     for arguments in ((other, table, 64), (None, table, 64), (own, table.clone(), 64), (own, table, 128)):
         assert step.slots_from(*arguments) is None
+
+
+def test_a_selection_that_the_indexer_has_deferred_is_left_to_the_engine(monkeypatch):
+    """GLM-5.3-Flash's, from vLLM 0.36 on. The engine's buffer then holds an earlier step's."""
+    monkeypatch.setattr(step, "current", lambda: (None, Step()))
+    impl = SimpleNamespace(index_group_index=0, use_index_group_remap=lambda: True)
+    with pytest.raises(EnginesTurn, match="leaves the lists to its own back end"):
+        latent.forward_mqa(impl, torch.zeros(1, 8, 512), None, SimpleNamespace(topk_start=0), None)
+
+
+@pytest.mark.parametrize(("stage", "name"), [("indexer", ":should_skip_indexer_scoring"), ("attention", ".topk_start")])
+def test_names_that_earlier_releases_lack_are_looked_for_at_start_up(stage, name):
+    hooks = [
+        hook for hook in vllm.hooks_for(SimpleNamespace(model_type="deepseek_v32", index_topk=8)) if hook.stage == stage
+    ]
+    assert [any(needed.endswith(name) for needed in hook.needs) for hook in hooks] == [True] * max(1, len(hooks))

@@ -23,6 +23,7 @@ def _by_block(on_the_kernels, monkeypatch):
 def _in_pieces(monkeypatch):
     """Items end within a row, their sums are added a few at a time, and the last pass is short."""
     monkeypatch.setattr(items, "_MOST_LINES", 7)
+    monkeypatch.setattr(items, "_FEW_TILES", 0)
     monkeypatch.setattr(launch, "_VALUES", 1 << 14)
     monkeypatch.setattr(launch, "_MOST_PICKS", 2 * 4 * 3)
 

@@ -113,7 +113,7 @@ def assert_that_a_mass_that_underflows_teaches(device):
 
 def assert_that_padding_gives_zeros(device):
     inputs, _ = small(device)
-    batch = ks.Batch.packed(ints(0, 5))
+    batch = ks.Batch(torch.arange(5)[None], ints(5), ints(0, 5))
     inputs["index_q"][5] = inputs["weights"][5] = inputs["q"][5] = inputs["index"][5] = inputs["k"][5] = math.nan
     (loss,), _, found = gradients_of(lambda **given: loss_of(batch, **given), inputs)
     assert loss[5] == 0
@@ -184,7 +184,7 @@ def test_index_keys_that_were_written_are_named():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"index": torch.zeros(3, 2, 8)}, "cache has pages of 1 and index_cache of 2"),
+        ({"index": torch.zeros(3, 2, 8)}, "the page size is 2"),
         ({"weights": None}, "index_q has 3 heads and weights is None"),
         ({"block_size": 4}, "block_size is 4, but slots is None"),
         ({"slots": torch.zeros(6, 1, 2).int()}, r"slots has shape \[6, 1, 2\]"),

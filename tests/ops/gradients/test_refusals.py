@@ -6,9 +6,11 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import keysieve as ks
 from keysieve import distributed
+from keysieve.compat import vllm
 from tests.calls import ARGUMENTS
 from tests.helpers import FP8, ints, same_bits
 
@@ -72,21 +74,62 @@ def test_a_reused_out_keeps_no_earlier_graph(as_view):
     assert [one() is None for one in seen] == [True, True, False]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("graphs", ["none", "one", "two", "the write's", "attention's"])
 @pytest.mark.parametrize("q_asks", [False, True])
-def test_keys_that_were_written_are_named(compiled, q_asks):
+def test_keys_that_were_written_are_named(graphs, q_asks):
     (q, keys, slots), buffer = latent_problem(), torch.zeros(4, 1, 512)
 
-    def layer(q, keys):
-        cache = ks.LatentCache(buffer)
-        cache.write(slots.flatten(), keys[:, 0])
-        return ks.sparse_attention(q, cache if compiled else ks.LatentCache(buffer[:]), slots, scale=0.1).out
+    def write(keys):
+        ks.LatentCache(buffer).write(slots.flatten(), keys[:, 0])
+
+    def attend(q):
+        return ks.sparse_attention(q, ks.LatentCache(buffer[:]), slots, scale=0.1).out
 
     torch.compiler.reset()
-    layer = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    out = layer(q.requires_grad_(q_asks), keys.requires_grad_())
+    first = compiled(write) if graphs in ("two", "the write's") else write
+    second = compiled(attend) if graphs in ("two", "attention's") else attend
+
+    def layer(q, keys):
+        first(keys)
+        return second(q)
+
+    out = (compiled(layer) if graphs == "one" else layer)(q.requires_grad_(q_asks), keys.requires_grad_())
     with pytest.raises(RuntimeError, match="no gradient for the keys that write or copy stored in cache"):
         (out.sum() + keys.sum()).backward()
+
+
+def test_a_compiled_graph_refuses_only_the_cache_that_was_written():
+    (q, keys, slots), written = latent_problem(), ks.LatentCache(torch.zeros(4, 1, 512))
+    written.write(slots.flatten(), keys[:, 0].clone().requires_grad_())
+
+    def attend(buffer):
+        return ks.sparse_attention(q, ks.LatentCache(buffer), slots, scale=0.1).out.square().sum()
+
+    torch.compiler.reset()
+    graph = compiled(attend)
+    assert same_bits(*(torch.autograd.grad(one(keys), q)[0] for one in (graph, attend)))
+    with pytest.raises(RuntimeError, match="write or copy stored in cache"):
+        graph(written.buffer).backward()
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_reading_what_was_written_refuses(has_history):
+    old, new = torch.randn(2, 4, 1, 1, 8, requires_grad=True)
+    cache = ks.KVCache(old * 1, old * 2) if has_history else ks.KVCache(*torch.zeros(2, 4, 1, 1, 8))
+    cache.write(ints(0, 1, 2, 3), new[:, 0], new[:, 0])
+    for entries in cache.read(ints(1)):
+        with pytest.raises(RuntimeError, match="read has no gradient for the keys that write or copy stored"):
+            (entries.sum() + new.sum()).backward()
+
+
+def test_reading_fp8_keys_refuses():
+    keys = torch.randn(4, 1, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="read has no gradient for a float8_e4m3fn buffer"):
+        (ks.IndexCache(keys.to(FP8)).read(ints(1)).sum() + keys.sum()).backward()
 
 
 def test_keys_that_were_written_detached_are_data():
@@ -112,17 +155,37 @@ def test_second_derivatives_are_refused():
         (first * q).sum().backward()
 
 
-@pytest.mark.parametrize("what", ["slots", "cache"])
-def test_what_a_kernel_overwrites_before_backward_is_noticed(device, what):
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("what", ["slots", "cache", "slots, by a warm drop-in"])
+def test_what_a_kernel_overwrites_before_backward_is_noticed(device, what, checkpointed):
     q, cache = torch.randn(1, 2, 16).bfloat16().requires_grad_(), ks.KVCache.empty(1, 4, 1, 16)
-    slots = ints(0, 1)[None]
-    out, _ = ks.sparse_attention(q, cache, slots, scale=0.1)
-    if what == "slots":
-        ks.topk(torch.randn(1, 4), 2, out=ks.Selection(slots))
-    else:
-        cache.write(ints(0), *torch.ones(2, 1, 1, 16))
+    slots, scores, lengths = ints(0, 1)[None], torch.randn(1, 4), ints(4)
+    overwrite = {
+        "slots": lambda: ks.topk(scores, 2, out=ks.Selection(slots)),
+        "cache": lambda: cache.write(ints(0), *torch.ones(2, 1, 1, 16)),
+    }.get(what, lambda: vllm.top_k_per_row_decode(scores, 1, lengths, slots, 1, 4, 1, 2))
+
+    def attend(q):
+        return ks.sparse_attention(q, cache, slots, scale=0.1).out
+
+    overwrite()
+    out = checkpoint(attend, q, use_reentrant=False) if checkpointed else attend(q)
+    overwrite()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_write_that_checkpointing_repeats_is_no_overwrite(device):
+    q, cache = torch.randn(1, 2, 16).bfloat16().requires_grad_(), ks.KVCache.empty(1, 4, 1, 16)
+    slots, keys = ints(0, 1)[None], torch.randn(2, 1, 16)
+
+    def layer(q):
+        cache.write(slots[0], keys, keys)
+        return ks.sparse_attention(q, cache, slots, scale=0.1).out.square().sum()
+
+    assert same_bits(
+        *torch.autograd.grad(checkpoint(layer, q, use_reentrant=False), q), *torch.autograd.grad(layer(q), q)
+    )
 
 
 def test_a_cache_from_inference_mode_serves_a_backward_pass():

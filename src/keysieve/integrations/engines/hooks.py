@@ -1,5 +1,6 @@
 """Putting our functions in the place of an engine's."""
 
+import dis
 import functools
 import inspect
 import pkgutil
@@ -25,6 +26,7 @@ class Hook:
         decorator: the engine's own on the target, which must stay outermost.
         register: gives the engine a subclass with our method, through an extension point. Without it we patch.
         around_theirs: adapts the engine's function, for the calls that go back to it.
+        needs: the engine's other names that `ours` uses, written as `target` is. A class' may be fields.
     """
 
     stage: str
@@ -33,6 +35,7 @@ class Hook:
     decorator: str | None = None
     register: Callable[[Plugin, type], None] | None = None
     around_theirs: Callable[[Function], Function] = lambda theirs: theirs
+    needs: Sequence[str] = ()
 
     def locate(self) -> tuple[Any, str]:
         """The target's owner and name. Raises if it has moved, or takes other parameters than `ours`."""
@@ -43,13 +46,34 @@ class Hook:
             raise TypeError(f"it takes ({', '.join(theirs)}), where keysieve expects ({', '.join(expected)})")
         if self.decorator:
             pkgutil.resolve_name(self.decorator), getattr(owner, name).__wrapped__
+        for needed in self.needs:
+            if not _has(*_owner_of(needed)):
+                raise AttributeError(f"it lacks {needed}")
         return owner, name
+
+
+def _has(owner: Any, name: str) -> bool:
+    """A class also has its annotated fields, and what its methods assign."""
+    kinds = owner.__mro__ if isinstance(owner, type) else ()
+    return hasattr(owner, name) or any(name in _fields_of(kind) for kind in kinds)
+
+
+@functools.cache
+def _fields_of(kind: type) -> set[str]:
+    methods = [inspect.unwrap(one) for one in vars(kind).values() if inspect.isfunction(one)]
+    steps = [step for method in methods for step in dis.get_instructions(method)]
+    return {*inspect.get_annotations(kind), *(step.argval for step in steps if step.opname == "STORE_ATTR")}
 
 
 def _owner_of(target: str) -> tuple[Any, str]:
     module, path = target.split(":")
     holder, _, name = path.rpartition(".")
     return pkgutil.resolve_name(f"{module}:{holder}"), name
+
+
+def names(holder: str, members: str) -> list[str]:
+    """For `Hook.needs`: the space-separated `members` of "module:" or "module:Class"."""
+    return [f"{holder}{'' if holder.endswith(':') else '.'}{member}" for member in members.split()]
 
 
 def _replace(plugin: Plugin, hook: Hook, owner: Any, name: str) -> None:

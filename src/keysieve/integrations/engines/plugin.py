@@ -27,7 +27,7 @@ def parse_stages(setting: str) -> set[str]:
     stages = {name.strip() for name in setting.split(",")} - {""}
     if unknown := stages - {"all", *STAGES}:
         takes = ",".join(STAGES)
-        raise ValueError(f"KEYSIEVE_PLUGIN names {', '.join(sorted(unknown))}; it takes all, or some of {takes}")
+        raise ValueError(f"KEYSIEVE_PLUGIN names {', '.join(sorted(unknown))}; it takes off, all, or some of {takes}")
     return set(STAGES) if "all" in stages else stages
 
 

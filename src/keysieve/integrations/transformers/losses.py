@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from keysieve.ops.gradients.refusal import refusal
+from keysieve.runtime.refusal import refusal
 
 Stage = Literal["sparse", "warm-up"]
 STAGES = ("sparse", "warm-up")

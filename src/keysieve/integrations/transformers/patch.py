@@ -23,8 +23,8 @@ from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
 from keysieve.integrations.transformers.replayed import for_call
 from keysieve.integrations.transformers.step import Step, check_call, setting, step_of
 from keysieve.integrations.transformers.trainer import follow_trainers, leave_to_trainer
-from keysieve.ops.gradients.refusal import refusal
 from keysieve.runtime import device as devices
+from keysieve.runtime.refusal import refusal
 
 FAMILIES: dict[str, type[Forward]] = {
     "DeepseekV32Model": DeepseekV32,

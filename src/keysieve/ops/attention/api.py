@@ -5,6 +5,7 @@ from typing import Any, Literal
 from torch import Tensor, is_grad_enabled
 
 from keysieve.batch.host import Batch
+from keysieve.batch.packed import paged
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.ops.attention.autograd import AttentionGradients
@@ -89,7 +90,7 @@ def block_attention(
 
     The other arguments are those of `paged_attention`.
     """
-    operation = _paged(cache)
+    operation, batch = _operation_on(cache), paged(batch, q, cache)
     if checks.is_tensor("blocks", blocks).dim() == 2:
         blocks = blocks[:, None].expand(-1, dims(cache)[0], -1)
     arguments = q, q_rope, cache, batch, blocks, block_size, tail, None, scale, sinks, num_splits, batch_invariant
@@ -125,11 +126,12 @@ def paged_attention(
         out: buffers to write, of which one may be left out. `out.out` is fp32, bf16 or fp16; by default, as `q` is.
             With them there are no gradients.
     """
+    operation, batch = _operation_on(cache), paged(batch, q, cache)
     arguments = q, q_rope, cache, batch, None, 1, None, window, scale, sinks, num_splits, batch_invariant
-    return _run("paged_attention", _paged(cache), arguments, None, sinks, out)
+    return _run("paged_attention", operation, arguments, None, sinks, out)
 
 
-def _paged(cache: LatentCache | KVCache) -> Operation:
+def _operation_on(cache: LatentCache | KVCache) -> Operation:
     checks.instance("cache", cache, LatentCache, KVCache)
     return PAGED_KV if isinstance(cache, KVCache) else PAGED_LATENT
 

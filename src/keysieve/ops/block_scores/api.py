@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.host import Batch, checked_capacity
+from keysieve.batch.packed import paged
 from keysieve.caches.index import IndexCache
 from keysieve.ops.block_scores.inputs import AXES, check_block_size
 from keysieve.ops.block_scores.resolve import BLOCK_SCORES
@@ -42,6 +43,7 @@ def block_scores(
     """
     checks.instance("cache", cache, IndexCache)
     check_block_size(block_size)
+    batch = paged(batch, q, cache)
     rows, heads, _ = checks.shape_of("q", q, AXES)
     out = q.new_empty(rows, heads, ceil_div(checked_capacity(batch, cache.page_size), block_size), dtype=torch.float32)
     BLOCK_SCORES.run(q, cache, batch, block_size, reduce, scale, num_splits, out)

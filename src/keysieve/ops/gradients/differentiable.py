@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysieve.ops.gradients.refusal import refusal
 from keysieve.runtime import checks
-from keysieve.runtime.operation import Operation, count_writes, define
+from keysieve.runtime.operation import Operation, define
+from keysieve.runtime.overwrites import Watch
+from keysieve.runtime.refusal import refusal
 from keysieve.runtime.signature import Group, Leaf, Option, Signature
 
 Gradients = dict[str, Tensor]  # by the path of a parameter, such as "cache.k"
@@ -66,12 +67,13 @@ class Differentiable(ABC):
         return tuple(results)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        count_writes()
+        ctx.watch = Watch(zip(self._paths, inputs, strict=True))
         ctx.options = {index: one for index, one in enumerate(inputs) if not isinstance(one, Tensor)}
         tensors = [one.clone() if one.is_inference() else one for one in inputs if isinstance(one, Tensor)]
         ctx.save_for_backward(*output, *tensors)
 
     def _gradients(self, ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.watch.check()
         saved = ctx.saved_tensors
         results, tensors = list(saved[: self._results]), iter(saved[self._results :])
         leaves = [ctx.options[index] if index in ctx.options else next(tensors) for index in range(len(self._paths))]

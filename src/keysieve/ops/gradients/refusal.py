@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keysieve.caches import dropped
 from keysieve.caches.base import Cache
-from keysieve.runtime.operation import define
+from keysieve.runtime.refusal import refusal
 
 _OURS = "keysieve refusal"
-with torch.inference_mode(False):
-    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # for keys that were written, and are no longer at hand
 
 
 def wanted(*inputs: object) -> bool:
@@ -23,36 +22,6 @@ def wanted(*inputs: object) -> bool:
     return False
 
 
-def _nothing(inputs: list[Tensor], device: torch.device, message: str) -> Tensor:
-    return torch.full((), -0.0, dtype=torch.float32, device=device)  # adding it changes no bit
-
-
-def _raise(gradient: Tensor, message: str) -> Tensor:
-    raise RuntimeError(message)
-
-
-def _note(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.inputs, ctx.message = [(one.shape, one.dtype, one.device) for one in inputs[0]], inputs[2]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[list[Tensor], None, None]:
-    """An operator raises, since torch.compile traces this as it compiles the forward pass."""
-    never = _RAISE(gradient, ctx.message)
-    return [never.to(device, dtype).expand(shape) for shape, dtype, device in ctx.inputs], None, None
-
-
-_RAISE = define("no_gradient", "(Tensor gradient, str message) -> Tensor", _raise, lambda one, _: one.new_empty(()))
-_NOTHING = define(
-    "refusal", "(Tensor[] inputs, Device device, str message) -> Tensor", _nothing, _nothing, _note, _backward
-)
-
-
-def refusal(message: str, inputs: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A zero that depends on `inputs`. A backward pass through any sum with it raises `message`."""
-    zero: Tensor = _NOTHING([one for one in inputs if one.requires_grad] or [_ANCHOR], device, message)
-    return zero
-
-
 def refuse(operation: str, inputs: dict[str, Any], *results: Tensor, why: str = "") -> list[Tensor]:
     """Ties `results` to those of `inputs` that require a gradient. They keep their values."""
     names = " or ".join([name for name, one in inputs.items() if wanted(one)])
@@ -60,21 +29,18 @@ def refuse(operation: str, inputs: dict[str, Any], *results: Tensor, why: str = 
         for result in results:
             _forget_earlier(result if result._base is None else result._base)
     message = f"{operation} has no gradient for {names}{why}; detach what needs none"
-    zero = refusal(message, _tensors_of(inputs), results[0].device)
+    tensors = _tensors_of(inputs)
+    verdict = None if wanted(*tensors) else dropped.verdict(tensors)
+    zero = refusal(message, tensors, results[0].device, verdict)
     return [_tied(result, zero) for result in results]
 
 
 def refuse_if_written(operation: str, inputs: dict[str, Any], *results: Tensor) -> Sequence[Tensor]:
     """For an operation that has gradients, but not for keys that reached a cache through `write`."""
-    names = [name for name, one in inputs.items() if isinstance(one, Cache) and wanted(one) and one.dropped_gradients]
-    if not names:
-        return results
-    message = (
-        f"{operation} has no gradient for the keys that write or copy stored in {' and '.join(names)}; "
-        "make a cache that views the keys themselves, or write them detached into a new one"
-    )
-    zero = refusal(message, _tensors_of(inputs), results[0].device)
-    return [result + zero for result in results]
+    for name, one in inputs.items():
+        if isinstance(one, Cache):
+            results = dropped.refuse(operation, name, one.buffers, results, _tensors_of(inputs))
+    return results
 
 
 def _tensors_of(inputs: dict[str, Any]) -> list[Tensor]:

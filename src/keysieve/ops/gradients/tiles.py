@@ -89,6 +89,20 @@ def logits(q: Tensor, keys: Tensor, live: Tensor, scale: float) -> Tensor:
     return (scale * torch.einsum("brghd,bngd->brghn", q, keys)).masked_fill_(~live[:, :, None, None], -math.inf)
 
 
+def times_keys(factors: Tensor, keys: Tensor, live: Tensor) -> Tensor:
+    """[B, R, g, h, n] times [B, n, g, dim]. What a row does not attend to adds nothing, though 0 × NaN is NaN."""
+    if live.shape[1] > 1:
+        finite = keys.isfinite()
+        factors = factors.where(finite.all(3).transpose(1, 2)[:, None, :, None], math.nan)
+        keys = keys.where(finite, 0)
+    return torch.einsum("brghn,bngd->brghd", only_live(factors, live), keys)
+
+
+def only_live(values: Tensor, live: Tensor) -> Tensor:
+    """[B, R, g, h, n], with zeros where a row does not attend to a key."""
+    return values.where(live[:, :, None, None], 0)
+
+
 def add_at(total: Tensor, tile: Tile, live: Tensor, values: Tensor) -> None:
     """Adds `values` [B, n, g, dim] to `total` [slots, kv_heads, dim], in an order that is the same on every run."""
     (slots, kv_heads, dim), used = total.shape, live.any(1)

@@ -41,11 +41,14 @@ class InTorch(Loss):
             if weights is None:
                 d_products = d_scores[:, :, :, None] / root
             else:
-                sums.d_weights.add_(torch.einsum("brsn,brsjn->brj", d_scores, products).flatten(0, 1))
+                sums.d_weights.add_(
+                    torch.einsum("brsn,brsjn->brj", d_scores, tiles.only_live(products, live)).flatten(0, 1)
+                )
                 d_products = (weights[:, :, None, :, None] * d_scores[:, :, :, None]).masked_fill_(products == 0, 0)
-            sums.d_q[:, tile.kv_heads] += torch.einsum("brsjn,bnd->brsjd", d_products, keys).flatten(2, 3).flatten(0, 1)
+            d_q = tiles.times_keys(d_products.flatten(2, 3)[:, :, None], keys[:, :, None], live)
+            sums.d_q[:, tile.kv_heads] += d_q[:, :, 0].flatten(0, 1)
             if sums.for_keys:
-                d_keys = torch.einsum("brsjn,brsjd->bnd", d_products, q)[:, :, None]
+                d_keys = torch.einsum("brsjn,brsjd->bnd", tiles.only_live(d_products, live), q)[:, :, None]
                 tiles.add_at(self.d_keys, Tile(tile.slots), live, d_keys)
 
         if weights is None:

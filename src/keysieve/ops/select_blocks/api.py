@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.host import Batch
+from keysieve.batch.packed import paged
 from keysieve.caches.index import IndexCache
 from keysieve.ops.block_scores.inputs import AXES
 from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
@@ -38,6 +39,7 @@ def select_blocks(
     Returns:
         int32 [rows, heads, k], ascending and then -1; `out`, if it is given.
     """
+    batch = paged(batch, q, cache)
     if out is None:
         checks.integer("k", k, 0, limit=checks.MAX_K)
         rows, heads, _ = checks.shape_of("q", q, AXES)

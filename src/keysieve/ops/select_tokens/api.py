@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.host import Batch, check_batch
+from keysieve.batch.packed import paged
 from keysieve.caches.index import IndexCache
 from keysieve.errors import UnsupportedValue
 from keysieve.ops.candidates.resolve import AMONG, NOMINATE
@@ -48,13 +49,16 @@ def select_tokens(
         block_size: the keys in a block of either.
     """
     hints = ragged = None
+    given, batch = batch, paged(batch, q, cache)
     if type(hint) is HintBuffer and getattr(batch, "query_starts", None) is not None:
         checks.shape_of("q", q, AXES)
         check_batch(batch, q)
-        hints, ragged = hint, batch
+        hints, ragged = hint, given
     hint, shifts, shift, out = complete(
         "q", q, AXES, torch.float32, k, True, hint, hint_shift, return_scores, out, ragged
     )
+    if batch is not given and batch.requests != given.requests:
+        hint = None  # its lines no longer number the requests
     if candidates is None and candidates_out is None:
         if type(block_size) is not int:
             checks.integer("block_size", block_size, 1)
@@ -66,7 +70,7 @@ def select_tokens(
     else:
         raise UnsupportedValue("candidates and candidates_out are both given; it takes one of them")
     if hints is not None and out.positions is not None:
-        keep_last_rows(hints, batch, out.positions)
+        keep_last_rows(hints, given, out.positions)
     if out.scores is not None and wanted(q, weights, cache):
         inputs = {"q": q, "weights": weights, "cache": cache}
         return Selection(out.positions, out.slots, *refuse("select_tokens", inputs, out.scores))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.host import Batch, checked_capacity
+from keysieve.batch.packed import paged
 from keysieve.caches.index import IndexCache
 from keysieve.ops.gradients.refusal import refuse, wanted
 from keysieve.ops.token_scores.inputs import AXES
@@ -30,6 +31,7 @@ def index_scores(
     Returns:
         fp32 [rows, capacity], by position.
     """
+    batch = paged(batch, q, cache)
     if out is None:
         checks.instance("cache", cache, IndexCache)
         rows = checks.shape_of("q", q, AXES)[0]

@@ -1,6 +1,7 @@
 """`topk`'s parameters, checks and back ends."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -31,7 +32,7 @@ def _check(
     hint_shifts: Tensor | None,
     hint_shift: int,
     out: Selection,
-    offsets: Tensor | None = None,
+    *_: object,
 ) -> None:
     checks.tensor("scores", scores, AXES, checks.FLOATS)
     rows, device = scores.shape[0], scores.device
@@ -66,6 +67,8 @@ class _Kernel:
         if call.page_table is not None:
             capacity = min(capacity, sizes.columns * call.page_size if sizes.lines else 0)
         plan = plans.plan_topk(call.gpu, rows, capacity, call.k, call.hint is not None)
+        if plan.outliers is None and not getattr(call, "release_early", True):  # the outliers' kernel never does
+            plan = plan._replace(release_early=False)
         hints = self._selector.hint_values(sizes.hint_lines, rows, 0, rows)
         return self._selector.steps(plan, 0, rows, capacity, **hints)
 
@@ -86,6 +89,7 @@ def _by_reference(
     hint_shift: int,
     out: Selection,
     offsets: Tensor | None = None,
+    release_early: bool = True,
 ) -> None:
     result = definition.topk(
         scores, k, lengths=lengths, starts=starts, page_table=page_table, page_size=page_size, requests=requests
@@ -108,5 +112,7 @@ _PARAMETERS = {
 _BACKENDS = [Backend("sm90", "hopper", _Kernel), Backend("portable", "gpu", _Kernel), reference(_by_reference)]
 
 TOPK = Operation("topk", _PARAMETERS, _check, _BACKENDS, _check_sizes)
-# For the adapters, which check the int32 `offsets` that it adds to each row's positions.
-OFFSET_TOPK = Operation("offset_topk", _PARAMETERS | {"offsets": Array("rows")}, _check, _BACKENDS, _check_sizes)
+# For the adapters, which check the int32 `offsets` that it adds to each row's positions. Unless `release_early`, the
+# stream's next kernel starts only once this has ended.
+_PEERS: dict[str, Any] = {"offsets": Array("rows", optional=True), "release_early": Option(bool)}
+PEERS_TOPK = Operation("peers_topk", _PARAMETERS | _PEERS, _check, _BACKENDS, _check_sizes)

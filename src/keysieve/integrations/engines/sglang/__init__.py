@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from keysieve.compat import sglang
 from keysieve.integrations.engines.hooks import Hook, after, follow, install
 from keysieve.integrations.engines.plugin import Function, Plugin
-from keysieve.integrations.engines.sglang import blocks, compressed, latent, tokens
+from keysieve.integrations.engines.sglang import blocks, compressed, latent, needs, tokens
 from keysieve.runtime.device import current_multiprocessors, leave_sms_free
 
 _OPS, _LAYERS = "sglang.kernels.ops.attention", "sglang.srt.layers.attention"
@@ -16,17 +16,23 @@ HOOKS = [
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_ragged_v2", sglang.topk_transform_ragged_v2),
     Hook("topk", f"{_OPS}.dsv4.topk:topk_transform_packed_v2", sglang.topk_transform_packed_v2),
     Hook("indexer", f"{_INDEXER}._paged_mqa_logits", tokens.paged_mqa_logits),
-    Hook("indexer", f"{_INDEXER}._get_topk_ragged", tokens.get_topk_ragged),
+    Hook("indexer", f"{_INDEXER}._get_topk_ragged", tokens.get_topk_ragged, needs=needs.TOKEN_INDEXER),
     Hook(
         "indexer",
         f"{_OPS}.minimax_sparse.prefill.flash_with_topk_idx:flash_prefill_with_topk_index",
         sglang.flash_prefill_with_topk_index,
     ),
-    Hook("indexer", f"{_LAYERS}.dsv4.indexer:C4IndexerBackendMixin.forward_c4_indexer", compressed.forward_c4_indexer),
+    Hook(
+        "indexer",
+        f"{_LAYERS}.dsv4.indexer:C4IndexerBackendMixin.forward_c4_indexer",
+        compressed.forward_c4_indexer,
+        needs=needs.COMPRESSED_INDEXER,
+    ),
     Hook(
         "attention",
         f"{_LAYERS}.deepseek_v4_backend:DeepseekV4AttnBackend._forward_attention",
         compressed.forward_attention,
+        needs=needs.COMPRESSED_ATTENTION,
     ),
     Hook(
         "attention",
@@ -34,7 +40,7 @@ HOOKS = [
         blocks.prefill_attention,
     ),
     *(
-        Hook("attention", f"{_BACKEND}._{ours.__name__}", ours)
+        Hook("attention", f"{_BACKEND}._{ours.__name__}", ours, needs=needs.LATENT)
         for ours in (latent.forward_fa3, latent.forward_flashmla_sparse, latent.forward_flashmla_kv)
     ),
 ]

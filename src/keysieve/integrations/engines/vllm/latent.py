@@ -55,6 +55,8 @@ def forward_mqa(
     step = steps.current()[1]
     if self.index_group_index == 0 and (attn_metadata.topk_start == 0 or step.group is not self.index_group):
         step.group, step.group_slots = None, {}
+    if (is_deferred := getattr(self, "use_index_group_remap", None)) and is_deferred():
+        raise EnginesTurn("its indexer leaves the lists to its own back end")
     q, rope = (q, None) if isinstance(q, Tensor) else q
     only("dcp_world_size", self.dcp_world_size, 1)
     only("pcp_world_size", self.pcp_world_size, 1)

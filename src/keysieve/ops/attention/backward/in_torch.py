@@ -49,13 +49,13 @@ def add_tile(rows: Rows, tile: Tile, sums: Sums, scale: float) -> None:
     live, dtype = tile.live(sums.cache), rows.d_q.dtype
     keys, values = tiles.read(sums.cache, tile, dtype)
     q, d_out, lse, delta = (tiles.of_rows(one[:, tile.kv_heads].to(dtype), live) for one in rows[:4])
-    weights = share_of(tiles.logits(q, keys, live, scale), lse[..., None])
+    weights = tiles.only_live(share_of(tiles.logits(q, keys, live, scale), lse[..., None]), live)
     d_products = scale * weights * (torch.einsum("brghd,bngd->brghn", d_out, values) - delta[..., None])
-    rows.d_q[:, tile.kv_heads] += torch.einsum("brghn,bngd->brghd", d_products, keys).flatten(0, 1)
+    rows.d_q[:, tile.kv_heads] += tiles.times_keys(d_products, keys, live).flatten(0, 1)
     if sums.d_values is not None:
         tiles.add_at(sums.d_values, tile, live, torch.einsum("brghn,brghd->bngd", weights, d_out))
     if sums.d_keys is not None:
-        d_keys = torch.einsum("brghn,brghd->bngd", d_products, q)
+        d_keys = torch.einsum("brghn,brghd->bngd", tiles.only_live(d_products, live), q)
         if not isinstance(sums.cache, KVCache):
             d_keys[..., : values.shape[3]] += torch.einsum("brghn,brghd->bngd", weights, d_out)
         tiles.add_at(sums.d_keys, tile, live, d_keys)

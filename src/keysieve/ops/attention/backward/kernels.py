@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 _NOT_FINITE = tl.constexpr(255)
+_FP16_TOP = tl.constexpr(14)  # the highest exponent that cannot round to infinity
 
 
 @triton.jit
@@ -49,6 +50,22 @@ def load_heads(x: tl.tensor, line: tl.tensor, dim: tl.tensor, DIM: tl.constexpr,
     return tl.load(
         x + (line * SHAPE.group + head) * DIM + dim[None, :], (head < SHAPE.group) & (dim < DIM)[None, :], 0.0
     )
+
+
+@triton.jit
+def add_products(sums: tl.tensor, factors: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """`sums + factors @ tile`, with the factors rounded to the tile's 16 bits.
+
+    Weights and their gradients are too small for fp16's range, so there each line is first scaled by a power of two.
+    """
+    if tile.dtype == tl.float16:
+        exponent = tl.max(factors.to(tl.int32, bitcast=True) >> 23 & 0xFF, 1)
+        exponent = tl.maximum(exponent, _FP16_TOP + 1)[:, None] - _FP16_TOP
+        unit, inverse = (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23)
+        sums += tl.dot((factors * inverse.to(tl.float32, bitcast=True)).to(tl.float16), tile) * unit
+    else:
+        sums = tl.dot(factors.to(tile.dtype), tile, sums)
+    return sums
 
 
 @triton.jit
@@ -105,9 +122,9 @@ def weigh_kernel(
     own, real = facts + (line * SHAPE.group + head) * 4, head < SHAPE.group
     lse = tl.load(own, real, 0.0)
     shares = tl.exp(products * scale - tl.where(lse == float("-inf"), 0.0, lse))
-    d_shares = (shares * (d_weights - tl.load(own + 1, real, 0.0)) * scale).to(q.dtype.element_ty)
+    d_shares = (shares * (d_weights - tl.load(own + 1, real, 0.0)) * scale).to(d_products.dtype.element_ty)
     place, counts = stored_at(line, index, slots[3], SHAPE), live[:, None] & real
-    shares, d_shares = tl.where(counts, shares, 0.0).to(q.dtype.element_ty), tl.where(counts, d_shares, 0.0)
+    shares, d_shares = tl.where(counts, shares, 0.0).to(weights.dtype.element_ty), tl.where(counts, d_shares, 0.0)
     tl.store(weights + place, shares, live[:, None])
     tl.store(d_products + place, d_shares, live[:, None])
 
@@ -137,9 +154,11 @@ def to_queries_kernel(
         index = first + tl.arange(0, SHAPE.keys)
         slot, live = listed_slots(slots, row, index, keys[5])
         tile = gather(keys, slot, live, kv_head, dim, SHAPE.dim, SHAPE.page_size)
-        sums = tl.dot(
-            tl.trans(tile), tl.load(d_products + stored_at(line, index, slots[3], SHAPE), live[:, None], 0.0), sums
-        )
+        stored = tl.load(d_products + stored_at(line, index, slots[3], SHAPE), live[:, None], 0.0)
+        if tile.dtype == tl.float16:
+            sums += tl.trans(add_products(0.0, tl.trans(stored), tile))
+        else:
+            sums = tl.dot(tl.trans(tile), stored, sums)
     head = tl.arange(0, SHAPE.heads)[None, :]
     place = d_q[0] + row * d_q[1] + (kv_head * SHAPE.group + head) * d_q[2] + dim[:, None] * d_q[3]
     inside = (head < SHAPE.group) & (dim < SHAPE.dim)[:, None]
@@ -175,9 +194,9 @@ def to_keys_kernel(
         slot, live = listed_slots(slots, line // SHAPE.kv_heads, index, count)
         stored, sums = stored_at(line, index, slots[3], SHAPE), tl.full((SHAPE.keys, SHAPE.span), 0.0, tl.float32)
         if q is not None:
-            sums = tl.dot(tl.load(d_products + stored, live[:, None], 0.0), queries, sums)
+            sums = add_products(sums, tl.load(d_products + stored, live[:, None], 0.0), queries)
         if d_out is not None:
-            sums = tl.dot(tl.load(weights + stored, live[:, None], 0.0), d_outs, sums)
+            sums = add_products(sums, tl.load(weights + stored, live[:, None], 0.0), d_outs)
         exponent, _ = _exponent(bounds[0] + slot * bounds[1] + kv_head * bounds[2], live, 0)
         units = tl.floor(sums * ((283 - exponent) << 23).to(tl.float32, bitcast=True)[:, None] + 0.5).to(tl.int32)
         place = (integers[0] + slot * integers[1] + kv_head * integers[2])[:, None] + dim[None, :] * integers[3]

@@ -57,8 +57,9 @@ class ListLaunches:
         self.keys, self._lines = gathered(call.keys), rows * kv_heads
 
     def for_each_head(self) -> Operand:
-        """Scratch, with a 16-bit value for each listed key and head."""
-        return self._scratch.take(self._call.q.dtype, self._lines, self._k, self._shape.heads)
+        """Scratch, with a value for each listed key and head. They are too small for fp16's range."""
+        dtype = torch.bfloat16 if self._call.q.dtype == torch.bfloat16 else torch.float32
+        return self._scratch.take(dtype, self._lines, self._k, self._shape.heads)
 
     def _add(self, stage: str, function: Any, programs: Int, **arguments: Any) -> None:
         call, shape = self._call, self._shape

@@ -35,7 +35,8 @@ class TileByTile:
         (self._kv_heads, *widths), self._keys, self.on_kernels = dims(sums[0].cache), keys, on_kernels
         self._adders: Sequence[Callable[[Rows, Tile], None]]
         if on_kernels:
-            self._room = passes.room_for(self._kv_heads, q.shape[1] // self._kv_heads)
+            weights = passes.WEIGHTS // (2 if q.dtype == torch.float16 else 1)  # those are stored in fp32
+            self._room = passes.room_for(self._kv_heads, q.shape[1] // self._kv_heads, weights)
             self._adders = [portable.Adder(one, scale) for one in sums]
         else:
             self._room = Room.on(q.device, self._kv_heads * max(widths), q.shape[1])

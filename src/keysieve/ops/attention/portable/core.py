@@ -36,6 +36,13 @@ def _load_plain(
 
 
 @triton.jit
+def _load_values(
+    values: tl.tuple, page: tl.tensor, token: tl.tensor, kv_head: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    return _load_plain(values, page, token, kv_head, live, 0, SHAPE.value_dim, SHAPE.value_block, SHAPE.native_fp8)
+
+
+@triton.jit
 def _load_packed(
     tensor: tl.tuple,
     page: tl.tensor,
@@ -96,6 +103,18 @@ def begin(real: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def clear_not_finite(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Zeros in place of the NaNs and infinities of [keys, dims]; and NaN for each key that had one, or else 0."""
+    finite = tl.abs(tile.to(tl.float32)) < float("inf")
+    return tl.where(finite, tile, 0.0).to(tile.dtype), tl.sum(tl.where(finite, 0.0, float("nan")), 1)
+
+
+@triton.jit
+def any_not_finite(sums: tl.tensor) -> tl.tensor:
+    return ~(tl.sum(tl.abs(sums)) < float("inf"))
+
+
+@triton.jit
 def attend_tile(
     state: tl.tuple,
     query: tl.tuple,
@@ -110,10 +129,12 @@ def attend_tile(
     PAGE_SIZE: tl.constexpr,
     LAYOUT: tl.constexpr,
     SHAPE: tl.constexpr,
+    CAREFUL: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Adds the `live` keys of a tile, which alone are read. `scale` makes the logits base 2.
 
     `allowed` [head_block, keys] says which of them each query sees, or is None if every query sees them all.
+    A value that is not finite spoils every query, as 0 × NaN is NaN. If CAREFUL, it spoils those that see it, whole.
     """
     top, total, main_sum, tail_sum = state
     q_main, q_tail = query
@@ -128,6 +149,16 @@ def attend_tile(
     if SHAPE.tail > 0:
         tail = tail.to(q_main.dtype)
         logits = tl.dot(q_tail, tl.trans(tail), logits)
+    if CAREFUL:
+        if values is None:
+            main, marks = clear_not_finite(main)
+        else:
+            tile = _load_values(values, page, token, kv_head, live, SHAPE)
+            tile, marks = clear_not_finite(tile)
+        if SHAPE.tail_is_value:
+            tail, more = clear_not_finite(tail)
+            marks += more
+        logits += marks[None, :]
     logits = tl.where(live[None, :] if allowed is None else allowed, logits * scale, float("-inf"))
 
     new_top = tl.maximum(top, tl.max(logits, 1))
@@ -140,7 +171,8 @@ def attend_tile(
     if values is None:
         main_sum = tl.dot(rounded, main, main_sum * decay[:, None])
     else:
-        tile = _load_plain(values, page, token, kv_head, live, 0, SHAPE.value_dim, SHAPE.value_block, SHAPE.native_fp8)
+        if not CAREFUL:
+            tile = _load_values(values, page, token, kv_head, live, SHAPE)
         main_sum = main_sum * decay[:, None] + tl.dot(rounded, tile.to(q_main.dtype)) * values[5]
     if SHAPE.tail_is_value:
         tail_sum = tl.dot(rounded, tail, tail_sum * decay[:, None])

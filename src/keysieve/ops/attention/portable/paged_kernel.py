@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from keysieve.batch.device import find_pages, find_tile, share_of
-from keysieve.ops.attention.portable.core import attend_tile, begin, load_queries, normalise, store_values
+from keysieve.ops.attention.portable.core import (
+    any_not_finite,
+    attend_tile,
+    begin,
+    load_queries,
+    normalise,
+    store_values,
+)
 from keysieve.ops.merge.softmax import LOG2_E
 from keysieve.runtime.pdl import pdl_wait_and_launch_dependents
 
@@ -142,6 +149,23 @@ def paged_attention_kernel(
             LAYOUT,
             SHAPE,
         )
+
+    if WIDTH % SHAPE.head_block != 0:
+        spoiled = any_not_finite(state[2])
+        if SHAPE.tail_is_value:
+            spoiled |= any_not_finite(state[3])
+        if spoiled:  # perhaps by a value that only some of the rows see
+            state = begin(real, SHAPE)
+            for step in tl.range(first, last, num_stages=1):
+                start = (earliest // SHAPE.keys + step) * SHAPE.keys
+                at = start + tl.arange(0, SHAPE.keys)
+                ids, places = find_pages(line, table_strides[1], start, end, SHAPE.keys, PAGE_SIZE, False)
+                held = (ids >= 0) & (ids < pages) & (at >= earliest)
+                sees = held[None, :] & (at[None, :] >= oldest[:, None]) & (at[None, :] < seen[:, None])
+                ids = ids.to(tl.int64)
+                state = attend_tile(
+                    state, query, keys, values, ids, places, kv_head, held, sees, scale, PAGE_SIZE, LAYOUT, SHAPE, True
+                )
 
     factor, log_total = normalise(state, sinks, sink_stride, head, real)
     split, row = tl.program_id(1).to(tl.int64), row - offset

@@ -13,6 +13,7 @@ from keysieve.ops.attention.backward.by_block.plan import Shape
 from keysieve.runtime.sizes import ceil_div
 
 _MOST_LINES = 8192  # of an item by key. A block that every row chose would otherwise keep one SM for the whole pass.
+_FEW_TILES = 1 << 16  # of all requests at the capacity. With more, only those that a row sees are listed.
 
 
 class Items(NamedTuple):
@@ -56,19 +57,30 @@ class Sorter(NamedTuple):
         owner, begin, end = _cut(bounds[:-1] * shape.group, bounds[1:] * shape.group, shape.lines, most)
         return _words(begin, end, request[owner], self._count(shape.kv_heads)[:, None])
 
+    def _tiles(self, size: int) -> tuple[Tensor, Tensor]:
+        """Each request's positions in tiles of `size`: every tile's request and first position."""
+        each = ceil_div(self.capacity, size)
+        if self.requests * each <= _FEW_TILES:
+            tile = self._count(self.requests * each)
+            return tile // each, tile % each * size
+        longest = self.seen.new_ones(self.requests).scatter_reduce_(0, self.request, self.seen, "amax")
+        request, first, end = _cut(torch.zeros_like(longest), longest, size, self.requests * each, trim=True)
+        return request, first.where(first < end, each * size)
+
     def _by_key(
         self, shape: Shape, order: Tensor, entries: Sequence[Tensor], tiles: Sequence[Tensor], pairs: int
     ) -> Items:
-        """For each request and KV head, the `tiles` [first, limit) have the `entries` [begins, ends), `pairs` at most.
+        """For each KV head, the `tiles` (request, first, limit) have the `entries` [begins, ends), `pairs` at most.
 
         A tile's entries are in the order of how much of it they see.
         """
-        begins, ends = ((one * shape.group).expand(-1, shape.kv_heads, -1).flatten() for one in entries)
+        begins, ends = ((one * shape.group).expand(shape.kv_heads, -1).flatten() for one in entries)
         most = pairs * shape.group // _MOST_LINES + min(pairs, len(begins))
         owner, begin, end = _cut(begins, ends, _MOST_LINES, most, trim=True)
-        line, (first, limit) = owner // len(tiles[0]), (one[owner % len(one)] for one in tiles)
+        kv_head, tile = owner // len(tiles[0]), owner % len(tiles[0])
+        request, first, limit = (one[tile] for one in tiles)
         limit = limit.minimum(self.seen[order[(end - 1) // shape.group]]).where(begin < end, 0)
-        return Items(_words(begin, end, line // shape.kv_heads, line % shape.kv_heads, first, limit), order)
+        return Items(_words(begin, end, request, kv_head, first, limit), order)
 
     def _by_length(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each request's least rank, the rows' ranks in order, and that order."""
@@ -81,11 +93,11 @@ class Sorter(NamedTuple):
         return Items(self._by_row(shape, torch.searchsorted(ranks, least), self._count(self.requests), most), order)
 
     def ranges_by_key(self, shape: Shape, window: int) -> Items:
-        (least, ranks, order), first = self._by_length(), self._count(ceil_div(self.capacity, shape.keys)) * shape.keys
-        lengths = first, (first + shape.keys - 1 + window).clamp(max=self.capacity)
-        entries = [torch.searchsorted(ranks, least[:-1, None, None] + one, right=True) for one in lengths]
+        (least, ranks, order), (request, first) = self._by_length(), self._tiles(shape.keys)
+        lengths = (one.clamp(max=self.capacity) for one in (first, first + shape.keys - 1 + window))
+        entries = [torch.searchsorted(ranks, least[request] + one, right=True) for one in lengths]
         pairs = len(order) * shape.kv_heads * (ceil_div(window, shape.keys) + 1)
-        return self._by_key(shape, order, entries, (first, first + shape.keys), pairs)
+        return self._by_key(shape, order, entries, (request, first, first + shape.keys), pairs)
 
     def blocks_by_row(self, shape: Shape) -> Items:
         rows = len(self.seen)
@@ -94,13 +106,15 @@ class Sorter(NamedTuple):
 
     def blocks_by_key(self, shape: Shape, blocks: Tensor) -> tuple[Items, Tensor]:
         """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that."""
-        size, count = shape.block_size, ceil_div(self.capacity, shape.block_size)
-        lines = self.request[:, None, None] * shape.kv_heads + self._count(shape.kv_heads)[:, None]
-        ranks = (lines * count + blocks) * size + (self.seen[:, None, None] - blocks * size).clamp(max=size) - 1
+        size, parts = shape.block_size, ceil_div(min(shape.block_size, self.capacity), shape.keys)
+        span, kv_heads = (ceil_div(self.capacity, size) + 1) * size, self._count(shape.kv_heads)[:, None]
+        lines, starts = self.request[:, None, None] * shape.kv_heads + kv_heads, blocks.long() * size
+        ranks = lines * span + starts + (self.seen[:, None, None] - starts).clamp(max=size) - 1
         ranks, picks = ranks.where(blocks >= 0, -1).flatten().sort(stable=True)
-        bounds = torch.searchsorted(ranks, self._count(self.requests * shape.kv_heads * count + 1) * size)
-        parts = ceil_div(min(size, self.capacity), shape.keys)
-        block, part = self._count(count * parts) // parts, self._count(count * parts) % parts
-        entries = [one.view(self.requests, -1, count)[..., block] for one in (bounds[:-1], bounds[1:])]
-        tiles = block * size + part * shape.keys, (block + 1) * size
+        request, first = self._tiles(size)
+        limit = first + size
+        least = (request * shape.kv_heads + kv_heads) * span + first
+        entries = [torch.searchsorted(ranks, one).repeat_interleave(parts, 1) for one in (least, least + size)]
+        first = first[:, None] + self._count(parts) * shape.keys
+        tiles = [one.expand_as(first).flatten() for one in (request[:, None], first, limit[:, None])]
         return self._by_key(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts), picks

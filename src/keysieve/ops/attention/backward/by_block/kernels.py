@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from keysieve.batch.device import find_pages
-from keysieve.ops.attention.backward.kernels import gather
+from keysieve.ops.attention.backward.kernels import add_products, gather
+from keysieve.ops.attention.portable.core import any_not_finite, clear_not_finite
 from keysieve.ops.merge.softmax import LOG2_E
 
 
@@ -90,6 +91,19 @@ def _load_keys(
 
 
 @triton.jit
+def _d_logits(lines: tl.tuple, key: tl.tensor, value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    q, d_out, lse, delta = lines
+    weights = tl.exp2(tl.dot(q, tl.trans(key)) * (scale * LOG2_E) - lse[:, None])
+    return weights * (tl.dot(d_out, tl.trans(value)) - delta[:, None])
+
+
+@triton.jit
+def _in_range(start: tl.tensor, seen: tl.tensor, oldest: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    position = start + tl.arange(0, SHAPE.keys)[None, :]
+    return (position < seen[:, None]) & (position >= oldest[:, None])
+
+
+@triton.jit
 def by_row_kernel(
     items: tl.tuple,
     order: tl.tensor,
@@ -125,11 +139,19 @@ def by_row_kernel(
         _, live, key, value = _load_keys(keys, values, table, request, kv_head, start, limit, SHAPE)
         allowed = live[None, :]
         if blocks is None:
-            position = start + tl.arange(0, SHAPE.keys)[None, :]
-            allowed &= (position < seen[:, None]) & (position >= oldest[:, None])
-        weights = tl.exp2(tl.dot(q, tl.trans(key)) * (scale * LOG2_E) - lse[:, None])
-        d_logits = tl.where(allowed, weights * (tl.dot(d_out, tl.trans(value)) - delta[:, None]), 0.0)
-        sums = tl.dot(d_logits.to(q.dtype), key, sums)
+            allowed &= _in_range(start, seen, oldest, SHAPE)
+        sums = add_products(sums, tl.where(allowed, _d_logits((q, d_out, lse, delta), key, value, scale), 0.0), key)
+
+    if blocks is None:  # noqa: SIM102, as only this condition is known when compiling
+        if any_not_finite(sums):  # perhaps from a key that only some of the lines see, as 0 × NaN is NaN
+            sums = tl.zeros_like(sums)
+            for begins in tl.range(earliest, latest, SHAPE.keys, num_stages=1):
+                _, held, tile, its_values = _load_keys(keys, values, table, request, kv_head, begins, latest, SHAPE)
+                tile, marks = clear_not_finite(tile)
+                own = _d_logits((q, d_out, lse, delta), tile, its_values, scale) + marks[None, :]
+                sums = add_products(
+                    sums, tl.where(held[None, :] & _in_range(begins, seen, oldest, SHAPE), own, 0.0), tile
+                )
 
     dim = tl.arange(0, SHAPE.dim_block)[None, :]
     inside = (begin + tl.arange(0, SHAPE.lines) < end)[:, None] & (dim < SHAPE.dim)
@@ -174,9 +196,8 @@ def by_key_kernel(
         if SHAPE.block_size == 0:
             allowed &= position[:, None] >= oldest[None, :]
         weights = tl.where(allowed, tl.exp2(tl.dot(key, tl.trans(q)) * (scale * LOG2_E) - lse[None, :]), 0.0)
-        d_logits = weights * (tl.dot(value, tl.trans(d_out)) - delta[None, :])
-        to_values = tl.dot(weights.to(q.dtype), d_out, to_values)
-        to_keys = tl.dot(d_logits.to(q.dtype), q, to_keys)
+        d_logits = tl.where(allowed, weights * (tl.dot(value, tl.trans(d_out)) - delta[None, :]), 0.0)
+        to_values, to_keys = add_products(to_values, weights, d_out), add_products(to_keys, d_logits, q)
 
     _store_partial(d_keys, own, to_keys * scale, SHAPE.dim)
     _store_partial(d_values, own, to_values, SHAPE.value_dim)

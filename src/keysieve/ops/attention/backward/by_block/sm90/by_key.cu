@@ -4,7 +4,7 @@
 #include "runtime/params.cuh"
 #include "runtime/pipeline.cuh"
 
-constexpr ptx::Input INPUT = ptx::Input::KS_INPUT;
+constexpr ptx::Input INPUT = ptx::Input::bf16;
 constexpr int KV_HEADS = KS_KV_HEADS, GROUP = KS_GROUP, PAGE_SIZE = KS_PAGE_SIZE;
 constexpr int TEAMS = 2, TILE_KEYS = TEAMS * KEYS, LINES = 64, DIM = 128, PANELS = DIM / 64, STAGES = KS_STAGES;
 constexpr int MATH_THREADS = TEAMS * WARPGROUP, MATH_BARRIER = 1, MATH_REGISTERS = 232, LOADER_REGISTERS = 40;
@@ -85,7 +85,7 @@ KS_INLINE void load_stage(const Params& p, const Item& item, int stage) {
 
 // Zeroes the values that are not finite, and says whether there were any.
 KS_INLINE bool clear_if_not_finite(u32& pair) {
-  constexpr u32 EXPONENT = INPUT == ptx::Input::bf16 ? 0x7f80 : 0x7c00;
+  constexpr u32 EXPONENT = 0x7f80;
   const u32 cleared = (~pair & EXPONENT ? 0 : 0xffff) | (~pair & EXPONENT << 16 ? 0 : 0xffff0000);
   pair &= ~cleared;
   return cleared;

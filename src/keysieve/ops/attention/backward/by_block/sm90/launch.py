@@ -46,9 +46,9 @@ PARAMS = params.Struct(
 
 
 @functools.cache
-def by_key_kernel(kv_heads: int, group: int, page_size: int, dtype: torch.dtype) -> CudaKernel:
+def by_key_kernel(kv_heads: int, group: int, page_size: int) -> CudaKernel:
     defines = PARAMS.defines | {"KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size, "STAGES": _STAGES}
-    defines |= {"INPUT": "bf16" if dtype == torch.bfloat16 else "fp16", "SHARED_BYTES": _SHARED_BYTES}
+    defines |= {"SHARED_BYTES": _SHARED_BYTES}
     program = Program.of("ops/attention/backward/by_block/sm90/by_key.cu", "keysieve_by_key", defines)
     return CudaKernel(program, 3 * 128, _SHARED_BYTES)
 
@@ -58,7 +58,7 @@ def _by_key(call: Call) -> Launch:
     fields = {name: getattr(call, name) for name in ("items", "order", "table", "places", "d_keys", "d_values")}
     fields |= {name: call.copies.in_vectors(getattr(call, name)) for name in ("keys", "values")} | vars(call.lines)
     fields |= {"d_queries": call.d_queries, "pages": pages, "picks": kv_heads * call.d_queries.shape[2]}
-    kernel = by_key_kernel(kv_heads, q.shape[1] // kv_heads, page_size, q.dtype)
+    kernel = by_key_kernel(kv_heads, q.shape[1] // kv_heads, page_size)
     return Launch(call, "sum by key", kernel, PARAMS.slots(fields | {"scale": call.scale}), [call.items.shape[0]])
 
 
@@ -90,9 +90,10 @@ SUM_PICKS = _operation(
 
 
 def serves(q: Tensor, cache: KVCache, keys: InBlocks) -> bool:
-    """Of the calls that `portable.serves`."""
+    """Of the calls that `portable.serves`. The logits' gradients are too small for fp16's range."""
     gpu = devices.gpu_of(q.device)
-    return gpu is not None and gpu.tuned and cache.dim == cache.value_dim == keys.block_size == _SIZE
+    tuned = gpu is not None and gpu.tuned and q.dtype == torch.bfloat16
+    return tuned and cache.dim == cache.value_dim == keys.block_size == _SIZE
 
 
 class ByPick(portable.ByBlock):
