@@ -16,10 +16,13 @@ NOT_FOR_OLDEST = emulated or functionalised or compiled_model or compiled_calls 
   ((from_a_padded or sampled or from_a_single or any_size or beyond_our_limit or checkpointing or anywhere) \
     and not (deepseek_v4 or qwen))
 
-.PHONY: run test test-oldest test-engines lint format bench sanitize docs
+.PHONY: run soak test test-oldest test-engines lint format bench sanitize docs
 
 run: .venv/installed
 	$(BIN)/keysieve run $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/keysieve soak $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)

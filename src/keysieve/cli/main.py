@@ -17,6 +17,7 @@ from rich.progress import Progress
 import keysieve
 from keysieve.cli.presets import DECODE_STEPS, run_preset
 from keysieve.cli.report import plain, print_json, print_text, show
+from keysieve.cli.soak import run_soak
 from keysieve.cli.targets import check_targets, replacing, save_results
 from keysieve.cli.trace import run_trace
 from keysieve.runtime import checks, compiler
@@ -29,6 +30,7 @@ app = typer.Typer(help=keysieve.__doc__, add_completion=False, no_args_is_help=T
 
 DEFAULT_MODEL = "deepseek-v3.2"
 DEFAULT_K = 2048
+_LAYER_TOO_LARGE = "this layer does not fit in the device's memory; try fewer tokens or requests"
 LEAST_ROOM = 256  # the tokens of the largest page
 
 
@@ -40,7 +42,7 @@ def _escape_what_the_terminal_lacks() -> None:
 
 
 @contextlib.contextmanager
-def _one_line_errors() -> Iterator[None]:
+def _one_line_errors(out_of_memory: str = _LAYER_TOO_LARGE) -> Iterator[None]:
     try:
         yield
     except (InputError, OSError, keysieve.Unsupported) as error:
@@ -49,8 +51,13 @@ def _one_line_errors() -> Iterator[None]:
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
-        typer.echo("error: this layer does not fit in the device's memory; try fewer tokens or requests", err=True)
+        typer.echo(f"error: {out_of_memory}", err=True)
         raise typer.Exit(2) from error
+
+
+def _progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def _device(on_cpu: bool) -> torch.device:
@@ -96,9 +103,9 @@ def run(
                 f"--batch × --context is too large; it takes at most 2**30 tokens, in pages of {LEAST_ROOM}"
             )
         check_targets(file, plot, save)
-        device, console = _device(cpu), Console(stderr=True)
+        device = _device(cpu)
         trace = None if file is None else load_trace(file, device)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        with _progress() as progress:
             if file is not None and trace is not None:
                 outcome = run_trace(file.name, trace, k or DEFAULT_K, progress)
             else:
@@ -115,6 +122,22 @@ def run(
         cause = "the result is too far from the reference" if outcome.finite else "a figure is not a finite number"
         typer.echo(f"error: {cause}", err=True)
         raise typer.Exit(1)
+
+
+@app.command()
+def soak(
+    seconds: Annotated[int, typer.Option(min=1, help="How long to keep the GPU busy, after compiling.")] = 100,
+    streams: Annotated[int, typer.Option(min=1, max=32, help="Streams that run our kernels at once.")] = 12,
+) -> None:
+    """Run every kernel again and again on a busy GPU, and compare each result's bits with a quiet run's."""
+    with _one_line_errors("the soak takes about 16 GB of the GPU's memory; try fewer --streams"):
+        device = _device(on_cpu=False)
+        if device.type != "cuda":
+            raise InputError("the soak takes a CUDA GPU, and torch finds none")
+        with _progress() as progress:
+            faults, summary = run_soak(seconds, streams, device, progress)
+    typer.echo("\n".join([*faults, summary]))
+    raise typer.Exit(int(bool(faults)))
 
 
 @app.command()

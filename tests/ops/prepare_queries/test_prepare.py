@@ -60,14 +60,15 @@ def test_it_gives_the_references_bits(kernels, shape, index_interleaved, power_o
     assert same_bits(folded, wanted_weights)
 
 
-def test_positions_outside_the_table_are_clamped_and_nan_stays_in_its_head(device):
+def test_a_position_past_the_table_gives_nan_and_a_nan_stays_in_its_head(device):
     given = problem(rows=2, heads=2, index_heads=3)
     inside = ks.prepare_queries(**given | {"positions": ints(0, 499)})
     given["index_q"][0, 1, 100] = math.nan
     rotated, codes, folded = ks.prepare_queries(**given | {"positions": torch.tensor([-7, 1 << 40])})
-    assert same_bits(rotated, inside[0])
-    assert same_bits(codes[:, ::2], inside[1][:, ::2])
-    assert (~folded.isfinite()).nonzero().tolist() == [[0, 1]]
+    assert same_bits(rotated[0], inside[0][0])
+    assert rotated[1].isnan().all()
+    assert same_bits(codes[0, ::2], inside[1][0, ::2])
+    assert folded.isfinite().tolist() == [[True, False, True], [False] * 3]
     assert codes[0, 1, 100].float().isnan()
 
 

@@ -31,7 +31,7 @@ def prepare_queries(
         q_rope: [rows, heads, rope], the part of the attention's queries that rotates. `rope` is a power of two.
         index_q: [rows, index_heads, dim], whose first `rope` dims rotate.
         weights: [rows, index_heads].
-        positions: [rows]. One outside the table is clamped.
+        positions: [rows]. A negative one counts as 0, and one past the table gives NaN.
         cos_sin: [positions, rope], each position's cosines and then its sines.
         index_cos_sin: the same for the index queries. By default, `cos_sin`.
         interleaved: whether `q_rope` rotates adjacent dims together, rather than its two halves.

@@ -49,7 +49,7 @@ def _rotated(
         across = tl.max_contiguous(tl.multiple_of((dim + HALF) % ROPE, HALF), HALF)[None, :]
         partners = tl.load(lines + across * dim_stride, inside & rotates, 0).to(tl.float32)
         turned = values * cos + tl.where(dim[None, :] < HALF, -partners, partners) * sin
-    return tl.where(rotates, turned, values)
+    return tl.where(rotates, tl.where(position < table_rows, turned, float("nan")), values)
 
 
 @triton.jit
