@@ -101,7 +101,8 @@ def minimax(decode):
 
 ARGUMENTS = {
     ks.Batch: lambda: {"page_table": int_zeros(2, 1), "query_starts": ints(0, 1, 2), **per_row("lengths", "visible")},
-    ks.Batch.packed: lambda: {"cu_seqlens": ints(0, 1, 3), "queries": ints(0, 2)},
+    # On a GPU a wrong value would fail an assertion, and with it the process.
+    ks.Batch.packed: lambda: {"cu_seqlens": ints(0, 1, 3).cpu(), "queries": ints(0, 2).cpu()},
     ks.HintBuffer: lambda: {"requests": 2, "k": 4},
     ks.IndexCache: lambda: {"buffer": zeros(1, 4, 1, 132, dtype=torch.uint8)},
     ks.IndexCache.empty: lambda: {"pages": 1},

@@ -42,7 +42,7 @@ class Layer:
         blocks = ks.select_blocks(index_q[:, :2], self.index, batch, 3, block_size=16, first=1)
         three = ks.block_attention(q[..., :64], self.kv, batch, blocks, scale=0.1, block_size=16)
         four = ks.paged_attention(q[..., :64], self.kv, batch, scale=0.1, window=50, sinks=weights[0, :8])
-        rotated, _, folded = ks.prepare_queries(q[..., :64], index_q, weights, lengths, keys[:1, :64])
+        rotated, _, folded = ks.prepare_queries(q[..., :64], index_q, weights, lengths * 0, keys[:1, :64])
         nominated = torch.empty_like(blocks[:, 0])
         ks.select_tokens(index_q, weights, self.index, batch, 8, candidates_out=nominated)
         pools = ks.select_tokens(index_q, weights, self.index, batch, 8, candidates=nominated).positions

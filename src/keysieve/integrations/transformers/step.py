@@ -135,7 +135,7 @@ def step_of(inputs: Tensor, mask: Tensor | None, layer: PagedLayer | None, fille
     before = past.sum(1, keepdim=True, dtype=torch.int32)
     positions = torch.where(new, before + new.cumsum(1, dtype=torch.int32) - 1, -1)
     if isinstance(layer, StaticPagedLayer) and in_graph(inputs):
-        return Step(mask, before, positions, filled_by, continues=bool(layer.tensors))
+        return Step(mask, before, positions, filled_by, continues=len(layer.tensors) > 0)
     return Step(mask, before, positions, filled_by, continues=layer is not None and bool(layer.get_seq_length() > 0))
 
 

@@ -59,6 +59,7 @@ class _Kernel:
     def __init__(self, call: Call) -> None:
         per_row = {"lengths": call.lengths, "starts": call.starts, "requests": call.requests}
         per_row["offsets"] = getattr(call, "offsets", None)
+        per_row["release_when_selected"] = not getattr(call, "release_early", True)
         rows = Rows.of(call, call.copies.dense(call.scores), call.page_table, page_size=call.page_size, **per_row)
         self._call, self._selector = call, Selector(call, rows)
 
@@ -67,7 +68,7 @@ class _Kernel:
         if call.page_table is not None:
             capacity = min(capacity, sizes.columns * call.page_size if sizes.lines else 0)
         plan = plans.plan_topk(call.gpu, rows, capacity, call.k, call.hint is not None)
-        if plan.outliers is None and not getattr(call, "release_early", True):  # the outliers' kernel never does
+        if plan.outliers is None and self._selector.rows.release_when_selected:  # the outliers' kernel never does
             plan = plan._replace(release_early=False)
         hints = self._selector.hint_values(sizes.hint_lines, rows, 0, rows)
         return self._selector.steps(plan, 0, rows, capacity, **hints)
@@ -113,6 +114,6 @@ _BACKENDS = [Backend("sm90", "hopper", _Kernel), Backend("portable", "gpu", _Ker
 
 TOPK = Operation("topk", _PARAMETERS, _check, _BACKENDS, _check_sizes)
 # For the adapters, which check the int32 `offsets` that it adds to each row's positions. Unless `release_early`, the
-# stream's next kernel starts only once this has ended.
+# stream's next kernel starts only once this has selected.
 _PEERS: dict[str, Any] = {"offsets": Array("rows", optional=True), "release_early": Option(bool)}
 PEERS_TOPK = Operation("peers_topk", _PARAMETERS | _PEERS, _check, _BACKENDS, _check_sizes)

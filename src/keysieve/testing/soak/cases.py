@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import keysieve as ks
-from keysieve.compat import deep_gemm
+from keysieve.compat import deep_gemm, sglang
 from keysieve.testing.soak.inputs import PAGE_SIZE, SLOTS, STEPS, Caches, K, blocks, normal, slots
 
 Results = dict[str, Tensor | None]
@@ -99,6 +99,17 @@ def topk(_: Caches, rows: int, width: int, hint: str = "") -> Call:
     lengths[0] = width
     earlier = (scores + torch.randn(rows, width) / 4).topk(K).indices.int() if hint else None
     return lambda: ks.topk(scores, K, lengths=lengths, hint=earlier, return_scores=True)._asdict()
+
+
+def sglangs_topk(_: Caches) -> Call:
+    scores, lengths = torch.randn(32, 1 << 15), torch.randint(K, 1 << 15, (32,), dtype=torch.int32)
+
+    def call() -> Results:
+        out = lengths.new_empty(32, K)
+        sglang.topk_transform_ragged_v2(scores, lengths, out_offsets=lengths, out_indices=out)
+        return {"positions": out}
+
+    return call
 
 
 def select_blocks(caches: Caches, format: str, step: str) -> Call:
@@ -195,6 +206,7 @@ CASES = [
     Case(topk, (70, 1 << 18)),  # outliers
     Case(topk, (200, 1 << 15, "hinted")),
     Case(topk, (300, 1 << 12)),
+    Case(sglangs_topk),
     Case(select_blocks, ("bf16", "decode"), portable_too=True),
     Case(select_blocks, ("bf16", "mixed")),
     Case(select_blocks, ("fp8_index", "drafts")),

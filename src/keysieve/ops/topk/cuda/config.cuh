@@ -21,6 +21,7 @@ constexpr bool HINTED = KS_HINTED;
 constexpr int HINT_FROM_LENGTH_PER_K = KS_HINT_FROM_LENGTH_PER_K;
 constexpr bool EVICT_FIRST = KS_EVICT_FIRST;  // for scores too many to be in L2
 constexpr bool PDL = KS_PDL;
+constexpr bool RELEASE_WHEN_SELECTED = KS_RELEASE_WHEN_SELECTED;  // the next kernel may start once the cut is known
 constexpr bool WRITE_POSITIONS = KS_POSITIONS;
 constexpr bool OFFSETS = KS_OFFSETS;  // an int32 for each row, added to its positions
 constexpr bool WRITE_SLOTS = KS_SLOTS;

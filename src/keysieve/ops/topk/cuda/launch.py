@@ -64,6 +64,7 @@ class TopkVariant(NamedTuple):
     wide_table: bool = False
     plain_rows: bool = True
     offsets: bool = False
+    release_when_selected: bool = False
 
 
 def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset: int = 0) -> dict[str, int | str]:
@@ -86,6 +87,7 @@ def topk_defines(plan: TopkPlan, variant: TopkVariant, share: str, shared_offset
         "POSITION_BITS": POSITION_BITS,
         "EVICT_FIRST": plan.evict_first,
         "PDL": plan.pdl,
+        "RELEASE_WHEN_SELECTED": variant.release_when_selected and plan.pdl and share == "all",
         "PAGE_ID": "i64" if variant.wide_table else "int",
         "SELECTOR_BYTES": plan.fixed_shared_bytes,
         "SELECTOR_AT": shared_offset,
@@ -126,6 +128,7 @@ class Rows(NamedTuple):
     to_redo: Operand | None = None
     list_room: int = 0
     offsets: Operand | None = None
+    release_when_selected: bool = False  # as SGLang's kernels do, in place of the plan's early release
 
     @classmethod
     def of(cls, call: Call, scores: Operand, table: Operand | None, **others: Any) -> "Rows":
@@ -149,7 +152,12 @@ class Rows(NamedTuple):
         wide_table = self.table is not None and self.table.dtype == torch.int64
         outputs = tuple(output is not None for output in self.out)
         return TopkVariant(
-            self.scores.dtype, outputs, wide_table, narrow and self.starts is None, self.offsets is not None
+            self.scores.dtype,
+            outputs,
+            wide_table,
+            narrow and self.starts is None,
+            self.offsets is not None,
+            self.release_when_selected,
         )
 
     def fields(self, hinted: bool) -> dict[str, Any]:

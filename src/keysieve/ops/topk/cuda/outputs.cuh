@@ -19,6 +19,10 @@ struct Outputs {
   KS_INLINE Outputs(const Params& p_, const Row& row_)
       : p(p_), row(row_), table(WRITE_SLOTS ? ptx::pinned(p.table.line(row.request)) : nullptr) {}
 
+  static KS_INLINE void note_selected() {
+    if constexpr (RELEASE_WHEN_SELECTED) ptx::pdl_launch_dependents();
+  }
+
   KS_INLINE Record look_up(int position, Bits score) const {
     const u32 page = __umulhi(u32(position) << (32 - KS_POSITION_BITS), u32(p.page_multiplier)) >> p.page_shift;
     return {position, page, WRITE_SLOTS ? table[page] : -1, score};

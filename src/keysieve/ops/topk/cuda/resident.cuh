@@ -33,6 +33,7 @@ KS_INLINE void select_resident(const Params& p, Block& block, const Row& row) {
   tile.each_of(undecided, [&](float score, int position, int bit) {
     winning |= u32(cut.passes(without_nan(score), position)) << bit;
   });
+  Outputs::note_selected();
 
   int* winners = shared().winners();
   block.place(winning).fill(

@@ -38,6 +38,7 @@ struct Survivors {
       if (direct && begin + warp::lane() < end) record = outputs.look_up(mine[begin].position);
       each_in_bin(*this, bins, at.bin, visit);
     });
+    Outputs::note_selected();
 
     u32 wins = 0, bit = 1;
     each([&](float score, int position) {
