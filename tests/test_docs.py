@@ -30,7 +30,7 @@ def test_in_a_short_fine_tuning_the_indexers_recall_rises():
     assert min(after) > before + 0.1
 
 
-@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*report.PAGES, report.ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_resolve(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page

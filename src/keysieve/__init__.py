@@ -20,7 +20,7 @@ from keysieve.results import AttentionState, Selection
 from keysieve.runtime.device import leave_sms_free
 from keysieve.runtime.observe import Explanation, explain, warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionState",

@@ -2,9 +2,7 @@
 // schedule, whether or not that schedule would have given a wrong result.
 //
 // - An ordinary access, or a `cp.async`, is in the generic proxy. TMA and WGMMA are in the async proxy. Unless both
-// only
-//   read, a `fence.proxy.async` must lie between a generic access and a later asynchronous one, in happens-before
-//   order.
+//   only read, a `fence.proxy.async` must lie between a generic access and an asynchronous one that happens after it.
 // - Nothing touches bytes that a copy is filling, and nothing writes bytes until the MMAs that read them are done.
 // - Each phase of an mbarrier is waited for before anything arrives in the next. A wait must find the barrier in the
 //   phase that it means or the one after, as parity cannot tell phases that are two apart.

@@ -130,7 +130,7 @@ def soak(
     streams: Annotated[int, typer.Option(min=1, max=32, help="Streams that run our kernels at once.")] = 12,
 ) -> None:
     """Run every kernel again and again on a busy GPU, and compare each result's bits with a quiet run's."""
-    with _one_line_errors("the soak takes about 16 GB of the GPU's memory; try fewer --streams"):
+    with _one_line_errors("the soak does not fit in the GPU's memory; try fewer --streams"):
         device = _device(on_cpu=False)
         if device.type != "cuda":
             raise InputError("the soak takes a CUDA GPU, and torch finds none")

@@ -139,7 +139,8 @@ class Metadata:
 
 
 @pytest.mark.parametrize("needed", ["toy:should_skip", "toy:Metadata.topk_start", "toy:Gone.start", "toy.gone:select"])
-def test_a_stage_steps_back_if_the_engine_lacks_a_name_that_it_uses(engine, caplog, needed):
+def test_a_stage_steps_back_if_the_engine_lacks_a_name_that_it_uses(engine, caplog, monkeypatch, needed):
+    monkeypatch.setattr(Metadata, "__post_init__", lambda _: None)  # as another plugin might
     engine[0].Metadata = type("Derived", (Metadata,), {})
     there = [*names("toy:", "select"), *names("toy:Metadata", "start table")]
     installed(

@@ -1,10 +1,11 @@
 """Putting our functions in the place of an engine's."""
 
-import dis
+import ast
 import functools
 import inspect
 import pkgutil
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,9 +61,13 @@ def _has(owner: Any, name: str) -> bool:
 
 @functools.cache
 def _fields_of(kind: type) -> set[str]:
-    methods = [inspect.unwrap(one) for one in vars(kind).values() if inspect.isfunction(one)]
-    steps = [step for method in methods for step in dis.get_instructions(method)]
-    return {*inspect.get_annotations(kind), *(step.argval for step in steps if step.opname == "STORE_ATTR")}
+    """From its source, since another plugin may have wrapped its methods."""
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+    except (OSError, TypeError):  # a built-in class, or one made at run time
+        return set()
+    stored = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    return stored | set(inspect.get_annotations(kind))
 
 
 def _owner_of(target: str) -> tuple[Any, str]:
