@@ -163,6 +163,7 @@ def test_an_older_release_is_refused(monkeypatch, version):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_newer_release_is_taken_if_it_computes_the_same(monkeypatch, family):
     model = build(family)
     monkeypatch.setattr(api.transformers, "__version__", "5.28.0.dev0")

@@ -55,6 +55,7 @@ def test_a_key_spoils_only_the_rows_that_see_it(device, part, dim, value, window
 
 @pytest.mark.parametrize("rows", [ROWS, 600])
 @pytest.mark.parametrize("format", ["fp8_v32", "fp8_v4", "fp8_nope", "e4m3", "bf16", "kv", "kv in e4m3"])
+@pytest.mark.slow
 def test_in_every_format_the_last_key_spoils_only_the_last_row(real_device, format, rows):
     if format.startswith("kv"):
         cache = ks.KVCache.empty(10, 64, 1, 128, dtype=torch.bfloat16 if format == "kv" else FP8)
