@@ -12,7 +12,7 @@ SANITIZED_CASES = not (ten_thousand or long_mixed or chunked or graph or real_la
 GRADIENT_CASES = hoppers_ring or tallied or (test_blocks and 128)
 REDOING_CASES = redone or small_scratch or out_of_order
 NOT_FOR_OLDEST = emulated or functionalised or compiled_model or compiled_calls or test_replay or as_large or fsdp or \
-  newer_release or test_sft or test_dpo or test_grpo or \
+  newer_release or (test_trainers and not batch_is_split) or \
   same_bits or several_runs or teaches_all or (one_graph and not qwen) or \
   ((from_a_padded or sampled or from_a_single or any_size or beyond_our_limit or checkpointing or anywhere) \
     and not (deepseek_v4 or qwen))

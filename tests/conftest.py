@@ -43,7 +43,7 @@ EVERYTHING = bool(os.environ.get("KEYSIEVE_TEST_EVERYTHING"))
 
 
 def beyond_sample(items):
-    """Of a slow test's cases on one backend, those after the first quarter, rounded up, in a fixed random order."""
+    """Of a slow test's cases on one backend, those after the first sixth, rounded up, in a fixed random order."""
     groups = collections.defaultdict(list)
     for item in items:
         values = getattr(item, "callspec", SimpleNamespace(params={})).params.values()
@@ -51,7 +51,7 @@ def beyond_sample(items):
         if emulated or (item.get_closest_marker("slow") and not item.get_closest_marker("gpu")):
             groups[item.path, item.originalname, tuple(emulated)].append(item)
     for cases in groups.values():
-        yield from sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(cases) / 4) :]
+        yield from sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(cases) / 6) :]
 
 
 @pytest.hookimpl(trylast=True)

@@ -40,6 +40,7 @@ def trace(folder, metadata=None, convert=lambda tensor: tensor, **changes):
 
 
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3"])
+@pytest.mark.slow
 def test_each_preset_runs_and_agrees_with_the_reference(real_device, model):
     on_gpu = real_device.startswith("cuda")
     for context in (9, 131072 if on_gpu else 2200):

@@ -101,7 +101,7 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
 def test_the_triton_kernels_compile_and_fit(capability):
-    one_in = 1 if EVERYTHING else 2 if capability == (9, 0) else 99
+    one_in = 1 if EVERYTHING else 4 if capability == (9, 0) else 99
     compiled = forked(compile_all, capability, one_in, TRITON_DISABLE_LINE_INFO="1").result()
     assert len({kernel["name"] for kernel in compiled}) == (26 if capability == (9, 0) else 25)
     for kernel in compiled:

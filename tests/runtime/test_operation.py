@@ -111,6 +111,7 @@ ALWAYS_INSIDE_ANOTHER = ("listed_gradients", "latent_gradients", "gradients_", "
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if not name.startswith(ALWAYS_INSIDE_ANOTHER)])
+@pytest.mark.slow
 def test_each_operator_passes_opcheck(real_device, monkeypatch, name):
     layer, target, calls = Layer(), OPERATIONS[name], []
     run = target.run

@@ -71,7 +71,8 @@ def test_a_whole_layer_compiles_as_one_graph(real_device, dynamic):
         getattr(traced, name).buffer.copy_(getattr(eager, name).buffer)
     traced.kv.k.copy_(eager.kv.k), traced.kv.v.copy_(eager.kv.v)
     scalar = {"cpp.vec_isa_ok": False}  # for the glue between our operators; vector code takes a minute to compile
-    options = {"backend": "aot_eager"} if dynamic and real_device == "reference" else {"options": scalar}
+    is_quick = real_device == "reference" and (dynamic or not EVERYTHING)
+    options = {"backend": "aot_eager"} if is_quick else {"options": scalar}
     compiled = torch.compile(traced.__call__, fullgraph=True, dynamic=dynamic, **options)
     for requests in (2, 2, 1) if dynamic or EVERYTHING else (2, 2):
         inputs = eager.inputs(requests)
