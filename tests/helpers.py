@@ -6,8 +6,8 @@ import torch
 
 import keysieve as ks
 from keysieve import formats, reference
-from keysieve.runtime.observe import observing
 from keysieve.runtime.operation import forget
+from keysieve.testing.kernels import launches_by_kernel
 
 FP8 = torch.float8_e4m3fn
 POISON = -77
@@ -94,17 +94,7 @@ def replan(monkeypatch, module, **settings):
 
 
 def kernels_of(call, at_any_size=False):
-    """The kernels that `call` would launch, or that calls like it could. It launches none."""
-    found = set()
-
-    def note(planned, _):
-        launches = planned.resolved.prepared.variants() if at_any_size else [one for _, one, _ in planned.steps if one]
-        found.update(launch.kernel for launch in launches)
-        return False
-
-    with observing(note):
-        call()
-    return found
+    return set(launches_by_kernel(call, at_any_size))
 
 
 def captured(call):

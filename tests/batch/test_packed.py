@@ -52,6 +52,19 @@ def test_no_sequences():
     assert visible_slots(ks.Batch.packed(ints(0), queries=ints()), 0) == []
 
 
+@pytest.mark.parametrize(
+    ("bounds", "queries", "message"),
+    [
+        ((1, 3), None, "cu_seqlens do not"),
+        ((0, 3, 2), None, "cu_seqlens do not"),
+        ((0, 3), ints(1, 0), "queries do not"),
+    ],
+)
+def test_values_are_checked_where_they_are_read(bounds, queries, message):
+    with pytest.raises(ValueError, match=message):
+        ks.Batch.packed(ints(*bounds), queries=queries)
+
+
 def attend(batch, rows=64, keys=64, view=(slice(None), None)):
     k = torch.zeros(keys, 1, 8)[view]
     return ks.paged_attention(torch.zeros(rows, 1, 8), ks.KVCache(k, k), batch, scale=1.0)

@@ -112,10 +112,11 @@ class PackedBatch(Batch):
             table = entries.as_strided((requests, width), (step, 1))
             lengths = lengths[sequence].where(within == 0, 0)[:requests]
             starts = starts[sequence + (within > 0)][: requests + 1]
-        more: dict[str, Any] = {"max_queries": self.max_queries, "compression": self.compression}
-        return Batch(table, lengths, starts, visible=self.visible, **more)
+        return Batch(
+            table, lengths, starts, max_queries=self.max_queries, compression=self.compression, visible=self.visible
+        )
 
-    def paged(self, rows: int, pages: int, page_size: int) -> Batch:
+    def check_sizes(self, rows: int, pages: int, page_size: int) -> None:
         """For a call with `rows` rows, on a cache of `pages` pages."""
         if page_size != 1:
             raise ValueError(
@@ -127,6 +128,9 @@ class PackedBatch(Batch):
             self._require(self._counts[1] <= pages, "the cache has fewer keys than the sequences of Batch.packed")
             if not is_compiling():
                 self._checked = rows, pages
+
+    def paged(self, rows: int, pages: int, page_size: int) -> Batch:
+        self.check_sizes(rows, pages, page_size)
         return self._with_table(pages) if self._paged is None else self._paged
 
     @explainable
@@ -139,10 +143,20 @@ class PackedBatch(Batch):
         return slots
 
 
-def paged(batch: Batch, q: Tensor, cache: Any) -> Batch:
-    """What an operation takes for the caller's `batch`. No argument has been checked."""
-    if type(batch) is not PackedBatch:
-        return batch
+def _sizes(q: Tensor, cache: Any) -> tuple[int, int, int]:
+    """The rows, the pages and the page size. Neither argument has been checked."""
     if not isinstance(cache, Cache):
         raise TypeError(f"cache is a {type(cache).__name__}; it takes a keysieve cache")
-    return batch.paged(checks.shape_of("q", q, ("rows", "heads", "dim"))[0], *cache.buffers[0].shape[:2])
+    pages, page_size = cache.buffers[0].shape[:2]
+    return checks.shape_of("q", q, ("rows", "heads", "dim"))[0], pages, page_size
+
+
+def paged(batch: Batch, q: Tensor, cache: Any) -> Batch:
+    """What an operation takes for the caller's `batch`."""
+    return batch.paged(*_sizes(q, cache)) if type(batch) is PackedBatch else batch
+
+
+def check_packed(batch: Batch, q: Tensor, cache: Any) -> None:
+    """The checks of `paged`, for an operation's second cache, which shares the first one's table."""
+    if type(batch) is PackedBatch:
+        batch.check_sizes(*_sizes(q, cache))

@@ -28,9 +28,19 @@ def _is_marked(buffers: Sequence[Tensor]) -> bool:
     return any(buffer.untyped_storage() in _MARKED for buffer in buffers)
 
 
-def _mark(slots: Tensor, buffers: Sequence[Tensor]) -> Tensor:
+def _mark(buffers: Sequence[Tensor]) -> None:
     _MARKED.update(buffer.untyped_storage() for buffer in buffers)
+
+
+def _run_mark(slots: Tensor, buffers: Sequence[Tensor]) -> Tensor:
+    _mark(buffers)
     return slots.clone()
+
+
+def _trace_mark(slots: Tensor, buffers: Sequence[Tensor]) -> Tensor:
+    _mark(buffers)
+    marked: Tensor = _RUN_MARK(slots, buffers)
+    return marked
 
 
 def _verdict(buffers: Sequence[Tensor]) -> Tensor:
@@ -43,9 +53,9 @@ def _trace_verdict(buffers: Sequence[Tensor]) -> Tensor:
 
 
 _MARK, _VERDICT = "(Tensor slots, Tensor[] buffers) -> Tensor", "(Tensor[] buffers) -> Tensor"
-_RUN_MARK = define("mark_dropped", _MARK, _mark, lambda slots, _: torch.empty_like(slots))
+_RUN_MARK = define("mark_dropped", _MARK, _run_mark, lambda slots, _: torch.empty_like(slots))
 _RUN_VERDICT = define("was_dropped", _VERDICT, _verdict, lambda _: torch.empty((), dtype=torch.bool, device="cpu"))
-_TRACE_MARK = define_traced("trace_mark_dropped", _MARK, lambda slots, them: _RUN_MARK(_mark(slots, them), them))
+_TRACE_MARK = define_traced("trace_mark_dropped", _MARK, _trace_mark)
 _TRACE_VERDICT = define_traced("trace_was_dropped", _VERDICT, _trace_verdict)
 
 
@@ -55,7 +65,7 @@ def mark(slots: Tensor, buffers: Sequence[Tensor]) -> Tensor:
     if is_compiling():
         slots = _TRACE_MARK(slots, list(buffers))
     else:
-        _MARKED.update(buffer.untyped_storage() for buffer in buffers)
+        _mark(buffers)
     return slots
 
 

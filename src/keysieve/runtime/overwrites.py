@@ -10,9 +10,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-noted = (
-    False  # whether kernels report their writes. It costs microseconds, which a process that never trains is spared.
-)
+# Whether kernels report their writes. It costs microseconds, which a process that never trains is spared.
+noted = False
 _WRITES: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
 _PLAIN = (Tensor, torch.nn.Parameter)
 

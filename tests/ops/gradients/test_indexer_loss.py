@@ -185,6 +185,7 @@ def test_index_keys_that_were_written_are_named():
     ("change", "message"),
     [
         ({"index": torch.zeros(3, 2, 8)}, "the page size is 2"),
+        ({"index": torch.zeros(5, 1, 8)}, "the cache has fewer keys"),
         ({"weights": None}, "index_q has 3 heads and weights is None"),
         ({"block_size": 4}, "block_size is 4, but slots is None"),
         ({"slots": torch.zeros(6, 1, 2).int()}, r"slots has shape \[6, 1, 2\]"),
@@ -194,3 +195,10 @@ def test_refusals(change, message):
     inputs, batch = small("reference")
     with pytest.raises(ValueError, match=message):
         loss_of(batch, **inputs | change)
+
+
+def test_caches_of_two_page_sizes_are_refused():
+    inputs, _ = small("reference")
+    batch = ks.Batch(torch.arange(6)[None], ints(6), ints(0, 6))
+    with pytest.raises(ValueError, match="cache has pages of 1 and index_cache of 2"):
+        loss_of(batch, **inputs | {"index": torch.zeros(3, 2, 8)})

@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicCache
 from keysieve.errors import UnsupportedValue
 from keysieve.integrations.transformers.step import Packing, expect, in_graph
 
-_RESTART = "position_ids restart, which marks packed sequences"
+RESTART = "position_ids restart, which marks packed sequences"
 
 
 class PackedCache(DynamicCache):  # type: ignore[misc]
@@ -50,7 +50,7 @@ def find_packing(
     real = None if mask is None else (mask[:, : shape[1]] != 0).to(inputs.device)
     starts = _starts(ids.to(inputs.device).expand(shape), real, skips_too=not (was_given_cache or makes_cache))
     if was_given_cache or (bounds is None and not is_training and in_graph(inputs)):
-        expect(~starts, f"{_RESTART}; with a cache or in a graph, keysieve takes one sequence in each row")
+        expect(~starts, f"{RESTART}; with a cache or in a graph, keysieve takes one sequence in each row")
         return None
     starts[:, :1] = True
     sequences, real = starts.flatten().cumsum(0) - 1, torch.ones_like(starts) if real is None else real

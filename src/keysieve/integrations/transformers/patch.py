@@ -18,7 +18,7 @@ from keysieve.integrations.transformers.forward import Forward, is_sharded
 from keysieve.integrations.transformers.latent import AxK2, DeepseekV32, Glm5, Hunyuan4
 from keysieve.integrations.transformers.layers import begin_update, layers_for, static_room
 from keysieve.integrations.transformers.losses import NOT_TRAINING, Losses, Stage, WithIndexerLoss
-from keysieve.integrations.transformers.packing import PackedCache, find_packing
+from keysieve.integrations.transformers.packing import RESTART, PackedCache, find_packing
 from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
 from keysieve.integrations.transformers.replayed import for_call
 from keysieve.integrations.transformers.step import Step, check_call, setting, step_of
@@ -202,8 +202,7 @@ class _Patch:
         filled_by = Format(type(decoder).__name__, self._dtype(), self.fp8)
         packing = find_packing(arguments, inputs, cache is not None, wants_cache, decoder.training)
         if packing is not None and _LINEAR in decoder.config.layer_types:
-            got = "position_ids restart, which marks packed sequences"
-            raise UnsupportedValue(f"{got}; with linear attention keysieve takes one sequence in each row")
+            raise UnsupportedValue(f"{RESTART}; with linear attention keysieve takes one sequence in each row")
         if wants_cache:
             cache = DynamicCache() if packing is None else PackedCache()
         indices, layers = [one.index for one in self.forwards if one.index < decoder.config.num_hidden_layers], None

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from keysieve.batch.host import Batch
-from keysieve.batch.packed import paged
+from keysieve.batch.packed import check_packed, paged
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
@@ -47,7 +47,7 @@ def indexer_loss(
             a sink too. A head then weighs by its mass on these keys.
         block_size: if given, `slots` holds blocks of that size, as for `block_attention`.
     """
-    paged(batch, q, index_cache)  # which must hold every key too
+    check_packed(batch, q, index_cache)
     batch = paged(batch, q, cache)
     check(index_q, weights, index_cache, q, cache, batch, slots, scale, lse, block_size)
     if isinstance(cache, KVCache):

@@ -12,8 +12,7 @@ import torch
 
 from keysieve.runtime import compiler, device
 from keysieve.runtime.launch import Launch
-from keysieve.runtime.observe import observing
-from keysieve.runtime.operation import Planned
+from keysieve.testing.kernels import launches_by_kernel
 from keysieve.testing.soak.cases import Case
 from keysieve.testing.soak.inputs import Caches, normal
 from keysieve.testing.soak.trials import MODES, Trial
@@ -35,15 +34,7 @@ def trials_of(cases: Sequence[Case], draws: int = 2) -> Iterator[Trial]:
 
 def launches_of(trials: Sequence[Trial]) -> list[Launch]:
     """One for each kernel that they take. It launches none."""
-    found: dict[compiler.Kernel, Launch] = {}
-
-    def note(planned: Planned, _: object) -> bool:
-        found.update({launch.kernel: launch for _, launch, _ in planned.steps if launch})
-        return False
-
-    with observing(note):
-        for trial in trials:
-            trial.call()
+    found = {kernel: launch for trial in trials for kernel, launch in launches_by_kernel(trial.call).items()}
     return list(found.values())
 
 
