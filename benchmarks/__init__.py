@@ -1,1 +1,1 @@
-"""Times keysieve beside the floor and the peers; docs/benchmarks.md gives the method."""
+"""Times keysieve beside the floor and the peers; docs/performance.md gives the method."""

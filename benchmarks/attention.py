@@ -17,7 +17,7 @@ from benchmarks.timing import (
     require_within_limits,
     rotation,
 )
-from keysieve.ops.attention.sm90.bundles import plan as bundles
+from keysieve.kernels.sm90.attention_fwd.query_groups import plan as groups
 from keysieve.testing.outcome import Outcome, check_attention
 
 # rows, heads, k
@@ -202,13 +202,13 @@ def overlapping_case(rows: int, heads: int, k: int, union: float | None, width: 
     slots = picks(rows, 32768, k, shared=True) if union is None else drifting_picks(rows, 32768, k, union)
     problem = Problem(rows, heads, [[(cache_of(32768, width), slots)]], False)
 
-    def unbundled() -> None:
-        with replanned(bundles, LEAST_ROWS=rows + 1):
+    def row_by_row() -> None:
+        with replanned(groups, LEAST_ROWS=rows + 1):
             problem.run(problem.copies[0])
 
     others = {"flashmla": problem.flashmla_prefill}
     if width == 576:
-        others |= {"keysieve_unbundled": lambda: [unbundled], "flash_attention": problem.flash_attention}
+        others |= {"keysieve_unbundled": lambda: [row_by_row], "flash_attention": problem.flash_attention}
     name = f"{'bf16' if width == 576 else 'fp8'} {rows} h={heads} k={k}, " + (f"{union} k" if union else "independent")
     return problem.case(name, None, **others)
 

@@ -20,7 +20,7 @@ from benchmarks.timing import (
     rotation,
     shuffled_table,
 )
-from keysieve.ops.select_tokens.sm90 import plan as gated
+from keysieve.kernels.sm90.fused_select import plan as fused
 from keysieve.testing.outcome import Outcome, check_selection
 from keysieve.testing.trace_file import Trace, load_trace
 
@@ -218,7 +218,7 @@ def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
 
     def under(call: Callable[[], object], **settings: object) -> Callable[[], None]:
         def run() -> None:
-            with replanned(gated, **settings):
+            with replanned(fused, **settings):
                 call()
 
         return run
@@ -226,7 +226,7 @@ def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
     (select,), always = each(problem.run, problem.caches), {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_LINE": 0}
     others = {
         "keysieve_ungated": lambda: [under(select, MIN_KEYS=1 << 30)],
-        "keysieve_redone": lambda: [under(select, **always, gate_rank=lambda *_: 1)],
+        "keysieve_redone": lambda: [under(select, **always, threshold_rank=lambda *_: 1)],
     }
     name = f"prefill {cached}+{new}" + (", trace" if trace else "")
     return Case(name, [under(select, **always)], under(problem.check, **always), None, others)

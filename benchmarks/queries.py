@@ -6,7 +6,7 @@ import torch
 
 import keysieve as ks
 from benchmarks.timing import BYTES, Calls, Case, require
-from keysieve.ops.prepare_queries.reference import rotate
+from keysieve.ops.queries.reference import rotate
 
 HEADS, INDEX_HEADS, ROPE, DIM = 16, 64, 64, 128
 

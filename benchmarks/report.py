@@ -135,7 +135,7 @@ def tables() -> dict[str, str]:
         ),
         "indexer-bf16": against_ourselves("indexer-bf16", "keysieve_fp8", "bf16 keys", "FP8 keys"),
         "gating": columns(
-            "indexer-gating", keysieve="Gated", keysieve_ungated="Score matrix", keysieve_redone="Every gate wrong"
+            "indexer-gating", keysieve="Fused", keysieve_ungated="Score matrix", keysieve_redone="Every threshold wrong"
         ),
         "padding": columns("attention-padding", keysieve="Padded to 2,048", keysieve_tight="No padding"),
         "outputs": columns("topk", **outputs),

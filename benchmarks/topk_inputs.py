@@ -9,7 +9,7 @@ import keysieve as ks
 from benchmarks import scores as makers
 from benchmarks.timing import Calls, Case, replanned
 from benchmarks.topk import Problem
-from keysieve.ops.topk.cuda import plan as plans
+from keysieve.kernels.topk import plan as plans
 
 # rows, length, k: resident, in clusters, and streamed by one block
 SHAPES = [

@@ -16,9 +16,9 @@ import typer
 
 import keysieve as ks
 from benchmarks.timing import write_rows
+from benchmarks.traffic import Traffic
 from keysieve.runtime import compiler
 from keysieve.testing.presets import PRESETS
-from keysieve.testing.traffic import Traffic
 
 STEPS = 200
 

@@ -8,18 +8,17 @@ The last two also run with the portable path forced.
 Each fixture makes its device torch's default.
 """
 
-import collections
 import gc
-import math
 import os
 import shutil
-import zlib
-from types import SimpleNamespace
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, settings
+
+from tests.sampling import CHANGED, EVERYTHING, beyond_sample
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -36,31 +35,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-portable")]
-KERNELS = ["emulated", "emulated-portable", *GPU]
+EMULATED = [pytest.param(name, marks=pytest.mark.emulated(name)) for name in ("emulated", "emulated-portable")]
+KERNELS, TUNED = [*EMULATED, *GPU], [EMULATED[0], GPU[0]]
+DEADLINE = float(os.environ.get("KEYSIEVE_TEST_DEADLINE") or "inf")  # in seconds since the epoch
+BEYOND_SAMPLE = pytest.StashKey()
 
 
-EVERYTHING = bool(os.environ.get("KEYSIEVE_TEST_EVERYTHING"))
-
-
-def beyond_sample(items):
-    """Of a slow test's cases on one backend, those after the first sixth, rounded up, in a fixed random order."""
-    groups = collections.defaultdict(list)
-    for item in items:
-        values = getattr(item, "callspec", SimpleNamespace(params={})).params.values()
-        emulated = [value for value in values if isinstance(value, str) and value.startswith("emulated")]
-        if emulated or (item.get_closest_marker("slow") and not item.get_closest_marker("gpu")):
-            groups[item.path, item.originalname, tuple(emulated)].append(item)
-    for cases in groups.values():
-        yield from sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(cases) / 6) :]
-
-
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """The long tests go first, so that no worker is left alone with one at the end."""
+    """Long tests go first, so that no worker is left alone with one. A changed kernel's further cases go last."""
+    for item in items:
+        if (mark := item.get_closest_marker("oldest_on")) and not any(family in item.name for family in mark.args):
+            item.add_marker(pytest.mark.newest_only)
+    yield  # pytest deselects
     for item in () if EVERYTHING else beyond_sample(items):
-        item.add_marker(pytest.mark.skip("this test is slow; KEYSIEVE_TEST_EVERYTHING=1 runs every case"))
+        item.stash[BEYOND_SAMPLE] = True
+        if not item.nodeid.startswith(CHANGED):
+            item.add_marker(pytest.mark.skip("not in this commit's sample; KEYSIEVE_TEST_EVERYTHING=1 runs every case"))
     long = {"test_compile.py", "test_torch.py", "test_distributed.py", "test_docs.py"}
-    items.sort(key=lambda item: item.path.name not in long)
+    items.sort(key=lambda item: (BEYOND_SAMPLE in item.stash, item.path.name not in long))
+
+
+def pytest_runtest_setup(item):
+    if BEYOND_SAMPLE in item.stash and time.time() > DEADLINE:
+        pytest.skip("it belongs to a changed kernel, but KEYSIEVE_TEST_DEADLINE has passed")
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +75,7 @@ def _fresh_operations():
 
 @pytest.fixture(autouse=True)
 def _for_racecheck(monkeypatch):
-    """See WARP_ARRIVALS in runtime/pipeline.cuh."""
+    """See WARP_ARRIVALS in kernels/include/pipeline.cuh."""
     if os.environ.get("KEYSIEVE_TEST_RACES"):
         from keysieve.runtime import compiler
 
@@ -137,7 +135,7 @@ def kernels(request, monkeypatch):
     yield from backend(request, monkeypatch)
 
 
-@pytest.fixture(params=["emulated", GPU[0]])
+@pytest.fixture(params=TUNED)
 def tuned(request, monkeypatch):
     """For Hopper's own kernels."""
     yield from backend(request, monkeypatch)

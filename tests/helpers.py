@@ -6,10 +6,11 @@ import torch
 
 import keysieve as ks
 from keysieve import formats, reference
-from keysieve.runtime.operation import forget
+from keysieve.runtime.operation import OPERATIONS, forget
 from keysieve.testing.kernels import launches_by_kernel
 
 FP8 = torch.float8_e4m3fn
+EVERY_BACKEND = {}
 POISON = -77
 REAL_LAYER = os.environ.get("KEYSIEVE_TEST_TRACE")
 
@@ -90,6 +91,15 @@ def replan(monkeypatch, module, **settings):
     """Changes what plans are made from."""
     for name, value in settings.items():
         monkeypatch.setattr(module, name, value)
+    forget()
+
+
+def withhold(monkeypatch, *names):
+    """Takes these back ends from the backward passes and the loss. Their own order then decides."""
+    for name, operation in OPERATIONS.items():
+        if name.endswith("_backward") or name.startswith("indexer_loss"):
+            every = EVERY_BACKEND.setdefault(name, operation.backends)
+            monkeypatch.setattr(operation, "backends", [one for one in every if one.name not in names])
     forget()
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ LAYERS = [
     {"runtime"},
     {"formats"},
     {"caches", "batch"},
+    {"kernels"},
     {"ops"},
     {"reference"},
     {"__init__"},
@@ -37,6 +39,14 @@ def imports(path):
 def test_no_layer_imports_one_above_it():
     owners = {path: path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")}
     assert [(path, part) for path, own in owners.items() for part in imports(path) if HEIGHT[part] > HEIGHT[own]] == []
+
+
+def test_no_architecture_depends_on_another():
+    """The kernels for every GPU name no architecture, and no device code includes anything outside `kernels`."""
+    for path in [*(ROOT / "kernels").rglob("*.py"), *ROOT.rglob("*.cu*")]:
+        folder, text = path.relative_to(ROOT / "kernels").parts[0], path.read_text("utf-8")
+        assert set(re.findall(r"kernels[./](sm\d+)", text)) <= {folder}, path
+        assert all(name.startswith("kernels/") for name in re.findall(r'#include "(.+)"', text)), path
 
 
 def test_the_benchmarks_do_not_import_the_command():

@@ -1,24 +1,25 @@
 """Exact, reproducible GPU kernels for learned sparse attention: score, select, attend, reduce."""
 
-from keysieve.batch import Batch
+from keysieve.batch.host import Batch
 from keysieve.caches.index import IndexCache
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.errors import Unsupported
 from keysieve.ops.attention.api import block_attention, paged_attention, sparse_attention
-from keysieve.ops.block_scores.api import block_scores
+from keysieve.ops.blocks.block_scores import block_scores
+from keysieve.ops.blocks.select_blocks import select_blocks
+from keysieve.ops.indexer.index_scores import index_scores
+from keysieve.ops.indexer.select_tokens import select_tokens
 from keysieve.ops.indexer_loss.api import indexer_loss
 from keysieve.ops.merge.api import merge_states
-from keysieve.ops.prepare_queries.api import prepare_queries
-from keysieve.ops.quantize_queries.api import quantize_index_queries
-from keysieve.ops.select_blocks.api import select_blocks
-from keysieve.ops.select_tokens.api import select_tokens
-from keysieve.ops.token_scores.api import index_scores
+from keysieve.ops.queries.prepare import prepare_queries
+from keysieve.ops.queries.quantize import quantize_index_queries
 from keysieve.ops.topk.api import topk
 from keysieve.ops.topk.hints import HintBuffer
 from keysieve.results import AttentionState, Selection
 from keysieve.runtime.device import leave_sms_free
-from keysieve.runtime.observe import Explanation, explain, warm_up
+from keysieve.runtime.explain import Explanation, explain
+from keysieve.runtime.warm_up import warm_up
 
 __version__ = "0.2.0"
 

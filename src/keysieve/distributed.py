@@ -13,8 +13,8 @@ import keysieve as ks
 from keysieve.batch.rows import slots_in
 from keysieve.batch.sharded import Deal, check_group, gathered, own_batch, rows_of
 from keysieve.errors import UnsupportedValue
-from keysieve.ops.gradients.refusal import refuse, wanted
-from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
+from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
+from keysieve.ops.autograd.refusal import refuse, wanted
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 

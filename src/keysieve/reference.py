@@ -7,12 +7,10 @@ The gradients of attention, merging and the loss are defined as what autograd ma
 
 from keysieve.batch.reference import rows_of, slots_of
 from keysieve.ops.attention.reference import attend, attend_blocks, attend_window, sparse_attention
-from keysieve.ops.block_scores.reference import block_scores
-from keysieve.ops.candidates.reference import nominate, select_among
+from keysieve.ops.blocks.reference import block_scores, nominate, select_blocks
+from keysieve.ops.indexer.reference import index_scores, select_among
 from keysieve.ops.indexer_loss.reference import indexer_loss
 from keysieve.ops.merge.reference import merge_states
-from keysieve.ops.select_blocks.reference import select_blocks
-from keysieve.ops.token_scores.reference import index_scores
 from keysieve.ops.topk.reference import topk
 
 __all__ = [

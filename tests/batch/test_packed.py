@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import keysieve as ks
 from keysieve import reference
 from keysieve.batch import packed
-from keysieve.ops.attention.backward.by_block import items
+from keysieve.kernels.portable.attention_bwd import block_schedule as items
 from tests.helpers import ints, relative_error, same_bits
 from tests.ops.gradients.problems import gradients_of
 

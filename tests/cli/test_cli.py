@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import resource
 import shutil
 
@@ -64,8 +65,8 @@ def test_a_preset_names_its_kernels(kernels, model):
     names = decode_kernels(model, 131072, torch.empty(0).device)
     tuned = "Triton" if kernels.endswith("portable") else "CUDA"
     wanted = [tuned, "CUDA", tuned]
-    assert [names[stage].split(",")[0] for stage in ("score", "select", "attend")] == wanted
-    assert names["reduce"] in ("Triton", f"{tuned}, within a cluster")
+    assert [re.search(r"\((\w+)\)", names[stage])[1] for stage in ("score", "select", "attend")] == wanted
+    assert names["reduce"] in ("merge_kernel (Triton)", f"{tuned}, within a cluster")
 
 
 def test_run_needs_no_arguments():
@@ -242,3 +243,23 @@ def test_info():
     assert result.exit_code == 0
     for part in (ks.__version__, torch.__version__, "Device", "select"):
         assert part in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("gpu", "parts"),
+    [
+        ("sm_80", ["108 SMs", "token_score_kernel (Triton)", "it needs WGMMA", "which sm_80 lacks"]),
+        ("sm_90", ["132 SMs", "keysieve_attention (CUDA)"]),
+    ],
+)
+def test_info_about_a_gpu_that_is_not_here(gpu, parts):
+    result = keysieve("info", "--gpu", gpu)
+    assert result.exit_code == 0
+    for part in parts:
+        assert part in " ".join(result.stdout.split())
+
+
+def test_info_refuses_a_name_that_is_no_architecture():
+    result = keysieve("info", "--gpu", "h100")
+    assert result.exit_code != 0
+    assert "--gpu is 'h100'; it takes an architecture's name" in result.stderr

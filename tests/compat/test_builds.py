@@ -69,7 +69,7 @@ def test_sglangs_top_k_lets_the_next_kernel_start_early_only_if_asked(tuned, row
 
     def releases_early(call):
         steps = []
-        with observing(lambda planned, _: steps.extend(planned.steps)):
+        with observing(lambda planned, _: steps.extend(planned.choice.steps)):
             call()
         return steps[-1][2].release_early and steps[-1][2].outliers is None  # the last kernel is then the outliers'
 

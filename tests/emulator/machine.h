@@ -121,4 +121,4 @@ const char* run_grid(int blocks, int cluster, int threads, int shared_bytes, uns
 
 }  // namespace emulator
 
-#include "runtime/ptx_hopper.cuh"
+#include "kernels/include/ptx_hopper.cuh"

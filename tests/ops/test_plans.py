@@ -6,20 +6,20 @@ from hypothesis import strategies as st
 
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
-from keysieve.ops.attention import splits
-from keysieve.ops.attention.portable.paged_plan import plan_paged
-from keysieve.ops.attention.portable.sparse_plan import plan_attention
-from keysieve.ops.attention.reach import Reach
-from keysieve.ops.attention.sm90.plan import Entries, plan_hopper
-from keysieve.ops.block_scores.portable import plan as block_plan
-from keysieve.ops.passes import scratch_width
-from keysieve.ops.select_blocks.resolve import rows_per_pass as block_rows_per_pass
-from keysieve.ops.select_tokens.matrix import rows_per_pass
-from keysieve.ops.select_tokens.sm90.plan import gate_rank, plan_gated
-from keysieve.ops.token_scores.portable.plan import plan_scores
-from keysieve.ops.topk.cuda.launch import page_divider
-from keysieve.ops.topk.cuda.plan import longest_list, plan_listed, plan_topk
-from keysieve.runtime.device import Gpu
+from keysieve.kernels.common import splits
+from keysieve.kernels.common.block_scoring import rows_per_pass as block_rows_per_pass
+from keysieve.kernels.common.passes import scratch_width
+from keysieve.kernels.common.sources import Reach
+from keysieve.kernels.common.token_selection import rows_per_pass
+from keysieve.kernels.portable.attention_fwd.paged_plan import plan_paged
+from keysieve.kernels.portable.attention_fwd.sparse_plan import plan_attention
+from keysieve.kernels.portable.block_scores import plan as block_plan
+from keysieve.kernels.portable.token_scores.plan import plan_scores
+from keysieve.kernels.sm90.attention_fwd.plan import Entries, plan_hopper
+from keysieve.kernels.sm90.fused_select.plan import plan_fused, threshold_rank
+from keysieve.kernels.topk.launch import page_divider
+from keysieve.kernels.topk.plan import longest_list, plan_filtered, plan_topk
+from keysieve.runtime.gpu import Gpu
 
 H100 = Gpu((9, 0), 132)
 GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), Gpu((12, 0), 170)])
@@ -36,8 +36,8 @@ def test_a_topk_plan_covers_its_shape_and_fits_its_gpu(gpu, rows, width, k, hint
     assert plan.outliers is None or plan.outliers.floor > max(k, plan.outliers.plan.tile)
     assert plan.outliers is None or rows * width // plan.outliers.divisor < 2**31
     assert hinted or not plan.hinted
-    assert plan.shared_bytes(k) <= (227 if gpu.tuned else 99) << 10
-    assert gpu.tuned or (plan.cluster == 1 and not plan.pdl and not plan.outliers)
+    assert plan.shared_bytes(k) <= (227 if gpu.large_smem else 99) << 10
+    assert gpu.uses("clusters") or (plan.cluster == 1 and not plan.pdl and not plan.outliers)
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,14 @@ def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads
     plan = block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, wanted)
     alone = block_plan.plan_blocks(gpu, 1, 1, heads, 128, 64, block_size)
     assert plan.keys == alone.keys
-    assert plan.lines % (16 * plan.warps) == 0
+    assert plan.block_m % (16 * plan.warps) == 0
     assert 1 <= plan.splits <= max(1, min(-(-capacity // block_size), wanted or 65535, 65535))
 
 
 @pytest.mark.parametrize(("rows", "capacity"), [(1, 131072), (305, 80896), (1000, 901120), (16384, 216448)])
 def test_the_block_scorer_fills_the_gpu(rows, capacity):
     plan = block_plan.plan_blocks(H100, rows, rows, 1, 128, capacity, 128)
-    assert -(-rows // plan.lines) * plan.splits * plan.warps >= 1.9 * 4 * H100.multiprocessors
+    assert -(-rows // plan.block_m) * plan.splits * plan.warps >= 1.9 * 4 * H100.multiprocessors
 
 
 @given(ROWS, WIDTHS, st.integers(1, 8))
@@ -139,8 +139,8 @@ def test_paged_plans_hold_each_group_and_can_ignore_the_batch(gpu, rows, capacit
 
     free, fixed = plan(rows, capacity, False), plan(rows, capacity, True)
     assert free.width >= group
-    assert reach.block_size is None or free.width % free.lines == 0
-    assert fixed.width % fixed.lines == 0
+    assert reach.block_size is None or free.width % free.block_m == 0
+    assert fixed.width % fixed.block_m == 0
     assert fixed == plan(1, 16, True)
 
 
@@ -166,26 +166,26 @@ def test_hoppers_attention_plans_fit_and_can_ignore_the_batch(gpu, entries, rows
         return plan_hopper(gpu, entries, rows, kv_heads * group, kv_heads, keys, wanted, invariant)
 
     free, many, one = plan(rows, False), plan(rows, True), plan(1, True)
-    assert free.tiling.blocks_per_sm * (free.tiling.shared_bytes + 1024) <= 228 << 10
+    assert free.tiling.ctas_per_sm * (free.tiling.shared_bytes + 1024) <= 228 << 10
     assert free.cluster in (1, free.splits)
     assert free.cluster <= gpu.widest_cluster
     assert 1 <= free.splits <= (wanted or 256)
-    assert (many.tiling.lines, many.splits, many.cluster) == (one.tiling.lines, one.splits, one.cluster)
+    assert (many.tiling.tile_m, many.splits, many.cluster) == (one.tiling.tile_m, one.splits, one.cluster)
 
 
 @given(ROWS, st.integers(1 << 17, 1 << 22), st.integers(1, 4096), st.integers(17 << 20, 1 << 30))
-def test_gated_scratch_stays_within_its_limit(rows, capacity, k, limit):
-    plan = plan_gated(H100, rows, capacity, k, 8448, limit)
-    if plan is None:
+def test_fused_scratch_stays_within_its_limit(rows, capacity, k, limit):
+    plan = plan_fused(H100, rows, capacity, k, 8448, limit)
+    if isinstance(plan, str):
         assert rows_per_pass(rows, capacity, 8448, limit) == rows or limit < 8 * capacity
         return
-    floats = max(plan.rows * plan.line, plan.redone * scratch_width(capacity))
-    assert 4 * floats + plan.rows * (8448 + 8 * gate_rank(k) + 12) <= limit - 2048
-    assert plan.line % 4 == 0
-    assert plan.line >= max(2 * longest_list(k), 4 + capacity // 64, 8192)  # so a redone row is streamed
-    assert k < 64 * gate_rank(k) < longest_list(k) <= plan_listed(H100, plan.rows, plan.line, k).survivors
+    floats = max(plan.rows * plan.buffer, plan.fallback_rows * scratch_width(capacity))
+    assert 4 * floats + plan.rows * (8448 + 8 * threshold_rank(k) + 12) <= limit - 2048
+    assert plan.buffer % 4 == 0
+    assert plan.buffer >= max(2 * longest_list(k), 4 + capacity // 64, 8192)  # so a row that falls back is streamed
+    assert k < 64 * threshold_rank(k) < longest_list(k) <= plan_filtered(H100, plan.rows, plan.buffer, k).survivors
 
 
 @pytest.mark.parametrize(("rows", "passes"), [(64, 1), (1024, 1), (8192, 4)])
 def test_passes_do_not_grow_with_the_capacity(rows, passes):
-    assert -(-rows // plan_gated(H100, rows, 1 << 20, 2048, 0, 256 << 20).rows) == passes
+    assert -(-rows // plan_fused(H100, rows, 1 << 20, 2048, 0, 256 << 20).rows) == passes

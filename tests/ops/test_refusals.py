@@ -57,10 +57,10 @@ REFUSALS = {
     "lengths has shape [3]; it takes [2]": lambda: topk(lengths=int_zeros(3)),
     "starts has dtype float32; it takes int32 or int64": lambda: topk(starts=zeros(2)),
     "lengths is on meta; it must be on cpu": lambda: topk(lengths=int_zeros(2).to("meta")),
-    "page_table has 1 lines for 2 rows": lambda: topk(page_table=int_zeros(1, 9)),
+    "page_table has 1 rows; it takes one for each of the 2": lambda: topk(page_table=int_zeros(1, 9)),
     "page_size is 0": lambda: topk(page_table=int_zeros(2, 9), page_size=0),
     "hint has shape [2, 5]; it takes [rows or requests, 4]": lambda: topk(hint=int_zeros(2, 5)),
-    "hint has 3 lines": lambda: topk(hint=int_zeros(3, 4)),
+    "hint has 3 rows": lambda: topk(hint=int_zeros(3, 4)),
     "hint_shift has shape [1]": lambda: topk(hint=int_zeros(2, 4), hint_shift=ints(1)),
     "HintBuffer for up to 1 rows": lambda: topk(hint=ks.HintBuffer(1, 4)),
     "out.positions is given with a HintBuffer": lambda: topk(

@@ -1,18 +1,17 @@
 """Compiles the Triton kernels for GPUs that are not here, as the real operations bind them."""
 
 import re
-from unittest import mock
 
+import pytest
 import torch
 
 import keysieve as ks
 from keysieve.compat import deep_gemm
-from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
-from keysieve.ops.attention.backward.sm90 import method as hopper
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
-from tests.helpers import kernels_of
+from tests.helpers import kernels_of, withhold
 from tests.runtime.sass import assert_waits_first, dump, sass_of
+from tests.sampling import sample
 
 
 def leaves(types):
@@ -90,10 +89,8 @@ def call_everything():
     ks.block_attention(q, latents, decode, pools, scale=0.1, block_size=4, tail="own", num_splits=1)
 
     train(decode, picks)
-    with (
-        mock.patch.object(hopper, "serves", return_value=False),
-        mock.patch.object(by_pick, "serves", return_value=False),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        withhold(patch, "sm90")
         train(decode, picks)
 
     # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
@@ -115,4 +112,4 @@ def compile_all(capability, one_in):
     kernels = [one for one in kernels_of(call_everything) if isinstance(one, TritonKernel)]
     kernels.sort(key=lambda one: repr((one.types, one.constants)))
     variants = [[one for one in kernels if one.function is function] for function in {one.function for one in kernels}]
-    return [facts(one, gpu.arch) for own in variants for one in own[::-one_in]]
+    return [facts(one, gpu.arch) for own in variants for one in sample(own, one_in)]

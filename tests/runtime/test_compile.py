@@ -6,19 +6,19 @@ import re
 import pytest
 import torch
 
-from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
-from keysieve.ops.topk.cuda.plan import TopkPlan, every_plan, plan_topk
+from keysieve.kernels.topk.launch import TopkVariant, topk_kernel
+from keysieve.kernels.topk.plan import TopkPlan, every_plan, plan_topk
 from keysieve.runtime import compiler
-from keysieve.runtime.device import Gpu
-from tests.conftest import EVERYTHING
+from keysieve.runtime.gpu import Gpu
 from tests.processes import forked, output_of, python
 from tests.runtime.compile_triton import compile_all
 from tests.runtime.sass import assert_waits_first, sass_of
+from tests.sampling import EVERYTHING
 
 OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
-TRAINING = ("weigh", "to_queries", "to_keys", "by_row", "by_key", "teacher", "student")
-WITH_MMA = tuple(f"{name}_kernel" for name in ("score", "span", "attention", *TRAINING))
+TRAINING = ("bwd_ds", "bwd_dq", "bwd_dkv", "kl_target", "kl_scores", "kl_backward")
+WITH_MMA = tuple(f"{name}_kernel" for name in ("token_score", "block_score", "span_score", "attention", *TRAINING))
 
 
 def launches_on(gpu):
@@ -108,7 +108,7 @@ def test_the_triton_kernels_compile_and_fit(capability):
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
         assert kernel["mma"] == kernel["name"].endswith(WITH_MMA), kernel
-        assert capability != (9, 0) or kernel["name"] == "attention_kernel" or kernel["stack"] == 0, kernel
+        assert capability != (9, 0) or kernel["name"] == "sparse_attention_kernel" or kernel["stack"] == 0, kernel
 
 
 SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program
@@ -149,8 +149,8 @@ def test_a_compile_error_carries_the_log():
 
 def test_a_header_is_found_by_its_path_and_only_then_changes_the_cache_key():
     headers = compiler.included(SMALL.text)
-    assert "ops/topk/cuda/config.cuh" in headers
-    assert "ops/attention/sm90/config.cuh" not in headers
+    assert "kernels/topk/config.cuh" in headers
+    assert "kernels/sm90/attention_fwd/config.cuh" not in headers
 
 
 def test_importing_keysieve_needs_no_optional_library():

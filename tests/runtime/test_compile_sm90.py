@@ -9,31 +9,31 @@ from keysieve.formats.base import Layout
 from keysieve.formats.fp8_nope import FP8_NOPE
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
-from keysieve.ops.attention.backward.by_block.sm90.launch import by_key_kernel
-from keysieve.ops.attention.backward.sm90 import launch as backward
-from keysieve.ops.attention.sm90.bundles.launch import unite_kernel
-from keysieve.ops.attention.sm90.bundles.plan import plan_bundles
-from keysieve.ops.attention.sm90.by_block.launch import pass_kernels
-from keysieve.ops.attention.sm90.by_block.plan import Shape
-from keysieve.ops.attention.sm90.launch import Lookup, attention_kernel
-from keysieve.ops.attention.sm90.plan import Entries, persistent_tiling, plan_hopper
-from keysieve.ops.attention.sm90.staging.launch import stage_kernel
-from keysieve.ops.block_scores.sm90 import plan as block_scoring
-from keysieve.ops.block_scores.sm90.launch import block_score_kernel
-from keysieve.ops.select_tokens.sm90.plan import AMONG_SAMPLES
-from keysieve.ops.select_tokens.sm90.redo import redo_kernel
-from keysieve.ops.token_scores.sm90 import plan as scoring
-from keysieve.ops.token_scores.sm90.launch import Variant, score_kernel
-from keysieve.ops.token_scores.sm90.plan import Keys
-from keysieve.ops.topk.cuda.launch import TopkVariant, topk_kernel
-from keysieve.ops.topk.cuda.plan import plan_listed
+from keysieve.kernels.sm90.attention_bwd import launch as backward
+from keysieve.kernels.sm90.attention_bwd.block import bwd_block_kernel
+from keysieve.kernels.sm90.attention_fwd.by_block.launch import pass_kernels
+from keysieve.kernels.sm90.attention_fwd.by_block.plan import Shape
+from keysieve.kernels.sm90.attention_fwd.dequant.launch import dequant_kernel
+from keysieve.kernels.sm90.attention_fwd.launch import Lookup, attention_kernel
+from keysieve.kernels.sm90.attention_fwd.plan import Entries, persistent_tiling, plan_hopper
+from keysieve.kernels.sm90.attention_fwd.query_groups.launch import union_kernel
+from keysieve.kernels.sm90.attention_fwd.query_groups.plan import plan_groups
+from keysieve.kernels.sm90.block_scores import plan as block_scoring
+from keysieve.kernels.sm90.block_scores.launch import block_score_kernel
+from keysieve.kernels.sm90.fused_select.fallback import fallback_kernel
+from keysieve.kernels.sm90.fused_select.plan import AMONG_SAMPLES
+from keysieve.kernels.sm90.token_scores import plan as scoring
+from keysieve.kernels.sm90.token_scores.launch import Variant, score_kernel
+from keysieve.kernels.sm90.token_scores.plan import Keys
+from keysieve.kernels.topk.launch import TopkVariant, topk_kernel
+from keysieve.kernels.topk.plan import plan_filtered
 from keysieve.runtime import compiler
-from keysieve.runtime.device import Gpu
+from keysieve.runtime.gpu import Gpu
 from tests.runtime.sass import assert_waits_first, sass_of
 
 pytestmark = pytest.mark.slow
 H100 = Gpu((9, 0), 132)
-MODES = ("all", "sample", "gated", "spans")
+MODES = ("all", "sample", "filtered", "spans")
 V32, V4, BF16 = Entries(9, 8, True, FP8_V32.layout), Entries(8, 8, True, FP8_V4.layout), Entries(9, 8, True)
 NOPE, E4M3 = Entries(8, 8, True, FP8_NOPE.layout), Entries(9, 8, True, Layout(576, 576, 0, 576, 576, 0, 0, 0))
 
@@ -58,7 +58,7 @@ def assert_sound(kernel):
         (2, "all", 64),
         (4, "all", 128),
         (8, "all", 1),
-        (1, "gated", 64),
+        (1, "filtered", 64),
         *((99, mode, 64) for mode in MODES),
     ],
 )
@@ -91,17 +91,17 @@ def test_scoring_for_the_newer_models(heads, rows, keys, options):
 
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
 def test_selecting_among_candidates(rows, width, k):
-    assert_sound(topk_kernel(plan_listed(H100, rows, width, k), TopkVariant(), "gated"))
+    assert_sound(topk_kernel(plan_filtered(H100, rows, width, k), TopkVariant(), "filtered"))
 
 
-def test_finding_gates():
+def test_finding_thresholds():
     assert_sound(topk_kernel(AMONG_SAMPLES, TopkVariant(outputs=(True, False, True))))
 
 
 @pytest.mark.parametrize(("heads", "page_size", "integer"), [(64, 64, "int"), (32, 1, "i64")])
-def test_redoing_rows(heads, page_size, integer):
-    scoring, selecting = Variant("redo", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
-    assert_sound(redo_kernel(heads, scoring, selecting))
+def test_the_fallback(heads, page_size, integer):
+    scoring, selecting = Variant("fallback", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
+    assert_sound(fallback_kernel(heads, scoring, selecting))
 
 
 @pytest.mark.parametrize(
@@ -126,22 +126,22 @@ def test_attention(entries, lookup, rows, heads, kv_heads):
 
 
 @pytest.mark.parametrize("heads", [8, 16])
-def test_bundles(heads):
-    bundling = plan_bundles(BF16, heads, 2048)
-    assert_sound(unite_kernel(bundling, "int"))
-    lookup = Lookup("slots", 64, bundle=bundling.size)
+def test_query_groups(heads):
+    grouping = plan_groups(heads, 2048)
+    assert_sound(union_kernel(grouping, "int"))
+    lookup = Lookup("slots", 64, q_group=grouping.size)
     assert_sound(attention_kernel(persistent_tiling(BF16), lookup, torch.bfloat16, 1))
 
 
-@pytest.mark.parametrize(("entries", "heads", "bundle"), [(BF16, 16, 4), (V32, 16, 4), (V32, 64, 1), (V4, 64, 1)])
-def test_leftover_rows(entries, heads, bundle):
-    lookup = Lookup("slots", 64, 2 * (entries is V4), bundle=bundle, leftovers=True)
+@pytest.mark.parametrize(("entries", "heads", "q_group"), [(BF16, 16, 4), (V32, 16, 4), (V32, 64, 1), (V4, 64, 1)])
+def test_leftover_rows(entries, heads, q_group):
+    lookup = Lookup("slots", 64, 2 * (entries is V4), q_group=q_group, remainder=True)
     tiling = plan_hopper(H100, entries, 4096, heads, 1, 2048).tiling
     assert_sound(attention_kernel(tiling, lookup, torch.bfloat16, 1))
 
 
-def test_staging():
-    assert_sound(stage_kernel(V4, Lookup("slots", 64, 2)))
+def test_dequantising():
+    assert_sound(dequant_kernel(V4, Lookup("slots", 64, 2)))
 
 
 def test_attention_by_block():
@@ -156,7 +156,7 @@ def test_gradients(heads, dim):
 
 
 def test_gradients_by_key():
-    assert " 0 bytes stack frame" in assert_sound(by_key_kernel(4, 16, 128))
+    assert " 0 bytes stack frame" in assert_sound(bwd_block_kernel(4, 16, 128))
 
 
 @pytest.mark.parametrize(("kind", "key_bytes", "rows"), [("e4m3", 128, 1), ("e4m3", 128, 99), ("bf16", 256, 99)])

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import keysieve as ks
+from benchmarks.traffic import Traffic
 from keysieve.compat import deep_gemm
-from keysieve.ops.topk.cuda.plan import every_plan
+from keysieve.kernels.topk.plan import every_plan
 from keysieve.runtime import compiler, driver
 from keysieve.runtime import device as devices
 from keysieve.testing.presets import PRESETS
-from keysieve.testing.traffic import Traffic
 from tests.helpers import FP8, batch_of, kernels_of
 from tests.runtime.test_compile import SMALL
 
@@ -53,7 +53,7 @@ def test_persistent_blocks_keep_off_the_free_sms(tuned):
     arguments = ks.index_scores, q, torch.zeros(1, 64), ks.IndexCache.empty(1), batch
     total = devices.gpu_of(q.device).multiprocessors
     ks.leave_sms_free(32)
-    assert f" {total - 32} persistent blocks" in str(ks.explain(*arguments))
+    assert f" {total - 32} persistent CTAs" in str(ks.explain(*arguments))
     assert ks.leave_sms_free(total // 2 + 1) == 32
     with pytest.raises(ks.Unsupported, match="at most half"):
         ks.explain(*arguments)

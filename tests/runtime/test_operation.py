@@ -1,16 +1,20 @@
 """Prepared launches: what finds one, what does not, and what is still checked on every call."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import keysieve as ks
+from benchmarks.traffic import Traffic
 from keysieve import reference
 from keysieve.runtime import operation
 from keysieve.runtime.operation import OPERATIONS
 from keysieve.testing.presets import PRESETS
-from keysieve.testing.traffic import Traffic
 from tests.helpers import assert_same_selection, checked_topk, ints, kernels_of, shuffled_table
 from tests.runtime.test_torch import Layer
 
@@ -52,7 +56,7 @@ SPOILED = {
     "lengths has dtype": {"lengths": torch.ones(2, device="cpu")},
     "lengths is a list": {"lengths": [9, 9]},
     "lengths is on meta": {"lengths": ints(9, 9).to("meta")},
-    "page_table has 1 lines": {"page_table": ints(*range(9))[None]},
+    "page_table has 1 rows": {"page_table": ints(*range(9))[None]},
     "scores' width": {"scores": torch.zeros(2, 1).expand(2, 2**22 + 1)},
     "out.positions has shape": {"out": ks.Selection(torch.zeros(3, 4).int())},
     "out.positions is a broadcast view": {"out": ks.Selection(torch.zeros(1, 4).int().expand(2, 4))},
@@ -107,10 +111,7 @@ def test_the_portable_setting_is_read_on_every_call(hopper, monkeypatch):
     assert ks.explain(ks.topk, scores, 8).declined == {"sm90": "KEYSIEVE_PORTABLE is set"}
 
 
-ALWAYS_INSIDE_ANOTHER = ("listed_gradients", "latent_gradients", "gradients_", "loss_")
-
-
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if not name.startswith(ALWAYS_INSIDE_ANOTHER)])
+@pytest.mark.parametrize("name", [name for name, one in OPERATIONS.items() if one.operator])
 @pytest.mark.slow
 def test_each_operator_passes_opcheck(real_device, monkeypatch, name):
     layer, target, calls = Layer(), OPERATIONS[name], []
@@ -123,3 +124,43 @@ def test_each_operator_passes_opcheck(real_device, monkeypatch, name):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     results = torch.library.opcheck(target.operator, target.signature.flatten(calls[0]))
     assert list(results.values()) == ["SUCCESS"] * 4
+
+
+def training_calls(dtype):
+    """One for each `Differentiable`."""
+    q, keys, index = (torch.randn(3, heads, 512, dtype=dtype, requires_grad=True) for heads in (2, 1, 1))
+    batch, slots, parts = ks.Batch(ints(2, 0, 1)[None], ints(3)), ints(0, 2, -1).repeat(3, 1), torch.randn(2, 3, 2, 8)
+    yield lambda: ks.merge_states(parts.requires_grad_(), torch.randn(2, 3, 2, requires_grad=True)).out
+    for cache in (ks.LatentCache(keys), ks.KVCache(keys[..., None, :16], index[..., None, :16])):
+        own, student = q[..., : cache.dim], (q[..., :8], q[..., 0], ks.IndexCache(index[..., :8]))
+        yield partial(lambda *given: ks.sparse_attention(*given, scale=0.1, sinks=q[0, :, 0]).out, own, cache, slots)
+        yield partial(lambda *given: ks.paged_attention(*given, scale=0.1).out, own, cache, batch)
+        yield partial(ks.indexer_loss, *student, own, cache, batch, slots, scale=0.1)
+
+
+class OurOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "keysieve":
+            self.calls[operator] = arguments
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("number", range(7))
+@pytest.mark.slow
+def test_each_training_operator_passes_opcheck(real_device, number):
+    calls = list(training_calls(torch.float32 if real_device == "reference" else torch.bfloat16))
+    assert len(calls) == sum(one.explain_backward is not None for one in OPERATIONS.values())
+    with OurOperators() as seen:
+        calls[number]().sum().backward()
+    assert [operator.name().rpartition("_")[2] for operator in seen.calls] == ["forward", "backward"]
+    for (operator, arguments), keeps in zip(seen.calls.items(), (True, False), strict=True):
+        leaves = tree_map_only(torch.Tensor, partial(as_leaf, keeps), arguments)
+        assert list(torch.library.opcheck(operator, leaves).values()) == ["SUCCESS"] * 4
+
+
+def as_leaf(keeps_gradient, tensor):
+    return tensor.detach().clone().requires_grad_(keeps_gradient and tensor.requires_grad)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.ops.attention.sm90 import plan as attention
-from keysieve.ops.attention.sm90.by_block import plan as by_block
-from keysieve.ops.token_scores.sm90 import plan as scoring
+from keysieve.kernels.sm90.attention_fwd import plan as attention
+from keysieve.kernels.sm90.attention_fwd.by_block import plan as by_block
+from keysieve.kernels.sm90.token_scores import plan as scoring
 from keysieve.runtime import compiler, device
 from tests.conftest import emulate
 from tests.emulator import fibres
@@ -51,7 +51,7 @@ def breaking(request, monkeypatch, tmp_path):
 
 def score_on_one_block(monkeypatch, page_size=64, format="fp8_index"):
     """A decode step whose tiles go round the pipeline."""
-    replan(monkeypatch, scoring, _TILES_PER_BLOCK=999)
+    replan(monkeypatch, scoring, _TILES_PER_CTA=999)
     batch, rows = batch_of([(900, 1)], page_size, ragged=False)
     cache = filled(ks.IndexCache.empty(batch.page_table.numel(), page_size, format=format))
     q, weights = ks.quantize_index_queries(torch.randn(rows, 32, 128).bfloat16(), torch.randn(rows, 32))
@@ -65,7 +65,7 @@ def attend_on_one_block(kind, heads):
 
 def without_fence(where):
     right = f"if constexpr (FENCE == Fence::{where}) ptx::fence_proxy_async();"
-    return "runtime/pipeline.cuh", right, ""
+    return "kernels/include/pipeline.cuh", right, ""
 
 
 def test_the_scorer_fences_its_loads_of_the_scales(breaking, monkeypatch):
@@ -73,7 +73,7 @@ def test_the_scorer_fences_its_loads_of_the_scales(breaking, monkeypatch):
 
 
 def test_a_wrong_route_is_noticed(breaking):
-    wrong = "ops/attention/sm90/block.cuh", "Route::tma_to_loads", "Route::tma_to_mma"
+    wrong = "kernels/sm90/attention_fwd/storage.cuh", "Route::tma_to_loads", "Route::tma_to_mma"
     breaking(attend_on_one_block("656", 8), *wrong, TMA_AFTER_LOADS)
 
 
@@ -91,17 +91,17 @@ def test_consumers_fence_copies_that_were_in_flight(breaking):
 
 def test_every_phase_of_an_mbarrier_is_waited_for(breaking, monkeypatch):
     replan(monkeypatch, attention, rows_at_once=lambda *_: 1)
-    wrong = "ops/attention/sm90/persistent/sum.cuh", "if (tile <= 0) s.scored.wait(turn);", ""
+    wrong = "kernels/sm90/attention_fwd/persistent/pv.cuh", "if (tile <= 0) s.s_ready.wait(iter);", ""
     breaking(attend_on_one_block("576", 64), *wrong, "before any wait for its last phase")
 
 
 def test_no_copy_is_left_in_flight_for_a_tile_that_does_not_exist(breaking, monkeypatch):
     """Nine picks of one block: the second warpgroup has a tile in the first round alone."""
-    replan(monkeypatch, by_block, LEAST_ROWS=1, LEAST_ROWS_PER_REQUEST=0, BLOCKS_PER_SM=1)
+    replan(monkeypatch, by_block, LEAST_ROWS=1, LEAST_ROWS_PER_REQUEST=0, CTAS_PER_SM=1)
     monkeypatch.setattr(device, "gpu_of", lambda _: device.Gpu((9, 0), 1))
     q, cache, batch = paged.problem("bf16", [(140, 9)], 16)
     blocks = torch.tensor([0, 1]).expand(9, 1, 2)
-    wrong = "ops/attention/sm90/by_block/attend.cu", "run.has_tile(next)", "next < run.end"
+    wrong = "kernels/sm90/attention_fwd/by_block/attend.cu", "run.has_tile(next)", "next < run.end"
     breaking(lambda: paged.checked(q, cache, batch, blocks), *wrong, "two copies to the same bytes")
 
 
@@ -109,4 +109,4 @@ def test_only_pipelines_use_mbarriers_and_load_by_tma():
     """Top-k's blocks send each other counts, which stay in the generic proxy."""
     sources = [path for path in compiler.ROOT.rglob("*.cu*") if not path.name.startswith("ptx")]
     users = {path.name for path in sources if re.search(r"ptx::(\w*mbarrier|tma_load)", path.read_text(), re.I)}
-    assert users == {"pipeline.cuh", "team.cuh"}
+    assert users == {"pipeline.cuh", "scope.cuh"}

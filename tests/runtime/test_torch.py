@@ -7,8 +7,8 @@ import torch
 
 import keysieve as ks
 from keysieve.compat import deep_gemm, flash_mla, flashinfer
-from tests.conftest import EVERYTHING
 from tests.helpers import FP8, captured, filled, ints, same_bits, shuffled_table
+from tests.sampling import EVERYTHING
 
 
 class Layer:

@@ -1,5 +1,1 @@
-"""Which keys each row may see, on the host and on the device."""
-
-from keysieve.batch.host import Batch
-
-__all__ = ["Batch"]
+"""Which keys each row of a step sees."""

@@ -15,8 +15,8 @@ def count_tiles(ragged: bool, requests: int, offset: int, count: int, rows: int,
         return count * width // tile + (requests + 2 if width % tile else 0)
     each = rows // requests
 
-    def tile_of(line: int) -> int:
-        request, within = divmod(line, each * width)
+    def tile_of(m: int) -> int:
+        request, within = divmod(m, each * width)
         return request * ceil_div(each * width, tile) + within // tile
 
     return tile_of((offset + count) * width - 1) - tile_of(offset * width) + 1
@@ -78,9 +78,9 @@ def find_tile(
     TILE: tl.constexpr,
     COMPRESSION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Deals rows [offset, offset + count), each of WIDTH lines, into tiles of TILE lines that hold one request each.
+    """Cuts rows [offset, offset + count), each of WIDTH tile rows, into tiles of TILE that hold one request each.
 
-    Returns the tile's request and, for each line: its row, its place in that row, whether it exists, and the keys
+    Returns the tile's request and, for each tile row: its row, its place in that, whether it exists, and the keys
     that it sees. Rows that no request owns get tiles too, and see nothing.
     """
     requests, starts, start_stride = batch[0], batch[3], batch[4]
@@ -89,11 +89,11 @@ def find_tile(
         each = rows // requests
         per_request = tl.cdiv(each.to(tl.int64) * WIDTH, TILE).to(tl.int32)
         tile += offset // each * per_request + ((offset % each).to(tl.int64) * WIDTH // TILE).to(tl.int32)
-        request, line = tile // per_request, (tile % per_request).to(tl.int64) * TILE
+        request, m = tile // per_request, (tile % per_request).to(tl.int64) * TILE
         first = request.to(tl.int64) * each
         end = first + each
     else:
-        # A run of rows starts at the tile that its first line would have if the runs were packed, plus one for each
+        # A run of rows starts at the tile that its first tile row would have if the runs were packed, plus one for each
         # run before it, which covers their partly filled tiles. The unowned rows at either end are runs too.
         spare = 1 if WIDTH % TILE else 0
         request = tl.full((), -1, tl.int32)
@@ -107,9 +107,9 @@ def find_tile(
         end = tl.load(starts + (request + 1).to(tl.int64) * start_stride, request < requests, PAST_ALL_ROWS).to(
             tl.int64
         )
-        line = (tile - (first - low) * WIDTH // TILE - (request + 1) * spare) * TILE
-    within = (line % WIDTH).to(tl.int32) + tl.arange(0, TILE)
-    row = first + line // WIDTH + within // WIDTH
+        m = (tile - (first - low) * WIDTH // TILE - (request + 1) * spare) * TILE
+    within = (m % WIDTH).to(tl.int32) + tl.arange(0, TILE)
+    row = first + m // WIDTH + within // WIDTH
     real = (row >= low) & (row < tl.minimum(end, high))
     owned = row < tl.where((request >= 0) & (request < requests), end, 0)
     requested = tl.broadcast_to(request, row.shape)
@@ -119,7 +119,7 @@ def find_tile(
 
 @triton.jit
 def find_pages(
-    line: tl.tensor,
+    table_row: tl.tensor,
     stride: tl.tensor,
     start: tl.tensor,
     limit: tl.tensor,
@@ -137,7 +137,7 @@ def find_pages(
     else:
         position = start + tl.arange(0, KEYS)
         token = position % PAGE_SIZE
-    return tl.load(line + (position // PAGE_SIZE).to(tl.int64) * stride, position < limit, -1), token
+    return tl.load(table_row + (position // PAGE_SIZE).to(tl.int64) * stride, position < limit, -1), token
 
 
 @triton.jit

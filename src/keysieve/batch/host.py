@@ -5,7 +5,7 @@ from torch import Tensor
 
 from keysieve.batch.new_slots import NEW_SLOTS
 from keysieve.runtime import checks
-from keysieve.runtime.observe import explainable
+from keysieve.runtime.explain import explainable
 
 
 class Batch:

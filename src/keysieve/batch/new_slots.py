@@ -3,15 +3,14 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from keysieve.batch.device import find_rows
 from keysieve.batch.rows import owners
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
 from keysieve.runtime.operation import Operation
-from keysieve.runtime.signature import Array, Option
-from keysieve.runtime.triton_kernels import strides, triton_launch, with_stride
+from keysieve.runtime.signature import Arguments, Array, Option
+from keysieve.runtime.triton_kernels import triton_launch, with_stride
 
 LONGEST = tl.constexpr(checks.MAX_SLOTS - 1)  # a length is clamped to it
 ROWS_AT_ONCE = tl.constexpr(32)
@@ -45,7 +44,6 @@ def _prepare(call: Call) -> FixedLaunches:
     (requests, columns), (rows,) = call.table.shape, call.out.shape
     arguments = {
         "table": call.table,
-        "table_strides": strides(call.table),
         "columns": columns,
         "batch": (requests, *with_stride(call.lengths), *with_stride(call.starts), *with_stride(None)),
         "out": call.out,
@@ -58,9 +56,8 @@ def _prepare(call: Call) -> FixedLaunches:
     return FixedLaunches(triton_launch(call, "find slots", new_slots_kernel, grid, arguments))
 
 
-def _by_reference(
-    table: Tensor, lengths: Tensor, starts: Tensor | None, page_size: int, compression: int, out: Tensor
-) -> None:
+def _by_reference(args: Arguments) -> None:
+    table, lengths, starts, page_size, compression, out = args
     if not table.numel():
         out.fill_(-1)
         return
@@ -84,6 +81,6 @@ NEW_SLOTS = Operation(
         "compression": Option(int),
         "out": Array("rows", written=True),
     },
-    lambda *_: None,  # `Batch.new_slots` has checked them, to allocate the result
-    [Backend("portable", "gpu", _prepare), reference(_by_reference)],
+    None,  # `Batch.new_slots` has checked them, to allocate the result
+    [Backend("portable", _prepare), reference(_by_reference)],
 )

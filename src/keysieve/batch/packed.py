@@ -10,11 +10,11 @@ from torch.compiler import is_compiling
 from keysieve.batch.host import Batch
 from keysieve.caches.base import Cache
 from keysieve.runtime import checks
-from keysieve.runtime.observe import explainable
+from keysieve.runtime.explain import explainable
 from keysieve.runtime.sizes import ceil_div
 
 _SMALL_TABLE = 1 << 20  # entries
-_ENTRIES_PER_KEY = 4  # of a table whose lines overlap
+_ENTRIES_PER_KEY = 4  # of a table whose rows overlap
 
 
 class PackedBatch(Batch):
@@ -84,7 +84,7 @@ class PackedBatch(Batch):
 
     @functools.cached_property
     def page_table(self) -> Tensor:  # type: ignore[override]
-        """A whole line for each sequence. It is made only if the caller asks for it."""
+        """A whole row for each sequence. It is made only if the caller asks for it."""
         column = torch.arange(self._width, dtype=torch.int32, device=self._keys.device)
         return (self._first_slots()[:, None] + column).masked_fill_(column >= self._keys[:, None], -1)
 
@@ -92,9 +92,9 @@ class PackedBatch(Batch):
         return self._keys.cumsum(0, dtype=torch.int32) - self._keys
 
     def _with_table(self, most_keys: int) -> Batch:
-        """The lines of its table overlap, each `step` entries after the last, so its memory follows the keys.
+        """The rows of its table overlap, each `step` entries after the last, so its memory follows the keys.
 
-        A sequence that is longer than a step runs on through the next lines, which are requests without rows.
+        A sequence that is longer than a step runs on through the table's next rows, which are requests without queries.
         """
         device, width, lengths, starts = self._keys.device, self._width, self.lengths, self.query_starts
         step = ceil_div(_ENTRIES_PER_KEY * max(most_keys, 1), max(self.requests, 1))

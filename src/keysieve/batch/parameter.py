@@ -8,7 +8,7 @@ from keysieve.runtime.checks import MAX_SLOTS
 from keysieve.runtime.signature import Array, Group, Option
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import Sizes, Value
-from keysieve.runtime.triton_kernels import strides, with_stride
+from keysieve.runtime.triton_kernels import with_stride
 
 BATCH = Group(
     Batch,
@@ -78,7 +78,6 @@ class PagedBatch:
         vectors = (*with_stride(batch.lengths), *with_stride(batch.query_starts), *with_stride(batch.visible))
         return {
             "table": self.table,
-            "table_strides": strides(self.table),
             "batch": (requests, *vectors),
             "capacity": columns * self.entry_keys,
             "rows": Value("s.rows"),

@@ -19,6 +19,11 @@ def keys_at_once(q: Tensor) -> int:
 def rows_of(batch: Batch, rows: int, page_size: int) -> list[tuple[int, int]]:
     """Each row's request, and the number of keys that it sees."""
     capacity, compression = batch.capacity(page_size), batch.compression
+    if batch.lengths.is_meta:  # for `explain`: equal requests that fill the table
+        each = -(-rows // max(batch.requests, 1))
+        return [
+            (row // each, clamp(capacity - (each - 1 - row % each) // compression, capacity)) for row in range(rows)
+        ]
     if batch.query_starts is None:
         starts = [request * rows // max(batch.requests, 1) for request in range(batch.requests + 1)]
     else:
@@ -34,6 +39,6 @@ def rows_of(batch: Batch, rows: int, page_size: int) -> list[tuple[int, int]]:
 
 
 def slots_of(pages: Tensor, page_size: int, positions: Tensor) -> Tensor:
-    """The slots of positions, given one line of a page table. A page id that has no int32 slots gives -1."""
+    """The slots of positions, given one row of a page table. A page id that has no int32 slots gives -1."""
     page = pages[positions // page_size].long()
     return torch.where((page >= 0) & (page < MAX_SLOTS // page_size), page * page_size + positions % page_size, -1)

@@ -9,7 +9,7 @@ from keysieve.caches.copy import copy_operation
 from keysieve.caches.write import key_cache, write_operation
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.runtime import checks
-from keysieve.runtime.observe import explainable
+from keysieve.runtime.explain import explainable
 
 
 class IndexCache(KeyCache):

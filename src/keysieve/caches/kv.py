@@ -8,9 +8,9 @@ from keysieve.caches.base import Cache, check_new, check_pages, check_read, chec
 from keysieve.caches.copy import copy_operation
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, reference
-from keysieve.runtime.observe import explainable
+from keysieve.runtime.explain import explainable
 from keysieve.runtime.operation import Operation
-from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
+from keysieve.runtime.signature import Arguments, Array, Group, Leaf, Option, Pages
 
 
 class KVCache(Cache):
@@ -106,7 +106,8 @@ def kv_cache(axis: str = "pages", *, optional: bool = False, written: bool = Fal
     return Group(KVCache, members, optional)
 
 
-def _check_write(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:
+def _check_write(args: Arguments) -> None:
+    slots, k, v, cache = args
     check_write("k", cache.k, slots, k, (cache.kv_heads, cache.dim))
     check_write("v", cache.v, slots, v, (cache.kv_heads, cache.value_dim))
 
@@ -117,8 +118,8 @@ def _prepare_write(call: Call) -> FixedLaunches:
     return FixedLaunches(*formats.named(cache.format).kv_writers(call, call.slots, *halves))
 
 
-def _write_by_reference(slots: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> None:
-    write = formats.named(cache.format).write
+def _write_by_reference(args: Arguments) -> None:
+    (slots, k, v, cache), write = args, formats.named(args.cache.format).write
     write(cache.k, slots, k, cache.k_scale, False)
     write(cache.v, slots, v, cache.v_scale, False)
 
@@ -132,6 +133,6 @@ _WRITE = Operation(
         "cache": kv_cache(written=True),
     },
     _check_write,
-    [Backend("portable", "gpu", _prepare_write), reference(_write_by_reference)],
+    [Backend("portable", _prepare_write), reference(_write_by_reference)],
 )
 _COPY = copy_operation("copy_kv", kv_cache(written=True))

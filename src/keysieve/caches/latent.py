@@ -9,7 +9,7 @@ from keysieve.caches.copy import copy_operation
 from keysieve.caches.write import key_cache, write_operation, write_parts_operation
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks
-from keysieve.runtime.observe import explainable
+from keysieve.runtime.explain import explainable
 
 VALUE_DIM = 512
 DIMS = (576, 512)

@@ -1,16 +1,13 @@
 """Writing to a cache, as an operation. The format has the kernel and the reference."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from keysieve import formats
 from keysieve.caches.base import ROPE_DIM, KeyCache, check_write
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, in_torch, reference
 from keysieve.runtime.operation import Operation
-from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
+from keysieve.runtime.signature import Arguments, Array, Group, Leaf, Option, Pages
 
 
 def key_cache(kind: type[KeyCache], axis: str = "pages", *, optional: bool = False, written: bool = False) -> Group:
@@ -18,9 +15,9 @@ def key_cache(kind: type[KeyCache], axis: str = "pages", *, optional: bool = Fal
     return Group(kind, {"buffer": Pages(axis, written), "format": Option(str), "scale": Option(float)}, optional)
 
 
-def _check(slots: Tensor, keys: Tensor, cache: Any, power_of_two: bool) -> None:
-    check_write("keys", cache.buffer, slots, keys, (cache.dim,))
-    checks.flag("power_of_two_scales", power_of_two)
+def _check(args: Arguments) -> None:
+    check_write("keys", args.cache.buffer, args.slots, args.keys, (args.cache.dim,))
+    checks.flag("power_of_two_scales", args.power_of_two)
 
 
 def _prepare(call: Call) -> FixedLaunches:
@@ -29,7 +26,8 @@ def _prepare(call: Call) -> FixedLaunches:
     return FixedLaunches(writer(call, cache.buffer, call.slots, call.keys, cache.scale, call.power_of_two, rope))
 
 
-def _reference(slots: Tensor, keys: Tensor, cache: KeyCache, power_of_two: bool) -> None:
+def _reference(args: Arguments) -> None:
+    slots, keys, cache, power_of_two = args
     formats.named(cache.format).write(cache.buffer, slots, keys, cache.scale, power_of_two)
 
 
@@ -40,10 +38,11 @@ def write_operation(name: str, kind: type[KeyCache]) -> Operation:
         "cache": key_cache(kind, written=True),
         "power_of_two": Option(bool),
     }
-    return Operation(name, parameters, _check, [Backend("portable", "gpu", _prepare), reference(_reference)])
+    return Operation(name, parameters, _check, [Backend("portable", _prepare), reference(_reference)])
 
 
-def _check_parts(slots: Tensor, keys: Tensor, cache: Any, power_of_two: bool, rope: Tensor) -> None:
+def _check_parts(args: Arguments) -> None:
+    slots, keys, cache, power_of_two, rope = args
     check_write("keys, beside rope,", cache.buffer, slots, keys, (cache.dim - ROPE_DIM,))
     check_write("rope", cache.buffer, slots, rope, (ROPE_DIM,))
     checks.flag("power_of_two_scales", power_of_two)
@@ -59,9 +58,9 @@ def _declines_parts(call: Call) -> str | None:
 def write_parts_operation(whole: Operation) -> Operation:
     """The same as `whole`, for keys whose last dims lie apart."""
 
-    def joined(slots: Tensor, keys: Tensor, cache: KeyCache, power_of_two: bool, rope: Tensor) -> None:
-        whole.run(slots, torch.cat([keys, rope], 1), cache, power_of_two)
+    def joined(args: Arguments) -> None:
+        whole.run(args.slots, torch.cat([args.keys, args.rope], 1), args.cache, args.power_of_two)
 
     parameters = whole.signature.parameters | {"rope": Array("rows _", vectors=True)}
-    backends = [Backend("portable", "gpu", _prepare, _declines_parts), in_torch(joined), reference(joined)]
+    backends = [Backend("portable", _prepare, _declines_parts), *in_torch(joined)]
     return Operation(f"{whole.name}_parts", parameters, _check_parts, backends)

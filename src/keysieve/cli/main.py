@@ -22,6 +22,7 @@ from keysieve.cli.targets import check_targets, replacing, save_results
 from keysieve.cli.trace import run_trace
 from keysieve.runtime import checks, compiler
 from keysieve.runtime.device import describe
+from keysieve.runtime.gpu import Gpu
 from keysieve.testing.outcome import InputError
 from keysieve.testing.presets import PRESETS, decode_kernels
 from keysieve.testing.trace_file import load_trace
@@ -141,10 +142,16 @@ def soak(
 
 
 @app.command()
-def info() -> None:
+def info(
+    gpu: Annotated[str | None, typer.Option(help="Show the kernels of another architecture, such as sm_80.")] = None,
+) -> None:
     """Print versions, the GPU and the kernels that it would get."""
     with _one_line_errors():
-        device = _device(on_cpu=False)
+        try:
+            card = None if gpu is None else Gpu.named(gpu)
+        except ValueError as error:
+            raise InputError(f"--{error}") from error
+        device = _device(on_cpu=card is not None)
     try:
         nvrtc = compiler.nvrtc_version()
     except (ImportError, RuntimeError, OSError):
@@ -153,7 +160,8 @@ def info() -> None:
     versions |= {"Triton": triton.__version__, "NVRTC": nvrtc}
     show(
         {
-            "": versions | {"Device": describe(device), "Compile cache": str(compiler.cache_folder())},
-            f"Kernels for {DEFAULT_MODEL} decode at 128K": decode_kernels(DEFAULT_MODEL, 1 << 17, device),
+            "": versions
+            | {"Device": card.describe() if card else describe(device), "Compile cache": str(compiler.cache_folder())},
+            f"Kernels for {DEFAULT_MODEL} decode at 128K": decode_kernels(DEFAULT_MODEL, 1 << 17, device, gpu),
         }
     )

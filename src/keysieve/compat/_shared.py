@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
-from keysieve.ops.gradients.refusal import refuse, wanted
-from keysieve.ops.topk.resolve import PEERS_TOPK
+from keysieve.ops.autograd.refusal import refuse, wanted
+from keysieve.ops.topk.api import PEERS_TOPK
 from keysieve.results import Selection
 from keysieve.runtime import checks
 

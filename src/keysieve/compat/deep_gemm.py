@@ -8,7 +8,7 @@ from torch import Tensor
 from keysieve import Batch, IndexCache, index_scores, quantize_index_queries
 from keysieve.compat._shared import drop_in, only, pair
 from keysieve.formats.mxfp4_index import MXFP4_INDEX, to_e4m3
-from keysieve.ops.span_scores.resolve import SPAN_SCORES
+from keysieve.ops.indexer.span_scores import SPAN_SCORES
 from keysieve.runtime import checks, device
 from keysieve.runtime.shortcut import shortcut
 from keysieve.runtime.sizes import ceil_div

@@ -10,8 +10,8 @@ from keysieve import AttentionState, LatentCache
 from keysieve.caches.latent import VALUE_DIM
 from keysieve.compat._shared import drop_in, only
 from keysieve.errors import UnsupportedValue
-from keysieve.ops.attention.resolve import FLASH_MLA
-from keysieve.ops.attention.sources import FlashMla
+from keysieve.kernels.common.sources import FlashMla
+from keysieve.ops.attention.sparse import FLASH_MLA
 from keysieve.runtime import checks
 from keysieve.runtime.overlap import check_outputs
 from keysieve.runtime.shortcut import shortcut

@@ -99,7 +99,7 @@ def topk_transform_packed_v2(
     row_to_batch: Tensor | None = None,
     deterministic: bool = False,
 ) -> None:
-    """Writes the slots of rows that start at `row_starts`, through line `row_to_batch` of the table."""
+    """Writes the slots of rows that start at `row_starts`, through row `row_to_batch` of the table."""
     k, out = _width("out_page_indices", out_page_indices, scores), ks.Selection(None, out_page_indices)
     peers_topk(scores, k, out, seq_lens, row_starts, paging=(page_tables, page_size, row_to_batch), release_early=False)
 
@@ -107,7 +107,7 @@ def topk_transform_packed_v2(
 def _pages(
     k_cache: Tensor, k_scale: float | None, req_to_token: Tensor, slot_ids: Tensor, page_size: int
 ) -> tuple[ks.IndexCache, Tensor]:
-    """The slot-major cache as pages, and the requests' whole lines of those: a maximum on the host may be stale."""
+    """The slot-major cache as pages, and the requests' whole rows of those: a maximum on the host may be stale."""
     checks.tensor("k_cache", k_cache, ("slots", 1, "dim"), (*checks.HALVES, checks.FP8))
     checks.tensor("req_to_token", req_to_token, ("requests", "tokens"), checks.INTEGERS, k_cache.device)
     checks.tensor("slot_ids", slot_ids, ("B",), checks.INTEGERS, k_cache.device)

@@ -7,16 +7,17 @@ from keysieve.formats import e4m3
 from keysieve.formats.base import named
 from keysieve.formats.mxfp4_index import MXFP4_INDEX, load_widened
 from keysieve.formats.packed import scale_addresses
+from keysieve.runtime.backends import Call
 
 
-def declines(name: str) -> str | None:
+def declines(call: Call) -> str | None:
     """`load_keys` reads plain tensors, e4m3 with one fp32 scale for each key, and MXFP4."""
-    format = named(name)
+    format = named(call.cache.format)
     layout = format.layout
     one_scale = layout is not None and layout.group == layout.quantized and not (layout.tail or layout.exponent_scales)
     if format.width is None or one_scale or format is MXFP4_INDEX:
         return None
-    return f"it does not read the format {name}"
+    return f"it does not read the format {format.name}"
 
 
 @triton.jit

@@ -118,7 +118,6 @@ class PackedFormat(Format):
             "slots": slots,
             "slot_stride": wide(slots.strides[0]),
             "source": keys,
-            "source_strides": strides(keys),
             "PAGE_SIZE": page_size,
             "LAYOUT": layout,
             "GROUPS": power_of_two_above(layout.quantized // layout.group),

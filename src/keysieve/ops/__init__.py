@@ -1,1 +1,1 @@
-"""The operations. Each folder has a signature (`api`), its resolution, its reference and its back ends."""
+"""What the operations mean: for each a signature, checks, a reference and an ordered list of back ends."""

@@ -1,16 +1,19 @@
 """Back ends, and the one place that chooses among them."""
 
 import dataclasses
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Literal, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from keysieve.errors import UnsupportedValue
-from keysieve.runtime.device import Gpu
+from keysieve.runtime.gpu import ANY_GPU, Gpu, Needs
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Copies, Scratch
+from keysieve.runtime.signature import Arguments
 from keysieve.runtime.symbols import Frame, Sizes, unstaged
 
 
@@ -23,62 +26,87 @@ class Call(SimpleNamespace):
     gpu: Gpu
     device: torch.device
     copies: Copies
+    named: Callable[[Sequence[Any]], Arguments]
 
 
-class Prepared(Protocol):
-    """A back end's answer to a signature."""
+class Prepared(ABC):
+    """A back end, bound to one `Call`."""
 
-    def plan(self, sizes: Sizes) -> Sequence[Step]:
-        """The steps of a call with at least one row."""
+    takes_every_size = True
 
+    @abstractmethod
+    def plan(self, sizes: Sizes) -> Sequence[Step] | str:
+        """The steps of a call with at least one row. Unless it `takes_every_size`, it may say why it declines them."""
+
+    @abstractmethod
     def variants(self) -> Iterable[Launch]:
         """Launches that have, among them, every kernel that `plan` can ask for."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """One implementation of an operation. `declines` says why it does not serve a call, or gives None if it does."""
+    """One implementation of an operation. It runs on a GPU that has what it `needs`, or with None on the CPU.
+
+    `declines` says why it does not serve a call, or gives None if it does.
+    """
 
     name: str
-    runs_on: Literal["hopper", "gpu", "cpu"]
     prepare: Callable[[Call], Prepared]
     declines: Callable[[Call], str | None] = lambda _: None
+    needs: Needs | None = ANY_GPU
 
     def declines_device(self, gpu: Gpu | None) -> str | None:
         if gpu is None:
-            return None if self.runs_on == "cpu" else "the tensors are on the CPU"
-        if self.runs_on == "cpu":
-            return "the tensors are on a GPU"
-        return gpu.why_untuned if self.runs_on == "hopper" else None
+            return None if self.needs is None else "the tensors are on the CPU"
+        return "the tensors are on a GPU" if self.needs is None else gpu.lacks(self.needs)
 
 
-def choose(operation: str, backends: Sequence[Backend], call: Call) -> tuple[Backend, dict[str, str]]:
-    """The first of `backends`, fastest first, that serves the call, and why each one before it does not."""
-    declined: dict[str, str] = {}
-    for backend in backends:
-        reason = backend.declines_device(call.gpu) or backend.declines(call)
-        if reason is None:
-            return backend, declined
-        declined[backend.name] = reason
-    reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
-    raise UnsupportedValue(f"no back end of {operation} serves this call ({reasons})")
+class Choice(NamedTuple):
+    """The back end that serves one layout, and why each faster one does not."""
+
+    backend: str
+    declined: dict[str, str]
+    call: Call
+    prepared: Prepared
+    steps: Sequence[Step]
 
 
-class HostSteps:
-    """A `Prepared` that launches no kernel of ours."""
+class Chooser:
+    """Takes the first of `backends` that accepts the device, the signature and the sizes.
 
-    def __init__(self, *steps: Callable[[Frame], None]) -> None:
-        self._steps = [(unstaged(step), None, None) for step in steps]
+    Each back end gets a `Call` of its own, so that none sees the copies that another asked for.
+    """
 
-    def plan(self, sizes: Sizes) -> Sequence[Step]:
-        return self._steps
+    def __init__(self, operation: str, backends: Sequence[Backend], new_call: Callable[[], Call], idle: bool) -> None:
+        """An `idle` call has nothing to write."""
+        self._operation = operation
+        self._offers: list[tuple[str, Call, Prepared | str]] = []
+        for backend in backends:
+            call = new_call()
+            reason = backend.declines_device(call.gpu) or backend.declines(call)
+            offer = reason or (FixedLaunches() if idle else backend.prepare(call))
+            self._offers.append((backend.name, call, offer))
+            if not isinstance(offer, str) and offer.takes_every_size:
+                break
 
-    def variants(self) -> Iterable[Launch]:
-        return ()
+    def choose(self, sizes: Sizes) -> Choice:
+        declined: dict[str, str] = {}
+        for name, call, offer in self._offers:
+            if isinstance(offer, str):
+                declined[name] = offer
+            elif isinstance(steps := offer.plan(sizes) if sizes.rows else (), str):
+                declined[name] = steps
+            else:
+                return Choice(name, declined, call, offer, call.copies.around(steps))
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in declined.items())
+        raise UnsupportedValue(f"no back end of {self._operation} serves this call ({reasons})")
+
+    def variants(self) -> list[Launch]:
+        return [launch for _, _, offer in self._offers if not isinstance(offer, str) for launch in offer.variants()]
 
 
-class FixedLaunches:
-    """A `Prepared` whose launches are the same at any size."""
+class FixedLaunches(Prepared):
+    """Launches that are the same at any size."""
 
     def __init__(self, *launches: Launch, scratch: Scratch | None = None) -> None:
         self._launches, self._scratch = launches, scratch
@@ -91,16 +119,41 @@ class FixedLaunches:
         return self._launches
 
 
-def reference(function: Callable[..., None]) -> Backend:
-    """The CPU path: `function` takes the operation's arguments and writes its outputs."""
+class HostFunction(Prepared):
+    """A function that takes the operation's arguments and writes its outputs.
+
+    Args:
+        launches: whether it calls `launcher`s between its steps in PyTorch. `explain` then finds their kernels by
+            running it on meta tensors.
+        declines: takes the `Call` and its `Sizes`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Arguments], None],
+        call: Call,
+        launches: bool = False,
+        declines: Callable[[Call, Sizes], str | None] | None = None,
+    ) -> None:
+        self.function, self.launches, self._call, self._declines = function, launches, call, declines
+        self.takes_every_size = declines is None
 
     @torch.no_grad()
-    def run(frame: Frame) -> None:
-        function(*frame.arguments)
+    def _run(self, frame: Frame) -> None:
+        self.function(self._call.named(frame.arguments))
 
-    return Backend("reference", "cpu", lambda _: HostSteps(run))
+    def plan(self, sizes: Sizes) -> Sequence[Step] | str:
+        return (self._declines and self._declines(self._call, sizes)) or [(unstaged(self._run), None, None)]
+
+    def variants(self) -> Iterable[Launch]:
+        return ()
 
 
-def in_torch(function: Callable[..., None]) -> Backend:
-    """The same on a GPU, where `function` must never wait for the device."""
-    return dataclasses.replace(reference(function), name="torch", runs_on="gpu")
+def reference(function: Callable[[Arguments], None]) -> Backend:
+    """The CPU path."""
+    return Backend("reference", functools.partial(HostFunction, function), needs=None)
+
+
+def in_torch(function: Callable[[Arguments], None]) -> list[Backend]:
+    """Plain PyTorch, on a GPU and on the CPU."""
+    return [Backend("torch", functools.partial(HostFunction, function)), reference(function)]

@@ -2,12 +2,14 @@
 
 import math
 import numbers
+import threading
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from keysieve.errors import UnsupportedType, UnsupportedValue
+from keysieve.runtime.gpu import pretended
 
 MAX_K = 4096
 MAX_KEYS = 1 << 22
@@ -66,7 +68,7 @@ def tensor(
 def on_device(name: str, value: Tensor, device: torch.device | None) -> None:
     """Without a `device`, any that we serve."""
     if device is None:
-        if not (value.is_cuda or value.is_cpu):
+        if not (value.is_cuda or value.is_cpu or threading.get_ident() in pretended):
             raise UnsupportedValue(f"{name} is on {value.device}; it takes a CPU or CUDA tensor")
     elif value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other arguments")

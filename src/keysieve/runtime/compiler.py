@@ -30,6 +30,8 @@ class Kernel(Protocol):
     language: ClassVar[str]
 
     @property
+    def name(self) -> str: ...
+    @property
     def cluster(self) -> int: ...
     @property
     def pdl(self) -> bool: ...
@@ -67,7 +69,7 @@ class Program:
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """A program that takes one struct, and how its blocks are launched."""
+    """A program that takes one struct, and how its CTAs are launched."""
 
     program: Program
     threads: int
@@ -76,6 +78,10 @@ class CudaKernel:
     pdl: bool = False
 
     language: ClassVar[str] = "CUDA"
+
+    @property
+    def name(self) -> str:
+        return self.program.entry
 
     def build(self, arch: str) -> Binary:
         return Binary(cubin_of(self.program, arch), self.program.entry, self.threads, self.max_shared_bytes)

@@ -19,7 +19,7 @@ TENSOR_MAP_BYTES = 128
 _ATTRIBUTE_FORMAT = "=I4x3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes
 _LIBRARY = "libcuda.so.1"
 _PORTABLE_CLUSTER = 8
-_PANEL_ROW_BYTES = 128
+_ATOM_ROW_BYTES = 128
 _PROBE = Program("keysieve_probe", 'extern "C" __global__ void keysieve_probe() {}')
 _PROBE_SHARED_BYTES = 200 << 10  # over half of an SM's, so that each block has one to itself
 
@@ -134,7 +134,7 @@ def submit_again(loaded: Loaded, device: torch.device, status: int) -> None:
 def tensor_map(
     index: int, address: int, pages: int, page_stride: int, page_size: int, token_bytes: int, box_tokens: int
 ) -> bytes:
-    """The descriptor through which TMA reads 128 bytes of a page's tokens into a panel, on the current device."""
+    """The descriptor through which TMA reads 128 bytes of a page's tokens into an atom, on the current device."""
     driver = _driver()
     _ensure_context(index)
     encoded = _call(
@@ -144,7 +144,7 @@ def tensor_map(
         address,
         [driver.cuuint64_t(size) for size in (token_bytes, page_size, pages)],
         [driver.cuuint64_t(stride) for stride in (token_bytes, page_stride)],
-        [driver.cuuint32_t(size) for size in (_PANEL_ROW_BYTES, box_tokens, 1)],
+        [driver.cuuint32_t(size) for size in (_ATOM_ROW_BYTES, box_tokens, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

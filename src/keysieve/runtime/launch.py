@@ -10,7 +10,7 @@ import torch
 from keysieve.errors import CompileError, Unsupported
 from keysieve.runtime import driver
 from keysieve.runtime.compiler import Kernel
-from keysieve.runtime.device import Gpu
+from keysieve.runtime.gpu import Gpu
 from keysieve.runtime.symbols import Address, Int, Staged, generate_step
 
 Slot = tuple[str, Any]  # a `struct` format of whole 8-byte words, and a constant or a `Value`

@@ -1,21 +1,23 @@
 """Running an operation: resolve a signature once, plan each layout once, and then fill in pointers and launch."""
 
 import dataclasses
+import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import _C, Tensor
 from torch.compiler import is_dynamo_compiling
 
+from keysieve.errors import UnsupportedType
 from keysieve.runtime import device as devices
 from keysieve.runtime import overlap, overwrites
-from keysieve.runtime.backends import Backend, Call, HostSteps, Prepared, choose
-from keysieve.runtime.launch import Step
+from keysieve.runtime.backends import Backend, Call, Chooser, Prepared
+from keysieve.runtime.gpu import PORTABLE_VARIABLE, Gpu, pretended
 from keysieve.runtime.memory import Copies
-from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages, Signature
+from keysieve.runtime.signature import Arguments, Array, Group, Leaf, Option, Pages, Signature
 from keysieve.runtime.symbols import Frame, Operand, Sizes, Staged
 
 # For each operation. A full cache starts again, as an entry is cheap to rebuild: its kernels stay loaded.
@@ -26,7 +28,7 @@ OPERATIONS: dict[str, "Operation"] = {}
 CACHES: list[dict[Any, Any]] = []  # all that `forget` empties
 # `os.environ.get` takes half a microsecond to miss.
 _setting: Callable[[bytes], bytes | None] = os.environ._data.get  # type: ignore[attr-defined]
-_PORTABLE = devices.PORTABLE_VARIABLE.encode()
+_PORTABLE = PORTABLE_VARIABLE.encode()
 
 
 def define(
@@ -55,19 +57,18 @@ def define_traced(name: str, schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.keysieve, name).default
 
 
-def settings() -> tuple[bytes | None, int]:
+def settings() -> tuple[bytes | None, int, Gpu | None]:
     """All that a plan depends on beside the call's arguments."""
-    return _setting(_PORTABLE), devices.free_sms
+    return _setting(_PORTABLE), devices.free_sms, pretended.get(threading.get_ident()) if pretended else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Resolved:
     """All that is known of the calls with one key. `index` is the CUDA device's, or None."""
 
+    operation: "Operation"
     call: Call
-    backend: str
-    declined: dict[str, str]
-    prepared: Prepared
+    chooser: Chooser
     index: int | None
     written: list[str]
     pairs: overlap.Pairs
@@ -77,15 +78,15 @@ class Resolved:
 class Planned:
     """All that is known of the calls with one layout. `runs` waits for a launch, as making it compiles the kernels."""
 
-    def __init__(self, resolved: Resolved, sizes: Sizes, steps: Sequence[Step]) -> None:
-        self.resolved, self.sizes, self.steps = resolved, sizes, steps
+    def __init__(self, resolved: Resolved, sizes: Sizes) -> None:
+        self.resolved, self.sizes, self.choice = resolved, sizes, resolved.chooser.choose(sizes)
         self.may_overlap = resolved.screen(sizes)
         self.runs: list[Callable[[Frame], None]] | None = None
 
     def launch(self, frame: Frame) -> None:
         runs, index = self.runs, self.resolved.index
         if runs is None:
-            runs = self.runs = [stage(self.sizes) for stage, _, _ in self.steps]
+            runs = self.runs = [stage(self.sizes) for stage, _, _ in self.choice.steps]
         frame.stream = 0 if index is None else _C._cuda_getCurrentRawStream(index)
         if index is None or index == _C._cuda_getDevice():
             for run in runs:
@@ -102,33 +103,42 @@ observers: dict[int, Observer] = {}
 
 
 class Operation:
-    """A function that fills its outputs, registered as a torch operator of the same name.
+    """A function that fills its outputs.
 
     Args:
         parameters: in the order of `run`'s arguments. The first is a tensor, and some axis is named `rows`.
-        check: takes the arguments, and raises if they are wrong. It runs once for each key, so it must leave named
-            sizes to `check_sizes`, except for axes that repeat a name.
+        check: raises if the arguments are wrong. It runs once for each key, so it must leave named sizes to
+            `check_sizes`, except for axes that repeat a name. Without it the caller answers for them.
         backends: fastest first.
-        check_sizes: takes the `Call` and its `Sizes`.
+        operator: whether to register a torch operator of the same name, through which calls can be traced.
     """
+
+    explain_backward: "Callable[[Arguments], object] | None" = (
+        None  # starts the backward pass of a call on meta tensors
+    )
 
     def __init__(
         self,
         name: str,
-        parameters: dict[str, Leaf | Group],
-        check: Callable[..., None],
+        parameters: Mapping[str, Leaf | Group],
+        check: Callable[[Arguments], None] | None,
         backends: Sequence[Backend],
         check_sizes: Callable[[Call, Sizes], None] = lambda call, sizes: None,
+        operator: bool = True,
     ) -> None:
-        self.name, self.signature = name, Signature(parameters)
-        self.check, self._backends, self._check_sizes = check, backends, check_sizes
-        self._glance = self.signature.glance
+        self.name, self.signature, self.backends = name, Signature(dict(parameters)), backends
+        self._check, self._check_sizes, self._glance = check, check_sizes, self.signature.glance
         self.resolved: dict[Any, Resolved] = {}
         self.plans: dict[Any, Planned] = {}
         OPERATIONS[name] = self
         CACHES.extend((self.resolved, self.plans))
+        self.operator: Any = operator and define(
+            name, f"({self.signature.schema()}) -> ()", self._dispatched, lambda *_: None
+        )
 
-        self.operator = define(name, f"({self.signature.schema()}) -> ()", self._dispatched, lambda *_: None)
+    def check(self, *arguments: Any) -> None:
+        if self._check is not None:
+            self._check(self.signature.Arguments(*arguments))
 
     def run(self, *arguments: Any, dispatched: bool = False) -> None:
         """Eager calls on plain tensors skip the dispatcher. Traced calls, fake tensors and other subclasses take it."""
@@ -175,14 +185,22 @@ class Operation:
         results = [path for path in written if not isinstance(leaves[path], Pages)]
         pairs += [(output, other) for index, output in enumerate(results) for other in results[:index]]
 
-        copies, gpu = Copies(self._tensor_at, written), devices.gpu_of(device)
-        call = Call(
-            **self.signature.nested(symbols), gpu=gpu and gpu.without(devices.free_sms), device=device, copies=copies
-        )
-        backend, declined = choose(self.name, self._backends, call)
-        prepared = HostSteps() if all(0 in operands[path].shape for path in written) else backend.prepare(call)
-        screen = overlap.screen(operands, written, pairs)
-        return Resolved(call, backend.name, declined, prepared, device.index, written, pairs, screen)
+        gpu, values = devices.planned_for(device), self.signature.nested(symbols)
+        values |= {
+            "gpu": gpu and gpu.without(devices.free_sms),
+            "device": device,
+            "named": self.signature.Arguments._make,
+        }
+        for path, operand in operands.items():  # a cache checks this itself, unless `explain` pretends
+            if gpu is not None and isinstance(leaves[path], Pages) and operand.dtype == torch.float32:
+                raise UnsupportedType(f"{path} has dtype float32; a cache takes that only on the CPU")
+
+        def new_call() -> Call:
+            return Call(**values, copies=Copies(self._tensor_at, written))
+
+        idle = all(0 in operands[path].shape for path in written)
+        chooser, screen = Chooser(self.name, self.backends, new_call, idle), overlap.screen(operands, written, pairs)
+        return Resolved(self, new_call(), chooser, device.index, written, pairs, screen)
 
     def _plan(self, arguments: Sequence[Any]) -> Planned:
         try:
@@ -193,9 +211,15 @@ class Operation:
         key = key, settings()
         resolved = self.resolved.get(key) or remember(self.resolved, MAX_SIGNATURES, key, self._resolve(arguments))
         self._check_sizes(resolved.call, sizes)
-        return Planned(
-            resolved, sizes, resolved.call.copies.around(resolved.prepared.plan(sizes)) if sizes.rows else ()
-        )
+        return Planned(resolved, sizes)
+
+
+def launcher(
+    name: str, parameters: Mapping[str, Leaf | Group], prepare: Callable[[Call], Prepared]
+) -> Callable[..., None]:
+    """For a `HostFunction`: a function that launches these kernels on the tensors that it makes."""
+    operation = Operation(name, parameters, None, [Backend(name, prepare)], operator=False)
+    return functools.partial(operation.run, dispatched=True)
 
 
 def _launch_it(planned: Planned, frame: Frame) -> bool:

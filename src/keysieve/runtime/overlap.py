@@ -98,7 +98,7 @@ def _footprint(value: Tensor) -> tuple[int, int, int]:
 
 def _check_apart(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
     """Column slices of one buffer count as apart."""
-    if not output.numel() or not other.numel():
+    if not output.numel() or not other.numel() or output.is_meta:
         return
     (own_extent, own_step, own_line), (extent, step, line) = _footprint(output), _footprint(other)
     gap = other.data_ptr() - output.data_ptr()

@@ -70,7 +70,7 @@ def integer_type(*operands: Operand | None) -> str:
 
 
 class Struct:
-    """The kernel's source spells it `struct Name { KS_<NAME>_FIELDS };`, and may assert `KS_<NAME>_BYTES`."""
+    """The kernel's source declares it with `KS_HOST_STRUCT`, or puts `KS_<NAME>_FIELDS` in a struct of its own."""
 
     def __init__(self, name: str, /, **fields: Field) -> None:
         self._fields = fields

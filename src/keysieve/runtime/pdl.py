@@ -1,4 +1,4 @@
-"""Programmatic dependent launch in Triton: on Hopper, a kernel's blocks start while the one before it still runs."""
+"""Programmatic dependent launch in Triton: a kernel's programs start while the kernel before it still runs."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def pdl_wait_and_launch_dependents(PDL: tl.constexpr) -> None:
-    """Must come before any access to global memory. Launch the kernel with `pdl=PDL`."""
+    """Must come before any access to global memory."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from keysieve.runtime import operation, overlap, overwrites
+from keysieve.runtime.backends import HostFunction
 from keysieve.runtime.observe import observing
 from keysieve.runtime.operation import Planned
 from keysieve.runtime.symbols import VECTOR_BYTES, Frame, generate
@@ -105,7 +106,7 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
 
 def _repeat(planned: Planned, frame: Frame, values: Sequence[Any], results: Any) -> Repeat | None:
     """What does the same as the call that was just made, or None if that cannot be told from its addresses."""
-    if planned.resolved.backend == "reference" or planned.resolved.call.copies.dtypes:
+    if isinstance(planned.choice.prepared, HostFunction) or planned.choice.call.copies.dtypes:
         return None  # those need the operation's own tensors
     parts = results if isinstance(results, tuple) else (results,)
     fresh = [part for part in parts if part is not None and not any(part is value for value in values)]

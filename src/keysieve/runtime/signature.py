@@ -5,6 +5,7 @@ that follow from those, so a new row count or table width finds the same prepare
 and holds everything but the addresses.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from torch import Tensor
 from keysieve.runtime.symbols import VECTOR_BYTES, Address, Frame, Operand, Sizes, Value, generate
 
 FIXED = "_"
+Arguments = Any  # a named tuple of a call's arguments, by its operation's parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Signature:
 
     def __init__(self, parameters: dict[str, Leaf | Group]) -> None:
         self.parameters = parameters
+        self.Arguments: Any = collections.namedtuple("Arguments", parameters)  # type: ignore[misc]
         self.leaves: dict[str, Leaf] = {}
         self._sizes: list[str] = []
         lines = [f"def read({', '.join(parameters)}):", " s = Sizes()"]

@@ -1,7 +1,7 @@
 """What a prepared launch knows of its calls: constants, and symbols for what differs between them.
 
 A `Value` is Python source that computes an integer from a layout's `Sizes`, `s`, and is evaluated once for that layout.
-An `Address` also reads the call's `Frame`, `f`. `generate` turns such source into straight-line functions.
+An `Address` also reads the call's `Frame`, `f`. `generate` turns such source into straight-row functions.
 """
 
 import dataclasses
@@ -111,7 +111,7 @@ class Operand:
         return bool(self.strides[-1] == 1)
 
     def in_vectors(self, axes: int = -1) -> bool:
-        """Whether it is `dense`, and each line along the leading `axes` starts on a multiple of 16 bytes."""
+        """Whether it is `dense`, and each row along the leading `axes` starts on a multiple of 16 bytes."""
         steps = [step for size, step in zip(self.shape[:axes], self.byte_strides, strict=False) if size != 1]
         return self.dense and all(multiple_of(part) % VECTOR_BYTES == 0 for part in (self.address, *steps))
 

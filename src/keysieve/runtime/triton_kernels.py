@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 
 from keysieve.runtime.compiler import Binary
 from keysieve.runtime.launch import ZERO, Launch, Slot, Target
-from keysieve.runtime.symbols import VECTOR_BYTES, Int, Operand, Value, multiple_of
+from keysieve.runtime.symbols import COUNT, OFFSET, VECTOR_BYTES, Int, Operand, Value, multiple_of
 
 WARP = 32
 CONSTANT = "constexpr"
@@ -50,6 +50,10 @@ class TritonKernel:
     language: ClassVar[str] = "Triton"
     cluster: ClassVar[int] = 1
 
+    @property
+    def name(self) -> str:
+        return str(self.function.fn.__name__)
+
     def compile(self, arch: str) -> Any:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {path: [["tt.divisibility", multiple]] for path, multiple in self.multiples}
@@ -77,6 +81,11 @@ def wide(value: Int) -> Wide | int:
 
 def strides(operand: Operand) -> tuple[Wide | int, ...]:
     return tuple(map(wide, operand.strides))
+
+
+def strided(operand: Operand, axes: int = 3) -> tuple[Any, ...]:
+    """A pointer and its leading strides."""
+    return operand, *strides(operand)[:axes]
 
 
 def with_stride(operand: Operand | None) -> tuple[Operand | None, Wide | int]:
@@ -127,13 +136,20 @@ def triton_launch(
     grid: Sequence[Int],
     arguments: dict[str, Any],
     *,
-    pdl: bool = False,
     notes: dict[str, str] | None = None,
     **options: Any,
 ) -> Launch:
-    """`arguments` holds constants, `Operand`s as pointers, `Value`s and tuples of those. `options` are Triton's."""
+    """`arguments` holds constants, `Operand`s as pointers, `Value`s and tuples of those. `options` are Triton's.
+
+    Some parameters need no argument: `PDL`, which follows the GPU; the pass' `offset` and `count`; and `x_strides`.
+    """
     binder, parameters = _Binder(), inspect.signature(function.fn).parameters
-    assert arguments.keys() == parameters.keys(), arguments.keys() ^ parameters.keys()
+    assert arguments.keys() <= parameters.keys(), arguments.keys() - parameters.keys()
+    pdl = "PDL" in parameters and target.gpu.uses("PDL")
+    implied = {
+        f"{name}_strides": one and strides(one) for name, one in arguments.items() if isinstance(one, Operand | None)
+    }
+    arguments = {"PDL": pdl, "offset": OFFSET, "count": COUNT} | implied | arguments
     types = tuple(
         (binder.constant if parameter.annotation is tl.constexpr else binder.argument)((index,), arguments[name])
         for index, (name, parameter) in enumerate(parameters.items())

@@ -7,32 +7,29 @@ from typing import Any
 from keysieve import explain
 from keysieve.runtime.compiler import Kernel
 from keysieve.runtime.launch import Launch
-from keysieve.runtime.observe import observing
-from keysieve.runtime.operation import Planned
+from keysieve.runtime.observe import recording
 
 _REFERENCE = dict.fromkeys(("score", "select", "attend"), "PyTorch reference")
 
 
 def launches_by_kernel(call: Callable[[], object], at_any_size: bool = False) -> dict[Kernel, Launch]:
     """The kernels that `call` would launch, or that calls like it could. It launches none."""
-    found: dict[Kernel, Launch] = {}
-
-    def note(planned: Planned, _: object) -> bool:
-        launches = planned.resolved.prepared.variants() if at_any_size else [one for _, one, _ in planned.steps if one]
-        found.update({launch.kernel: launch for launch in launches})
-        return False
-
-    with observing(note):
+    with recording(within_functions=True) as seen:
         call()
-    return found
+    if at_any_size:
+        return {launch.kernel: launch for planned, _ in seen for launch in planned.resolved.chooser.variants()}
+    return {launch.kernel: launch for planned, _ in seen for _, launch, _ in planned.choice.steps if launch}
 
 
-def kernel_names(*calls: functools.partial[Any]) -> dict[str, str]:
-    """By stage, with why a faster back end does not serve a call."""
+def kernel_names(*calls: functools.partial[Any], gpu: str | None = None) -> dict[str, str]:
+    """By stage, with why the last back end before the portable one does not serve a call."""
     names: dict[str, str] = {}
     for call in calls:
-        found = explain(call.func, *call.args, **call.keywords)
+        found = explain(call.func, *call.args, gpu=gpu, **call.keywords)
         if found.backend == "reference":
             return _REFERENCE
-        names |= found.kernels | {f"{found.operation}, not {name}": why for name, why in found.declined.items()}
+        names |= found.kernels
+        if found.backend == "portable" and found.declined:
+            name, why = found.declined.popitem()
+            names[f"{found.operation}, not {name}"] = why
     return names

@@ -20,8 +20,8 @@ from keysieve import (
     quantize_index_queries,
     reference,
 )
+from keysieve.kernels.common.token_scoring import needs_quantizing
 from keysieve.ops.attention.reference import Source
-from keysieve.ops.token_scores.inputs import needs_quantizing
 from keysieve.runtime.sizes import ceil_div
 
 T = TypeVar("T")

@@ -29,8 +29,8 @@ PRESETS: dict[str, TokenModel | BlockModel | PooledModel] = {
 }
 
 
-def decode_kernels(model: str, tokens: int, device: torch.device) -> dict[str, str]:
+def decode_kernels(model: str, tokens: int, device: torch.device, gpu: str | None = None) -> dict[str, str]:
     """The kernels of one request's decode step."""
     with device:
         step = PRESETS[model].layer(1, tokens, hollow=True).step(1)
-    return kernel_names(step.select, step.attend)
+    return kernel_names(step.select, step.attend, gpu=gpu)

@@ -125,6 +125,7 @@ def test_training_mode_without_gradients(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_a_k_beyond_our_limit_works_while_it_selects_everything(family):
     name, budget = budget_name(family), 8192 * (4 if family in HYBRID else 1)
     model = build(family, **{name: budget})

@@ -164,6 +164,7 @@ def test_an_older_release_is_refused(monkeypatch, version):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_a_newer_release_is_taken_if_it_computes_the_same(monkeypatch, family):
     model = build(family)
     monkeypatch.setattr(api.transformers, "__version__", "5.28.0.dev0")
@@ -185,6 +186,7 @@ def test_a_newer_release_is_taken_if_it_computes_the_same(monkeypatch, family):
     ],
     ids=["always", "in decode", "backward", "under an option", "failing"],
 )
+@pytest.mark.newest_only
 def test_a_newer_release_is_refused_if_it_does_not(monkeypatch, change, message):
     model = build(V32, attention_bias=True)
     before, kind = attributes(model), type(model.model.layers[0].self_attn)

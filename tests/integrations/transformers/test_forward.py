@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import models as real_widths
 from keysieve.integrations.transformers import enable, record, step
-from tests.conftest import GPU
+from tests.conftest import EMULATED, GPU
 from tests.helpers import relative_error
 from tests.integrations.transformers.models import (
     FAMILIES,
@@ -31,8 +31,8 @@ from tests.integrations.transformers.models import (
 families = pytest.mark.parametrize("family", FAMILIES)
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
-EMULATED = {"deepseek_v32": [False], "deepseek_v4": [True], "minimax_m3_vl_text": [False], "axk2": [True]}
-EMULATED |= {"glm5_next_text": [True], "qwen4_exp_text": [False]}
+EMULATED_FP8 = {"deepseek_v32": [False], "deepseek_v4": [True], "minimax_m3_vl_text": [False], "axk2": [True]}
+EMULATED_FP8 |= {"glm5_next_text": [True], "qwen4_exp_text": [False]}
 
 
 def only_sparse(family):
@@ -54,6 +54,7 @@ def test_the_selection_matters_to_these_models(family):
 
 
 @families
+@pytest.mark.newest_only
 def test_a_padded_batch_in_several_runs_of_rows(family, monkeypatch):
     monkeypatch.setattr(step, "_ROWS_AT_ONCE", 40)
     inputs = prompts(41, 2, 30, side="left" if family in LEFT_PADDING else "right")
@@ -64,6 +65,7 @@ def test_a_padded_batch_in_several_runs_of_rows(family, monkeypatch):
 
 @families
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_with_padding_anywhere_a_sequence_gets_what_it_would_alone(family):
     inputs = prompts(44, 39, 44)
     mask = inputs["attention_mask"]
@@ -76,6 +78,7 @@ def test_with_padding_anywhere_a_sequence_gets_what_it_would_alone(family):
 
 @families
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_chunks_of_any_size_on_a_kept_cache(family):
     model, inputs, cache, chunks, start = ours(family), prompts(90, 77), None, [], 0
     for end in (1, 3, 14, 15, 16, 35, 64, 65, 90):  # the second sequence starts at 13, and a page ends at 64
@@ -177,6 +180,7 @@ class Squares(TorchDispatchMode):
 
 @families
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_nothing_is_as_large_as_tokens_by_keys(family, monkeypatch):
     monkeypatch.setattr(step, "_ROWS_AT_ONCE", 16)
     inputs, counts = prompts(50), []
@@ -211,11 +215,11 @@ def test_the_cache_holds_latents_or_the_engines_fp8(family, fp8, bytes_per_token
 
 @families
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("device", ["reference", "emulated", *GPU], indirect=True)
+@pytest.mark.parametrize("device", ["reference", EMULATED[0], *GPU], indirect=True)
 @pytest.mark.slow
 def test_in_bf16_on_the_kernels(device, family, fp8):
     """Every key is selected, since one swapped key would swamp the rounding that this measures."""
-    if device == "emulated" and fp8 not in EMULATED.get(family, ()):
+    if device == "emulated" and fp8 not in EMULATED_FP8.get(family, ()):
         pytest.skip("emulating is slow, and another case takes these kernels")
     inputs = prompts(10, 7, side="right")
     model = build(family, **{budget_name(family): 16}, index_block_size=64).to(torch.get_default_device())

@@ -29,12 +29,14 @@ def generate(model, inputs, tokens=16, **options):
 
 
 @families
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_greedy_from_a_single_prompt(family):
     assert torch.equal(generate(ours(family), prompts(55)), generate(stock(family), prompts(55)))
 
 
 @pytest.mark.parametrize(("family", "chunk"), [(ORIGINAL[0], None), *((family, 7) for family in FAMILIES)])
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_greedy_from_a_padded_batch(family, chunk):
     inputs = prompts(33, 5, 26)
     got = generate(ours(family), inputs, prefill_chunk_size=chunk)
@@ -49,6 +51,7 @@ def test_greedy_from_a_padded_batch(family, chunk):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_sampled_and_beam_generation(family, options):
     """The stock model runs without its cache, parts of which some releases forget to reorder."""
     inputs, options = prompts(22, 22), options | {"tokens": 10, "num_return_sequences": 2}

@@ -75,6 +75,7 @@ def test_it_follows_from_the_stock_weights_and_scores(family, stage):
 
 
 @pytest.mark.parametrize("family", ORIGINAL)
+@pytest.mark.newest_only
 def test_it_teaches_all_of_the_indexers_and_nothing_else(family):
     model, inputs = ours(family, indexer_loss="sparse").train(), labelled(18, 9, side="left")
 
@@ -95,6 +96,7 @@ def test_it_teaches_all_of_the_indexers_and_nothing_else(family):
     assert (sides[0] - sides[1]) / 2e-3 == pytest.approx(size.item(), rel=0.01)
 
 
+@pytest.mark.newest_only
 def test_it_joins_the_models_loss_under_peft_and_checkpointing():
     options = peft.LoraConfig(target_modules=["kv_b_proj"], modules_to_save=["indexer"], init_lora_weights=False)
     model = enable(peft.get_peft_model(build(V32), options), indexer_loss="sparse", indexer_weight=0.5).train()
@@ -109,6 +111,7 @@ def test_it_joins_the_models_loss_under_peft_and_checkpointing():
 
 
 @pytest.mark.parametrize("trains", ["everything", "a LoRA", "the indexers"])
+@pytest.mark.newest_only
 def test_under_fsdp(one_rank, trains):
     model, inputs, mesh = build(V32), labelled(12), init_device_mesh("cpu", (1,))
     if trains == "a LoRA":
@@ -185,6 +188,7 @@ def test_in_fp16_only_a_loss_that_has_them_knows_their_scale():
         model(**labelled(6)).logits.sum().backward()
 
 
+@pytest.mark.newest_only
 def test_reentrant_checkpointing_is_refused():
     model = ours(V32, indexer_loss="sparse").train()
     model.gradient_checkpointing_enable({"use_reentrant": True})

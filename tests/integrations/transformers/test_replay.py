@@ -24,6 +24,8 @@ from tests.integrations.transformers.models import (
     prompts,
 )
 
+pytestmark = pytest.mark.newest_only
+
 
 def with_other_indexers(family):
     model = ours(family)

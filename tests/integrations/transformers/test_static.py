@@ -53,6 +53,7 @@ def compiled(backend):
 
 @families
 @pytest.mark.slow
+@pytest.mark.oldest_on("qwen")
 def test_compiled_generation_is_one_graph_for_every_token_and_prompt(family):
     model, graphs = enable(build(family, **SHALLOW.get(family, {}))), []
     options = {
@@ -79,6 +80,7 @@ def test_chunks_and_beams_on_a_static_cache(family, options):
 
 @pytest.mark.parametrize(("family", "fp8"), [(V32, False), ("axk2", True)])
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_a_functionalised_prefill_and_step_write_the_cache_itself(family, fp8):
     """Inductor would copy the whole cache for each token if a write's base were anything but an input of the graph."""
     torch.compiler.reset()
@@ -124,6 +126,7 @@ def test_what_a_static_cache_cannot_take_is_refused_and_it_survives():
     assert_same_logits(model(ids[:, 6:], past_key_values=cache).logits, stock(V32)(ids).logits[:, 6:])
 
 
+@pytest.mark.newest_only
 def test_a_compiled_model_follows_enable_and_disable():
     torch.compiler.reset()
     model, ids = build(V32, num_hidden_layers=1), prompts(12)["input_ids"]
@@ -133,6 +136,7 @@ def test_a_compiled_model_follows_enable_and_disable():
         assert_same_logits(forward(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
 
 
+@pytest.mark.newest_only
 def test_compiled_calls_are_checked_too():
     torch.compiler.reset()
     model, ids = enable(build(V32, num_hidden_layers=1)), prompts(6)["input_ids"]

@@ -106,6 +106,7 @@ def test_a_trainers_step_does_not_depend_on_how_its_batch_is_split(tmp_path, opt
         assert loss == pytest.approx(stock_loss + own_loss, rel=1e-5)
 
 
+@pytest.mark.newest_only
 def test_a_trainer_that_adds_the_losses_itself_teaches_once(tmp_path):
     class Adding(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
@@ -116,6 +117,7 @@ def test_a_trainer_that_adds_the_losses_itself_teaches_once(tmp_path):
     assert_same_gradients(got, wanted)
 
 
+@pytest.mark.newest_only
 def test_a_trainer_scales_the_indexers_loss_with_its_own(tmp_path):
     """As it does in fp16."""
     trainer = plain_trainer(ours(V32, indexer_loss="sparse"), tmp_path, 2, 2, label_smoothing_factor=0.1)
@@ -123,6 +125,7 @@ def test_a_trainer_scales_the_indexers_loss_with_its_own(tmp_path):
     assert_same_gradients(stepped(trainer)[1], {name: 1024 * one for name, one in taught(SEQUENCES)[0].items()})
 
 
+@pytest.mark.newest_only
 def test_a_trainer_raises_if_a_lora_leaves_every_indexer_frozen(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(build(V32), peft.LoraConfig(target_modules=["q_b_proj"], task_type="CAUSAL_LM"))
@@ -146,6 +149,7 @@ def sft(trl, model, folder, size, accumulated, **options):
     ],
     ids=str,
 )
+@pytest.mark.newest_only
 def test_sft(trl, tmp_path, family, split, options):
     """The stock model gets one sequence at a time. Two lines of 39 take all four."""
     smoothing = {"label_smoothing_factor": options.get("label_smoothing_factor", 0.0), "router_aux_loss_coef": 0.0}
@@ -157,12 +161,14 @@ def test_sft(trl, tmp_path, family, split, options):
     assert loss == pytest.approx(stock_loss + own_loss, rel=1e-5)
 
 
+@pytest.mark.newest_only
 def test_sft_warms_up_the_indexers_of_a_frozen_model(trl, tmp_path):
     rest, got, _ = stepped(sft(trl, only_indexers(ours(V32, indexer_loss="warm-up")), tmp_path, 2, 2))
     assert not rest
     assert_same_gradients(got, taught(SEQUENCES, stage="warm-up")[0])
 
 
+@pytest.mark.newest_only
 def test_dpo(trl, tmp_path):
     pairs = [(ids[:5], ids[5:], ids[:2:-1]) for ids in SEQUENCES]
     rows = data_set([dict(zip(("prompt", "chosen", "rejected"), map(text, pair), strict=True)) for pair in pairs])
@@ -177,6 +183,7 @@ def test_dpo(trl, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["sparse", "warm-up"])
+@pytest.mark.newest_only
 def test_grpo(trl, tmp_path, stage):
     rows, rollouts = data_set([{"prompt": text(ids)} for ids in SEQUENCES[2:]]), []
 

@@ -50,6 +50,7 @@ def test_every_parameter_gets_the_stock_gradient(family):
 
 @pytest.mark.parametrize("family", [GLM, V4, M3])
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_outside_training_mode_too_and_in_several_runs_of_rows(monkeypatch, family):
     """The cache goes on to another call before the backward pass."""
     monkeypatch.setattr(step, "_ROWS_AT_ONCE", 20)
@@ -64,6 +65,7 @@ def test_outside_training_mode_too_and_in_several_runs_of_rows(monkeypatch, fami
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ORIGINAL)
 @pytest.mark.slow
+@pytest.mark.oldest_on("deepseek_v4", "qwen")
 def test_gradient_checkpointing(family, reentrant):
     model = ours(family)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -124,6 +126,7 @@ def test_autocast_on_the_kernels(tuned, family):
 
 @pytest.mark.parametrize("family", ORIGINAL)
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_two_runs_give_the_same_bits(real_device, family):
     dtype, tokens = (torch.float32, 12) if real_device == "reference" else (torch.bfloat16, 700)
     model = enable(build(family).to(torch.get_default_device(), dtype), indexer_loss="sparse").train()
@@ -184,6 +187,7 @@ def test_packed_sequences_have_the_indexers_losses_of_a_padded_batch(family, sta
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", [V32, V4, M3])
+@pytest.mark.newest_only
 def test_packed_sequences_in_several_runs_of_rows_on_several_pages(monkeypatch, family):
     monkeypatch.setattr(step, "_ROWS_AT_ONCE", 50)
     model, (inputs, alone) = ours(family), packed({V32: (66, 7), V4: (9, 40, 11), M3: (130, 9)}[family])

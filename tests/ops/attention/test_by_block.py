@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.ops.attention.sm90.by_block import plan
+from keysieve.kernels.sm90.attention_fwd.by_block import plan
 from tests.helpers import captured, replan, same_bits
 from tests.ops.attention.checks import assert_each_head_is_close
 from tests.ops.attention.test_paged import attend, checked, problem, some_blocks

@@ -7,7 +7,8 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.attention import splits
+from keysieve.kernels.common import splits
+from tests.conftest import TUNED
 from tests.helpers import FP8, alone, batch_of, captured, filled, ints, relative_error, same_bits, write_anywhere
 from tests.ops.attention.checks import assert_close_state, poisoned_state
 
@@ -157,7 +158,7 @@ def test_the_sink_counts_once(device, sparse, num_splits):
 
 @both
 @pytest.mark.parametrize("kind", ["bf16", "SGLang", "e4m3"])
-@pytest.mark.parametrize("kernels", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("kernels", TUNED, indirect=True)
 def test_with_sinks_64_splits_are_as_accurate_as_one(kernels, sparse, kind):
     q, cache, batch = problem(kind, [(4096, 8 if kernels == "cuda" else 1)], heads=16)
     inputs, sinks = (q, cache, batch, some_blocks(q, cache, 32, 32) if sparse else None), 7 + torch.randn(16)

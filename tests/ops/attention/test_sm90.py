@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.ops.attention.sm90 import plan as plans
-from keysieve.ops.attention.sm90.plan import plan_hopper
+from keysieve.kernels.sm90.attention_fwd import plan as plans
+from keysieve.kernels.sm90.attention_fwd.plan import plan_hopper
 from tests.helpers import filled, relative_error, replan, same_bits, write_anywhere
 from tests.ops.attention.checks import TOLERANCE
 from tests.ops.attention.test_sparse import attend, checked, constant_cache, problem
@@ -23,7 +23,7 @@ def force(monkeypatch, splits, cluster):
 @pytest.mark.parametrize(
     ("kind", "heads"), [("656", 32), ("656", 70), ("584", 64), ("528", 64), ("e4m3", 64), ("576", 64), ("kv bf16", 80)]
 )
-def test_many_heads_over_more_tiles_than_the_ring_holds(tuned, monkeypatch, kind, heads):
+def test_many_heads_over_more_tiles_than_the_pipeline_holds(tuned, monkeypatch, kind, heads):
     q, cache, slots = problem(kind, 1, heads, 520 if kind == "kv bf16" else 200)
     slots[0, 5:130:7] = -1
     force(monkeypatch, 1, 1)

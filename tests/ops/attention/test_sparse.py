@@ -7,7 +7,7 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.attention import splits
+from keysieve.kernels.common import splits
 from tests.helpers import FP8, captured, filled, ints, relative_error, same_bits, write_anywhere
 from tests.ops.attention.checks import assert_close_state, poisoned_state
 

@@ -1,8 +1,7 @@
 import pytest
 
-from keysieve.ops.attention.backward import runs
-from keysieve.ops.gradients import tiles
-from keysieve.ops.indexer_loss import resolve
+from keysieve.kernels.common import tiles
+from tests.helpers import withhold
 
 
 @pytest.fixture(params=["whole", "in tiles"])
@@ -15,7 +14,6 @@ def tiling(request, monkeypatch):
 
 @pytest.fixture
 def on_the_kernels(tuned, monkeypatch):
-    """A call that takes plain PyTorch fails."""
-    monkeypatch.setattr(runs, "add_tile", None)
-    monkeypatch.setattr(resolve, "InTorch", None)
+    """A call that would take plain PyTorch fails."""
+    withhold(monkeypatch, "torch")
     return tuned

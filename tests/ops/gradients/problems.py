@@ -2,8 +2,7 @@
 
 import torch
 
-from keysieve.ops.attention.backward import in_torch, portable, runs
-from tests.helpers import relative_error
+from tests.helpers import relative_error, withhold
 
 # Against fp64 on the same values. The first is for bf16, to which a result and then its gradients are rounded.
 TOLERANCE, FP32_TOLERANCE = 6e-3, 1e-5
@@ -49,8 +48,7 @@ def assert_same_gradients(ours, definition, inputs):
 def assert_as_in_torch(monkeypatch, attend, inputs):
     """For a test that is `on_the_kernels`."""
     _, d_results, got = gradients_of(attend, inputs)
-    monkeypatch.setattr(portable, "serves", lambda *_: False)
-    monkeypatch.setattr(runs, "add_tile", in_torch.add_tile)
+    withhold(monkeypatch, "sm90", "portable by block", "portable")
     wanted = gradients_of(attend, inputs, d_results)[2]
     for name in inputs:
         assert relative_error(got[name], wanted[name]) < TOLERANCE, name

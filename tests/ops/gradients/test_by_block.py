@@ -7,22 +7,21 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.attention.backward import portable
-from keysieve.ops.attention.backward.by_block import items, launch
-from keysieve.ops.attention.backward.by_block.sm90 import launch as by_pick
-from tests.helpers import batch_of, captured, ints, same_bits
+from keysieve.kernels.portable.attention_bwd import block as launch
+from keysieve.kernels.portable.attention_bwd import block_schedule as items
+from tests.helpers import batch_of, captured, ints, same_bits, withhold
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, by_rows, gradients_of, randoms
 
 
 @pytest.fixture(autouse=True)
 def _by_block(on_the_kernels, monkeypatch):
-    monkeypatch.setattr(portable, "Adder", None)
+    withhold(monkeypatch, "portable", "torch")
 
 
 @pytest.fixture
 def _in_pieces(monkeypatch):
     """Items end within a row, their sums are added a few at a time, and the last pass is short."""
-    monkeypatch.setattr(items, "_MOST_LINES", 7)
+    monkeypatch.setattr(items, "_MOST_TILE_ROWS", 7)
     monkeypatch.setattr(items, "_FEW_TILES", 0)
     monkeypatch.setattr(launch, "_VALUES", 1 << 14)
     monkeypatch.setattr(launch, "_MOST_PICKS", 2 * 4 * 3)
@@ -81,6 +80,7 @@ def test_windows_that_end_and_begin_at_a_tiles_edge(tuned):
     ],
     ids=str,
 )
+@pytest.mark.memcheck
 def test_blocks(tuned, block_size, shared, tail, group, dims):
     batch, rows, inputs = problem(tuned, dims, group)
     blocks = torch.randint(-1, 150 // block_size + 2, (len(rows), 1 if shared else 2, 3))
@@ -100,10 +100,11 @@ def test_blocks(tuned, block_size, shared, tail, group, dims):
 
 @pytest.mark.parametrize("language", ["triton", "sm90"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
-def test_minimax_m3s_shape_round_hoppers_ring(tuned, monkeypatch, dtype, language):
+@pytest.mark.memcheck
+def test_minimax_m3s_shape_round_hoppers_pipeline(tuned, monkeypatch, dtype, language):
     """Most rows see all of block 0, so their tiles need no mask."""
     if language == "triton":
-        monkeypatch.setattr(by_pick, "serves", lambda *_: False)
+        withhold(monkeypatch, "sm90", "portable", "torch")
     rows, length = (18, 140) if tuned == "emulated" else (4500, 9000)
     pages, kv_heads = -(-length // 128), 1 if tuned == "emulated" else 4
     inputs = randoms(tuned, q=(rows, 16 * kv_heads, 128), k=(pages, 128, kv_heads, 128), v=(pages, 128, kv_heads, 128))
@@ -177,12 +178,12 @@ def test_rows_without_keys(tuned, operation):
 
 @pytest.mark.parametrize("operation", ["block", "paged"])
 def test_the_empty_items_of_a_graph_change_no_bit(tuned, monkeypatch, operation, dims):
-    monkeypatch.setattr(items, "_MOST_LINES", 3)
+    monkeypatch.setattr(items, "_MOST_TILE_ROWS", 3)
     attend = attention_over(operation, batch_of([(140, 2), (3, 1)], 4)[0], ints(0, 1, 1, 1, 0, -1).view(3, 2), dims[0])
-    inputs, cut = randoms(tuned, q=(3, 2, dims[0]), k=(70, 4, 1, dims[0])), items._cut
+    inputs, cut = randoms(tuned, q=(3, 2, dims[0]), k=(70, 4, 1, dims[0])), items._split
     _, d_results, trimmed = gradients_of(attend, inputs)
     if tuned == "emulated":
-        monkeypatch.setattr(items, "_cut", lambda *given, trim=False: cut(*given))
+        monkeypatch.setattr(items, "_split", lambda *given, trim=False: cut(*given))
         found = gradients_of(attend, inputs, d_results)[2]
     else:
         graph, (_, _, found) = captured(lambda: gradients_of(attend, inputs, d_results))

@@ -8,9 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.gradients import tiles
-from keysieve.ops.indexer_loss import resolve
-from keysieve.ops.indexer_loss.in_torch import InTorch
+from keysieve.kernels.common import tiles
+from keysieve.runtime.backends import HostFunction
 from tests.helpers import batch_of, ints, relative_error, same_bits
 from tests.ops.gradients.problems import assert_same_gradients, gradients_of, randoms
 
@@ -141,14 +140,6 @@ def test_the_kernels_add_no_gradient_to_frozen_keys_and_change_no_other(on_the_k
     assert all(same_bits(found[name], wanted[name]) for name in inputs)
 
 
-@pytest.mark.parametrize("change", [{"index": torch.half, "index_q": torch.half}, {"k": torch.float8_e4m3fn}], ids=str)
-def test_what_the_kernels_leave_to_pytorch(on_the_kernels, monkeypatch, change):
-    (inputs, batch), taken = small(on_the_kernels), []
-    monkeypatch.setattr(resolve, "InTorch", lambda *given: taken.append(given) or InTorch(*given))
-    loss_of(batch, **{name: one.to(change.get(name, one.dtype)) for name, one in inputs.items()})
-    assert taken
-
-
 class Largest(TorchDispatchMode):
     values = 0
 
@@ -164,14 +155,17 @@ def test_memory_does_not_follow_rows_times_length(monkeypatch):
     index_q, weights, index, q, k = randoms(
         "reference", a=(512, 2, 4), b=(512, 2), c=(512, 1, 4), d=(512, 2, 4), e=(512, 1, 1, 4)
     ).values()
-    loss = InTorch(
-        index_q, weights, ks.IndexCache(index), q, ks.KVCache(k, k), ks.Batch.packed(ints(0, 512)), None, 1, None, None
-    )
-    with Largest() as largest:  # it would not see inside the operator
-        results = loss.allocate()
-        loss.forward(results)
-        loss.backward(results, torch.ones(512), ["index_cache.buffer"])
-    assert largest.values <= 1 << 14
+    index_q.requires_grad_(), index.requires_grad_()
+    inside = HostFunction._run
+
+    def watched(self, frame):
+        with largest:  # from outside, it would not see into the operators
+            inside(self, frame)
+
+    largest = Largest()
+    monkeypatch.setattr(HostFunction, "_run", watched)
+    loss_of(ks.Batch.packed(ints(0, 512)), index_q, weights, index, q, k)[0].sum().backward()
+    assert 0 < largest.values <= 1 << 14
 
 
 def test_index_keys_that_were_written_are_named():

@@ -7,29 +7,27 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.attention.backward import passes, portable, runs
-from keysieve.ops.attention.backward.in_torch import add_tile
-from keysieve.ops.attention.backward.sm90 import method as on_hopper
-from keysieve.ops.attention.backward.sm90 import plan
-from keysieve.ops.gradients import attended
-from tests.helpers import batch_of, same_bits
+from keysieve.kernels.common import attention_bwd as runs
+from keysieve.kernels.portable.attention_bwd import fixed_point as passes
+from keysieve.kernels.sm90.attention_bwd import plan
+from tests.helpers import batch_of, same_bits, withhold
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
 
 pytestmark = pytest.mark.usefixtures("on_the_kernels")
 
 
-@pytest.fixture(params=["triton", "spread", "tally"])
+@pytest.fixture(params=["triton", "atomic", "smem"])
 def language(request, monkeypatch):
-    """The last two are Hopper's ways of adding to the keys. More than 64 heads are always spread."""
+    """The last two are Hopper's ways of adding to the keys. More than 64 heads always add in L2."""
     if request.param == "triton":
-        monkeypatch.setattr(on_hopper, "serves", lambda *_: False)
+        withhold(monkeypatch, "sm90", "torch")
     else:
-        monkeypatch.setattr(portable, "Adder", None)
-        plan_for, tallies = plan.plan_for, request.param == "tally"
+        withhold(monkeypatch, "portable", "torch")
+        plan_for, in_smem = plan.plan_for, request.param == "smem"
 
         def forced(*sizes):
             own = plan_for(*sizes)
-            return own._replace(least_tallied=int(tallies and own.least_tallied > 0))
+            return own._replace(least_for_smem=int(in_smem and own.least_for_smem > 0))
 
         monkeypatch.setattr(plan, "plan_for", forced)
     return request.param
@@ -71,12 +69,13 @@ def assert_latents_as_defined(device, slots, heads, dim, count):
 
 
 @pytest.mark.parametrize(("dim", "heads"), [(576, 64), (576, 128), (512, 24), (576, 9), (512, 90)])
-def test_lists_that_go_round_hoppers_ring(tuned, monkeypatch, dim, heads):
+@pytest.mark.memcheck
+def test_lists_that_go_round_hoppers_pipeline(tuned, monkeypatch, dim, heads):
     """Whole tiles are dead at the start, in the middle and at the end, and the last pass has one row.
 
     A block takes several rows, of which one is empty.
     """
-    monkeypatch.setattr(portable, "Adder", None)
+    withhold(monkeypatch, "portable", "torch")
     plan_for = plan.plan_for
     monkeypatch.setattr(plan, "plan_for", lambda *sizes: plan_for(*sizes[:-1], 1))
     monkeypatch.setattr(passes, "_MOST_ROWS", 3)
@@ -86,7 +85,8 @@ def test_lists_that_go_round_hoppers_ring(tuned, monkeypatch, dim, heads):
 
 
 @pytest.mark.parametrize(("dim", "heads"), [(576, 16), (512, 40)])
-def test_rows_that_are_tallied_beside_rows_that_are_spread(tuned, monkeypatch, dim, heads):
+@pytest.mark.memcheck
+def test_rows_that_add_in_shared_memory_beside_rows_that_add_in_l2(tuned, monkeypatch, dim, heads):
     """Of four ranges, one is never listed and the last is short. Row 0 has a few keys in each of the others."""
     edges = torch.tensor([0, plan.RANGE - 1, plan.RANGE, 2 * plan.RANGE - 1, 3 * plan.RANGE, 3 * plan.RANGE + 9])
     slots = torch.randint(2 * plan.RANGE, (3, 201), dtype=torch.int32)
@@ -141,7 +141,8 @@ def test_windows_go_as_lists(tuned, language, monkeypatch, window):
 
 
 def test_ranges_too_long_for_lists(tuned, monkeypatch):
-    monkeypatch.setattr(runs, "_LONGEST_WINDOW", 0)
+    monkeypatch.setattr(runs, "LONGEST_WINDOW", 0)
+    withhold(monkeypatch, "sm90", "torch")
     monkeypatch.setattr(passes.Room, "for_ranges", lambda _: (2, 11))
     batch, rows = batch_of([(19, 3)], 4)
 
@@ -223,26 +224,3 @@ def test_nan_reaches_the_keys_of_its_row_and_no_others(tuned, language):
     found = gradients_of(attend, inputs, [d_out, torch.zeros(3, 3)])[2]
     assert found["q"].isnan().flatten(1).any(1).tolist() == [False, True, False]
     assert found["keys"].isnan().flatten(1).any(1).tolist() == [False, False, False, True, True, False]
-
-
-def test_which_calls_take_which_kernels(monkeypatch):
-    q, plain, asked = torch.zeros(1, 16, 576), ks.LatentCache.empty(1, 4, 576), ["cache.buffer"]
-    grouped, batch, lists = ks.KVCache.empty(1, 4, 1, 8), batch_of([(9000, 1)], 4)[0], torch.zeros(1, 1, 1).int()
-    listed, dense = attended.Listed([lists]), attended.InRange(batch, 4, 1)
-
-    def taken(q=q, asked=asked, keys=listed, **more):
-        method = runs.method_for(q, {"cache": plain, **more}, keys, 1.0, asked)
-        if isinstance(method, runs.TileByTile):
-            return "triton" if method.on_kernels else "torch"
-        return "sm90" if isinstance(method, on_hopper.OnHopper) else "by block"
-
-    def blocks_of(size):
-        return attended.InBlocks(batch, 4, lists, size)
-
-    monkeypatch.setattr(runs, "add_tile", add_tile)
-    assert taken() == taken(asked=[*asked, "extra_cache.buffer"], extra_cache=plain) == "sm90"
-    assert taken(keys=dense._replace(window=128)) == taken(keys=blocks_of(128)) == "sm90"
-    assert taken(keys=dense, cache=grouped) == taken(keys=blocks_of(32), cache=grouped) == "by block"
-    assert taken(asked=["q"]) == taken(extra_cache=plain) == taken(keys=dense) == "triton"
-    assert taken(cache=grouped) == taken(keys=blocks_of(31), cache=grouped) == "triton"
-    assert taken(extra_cache=ks.LatentCache.empty(1)) == taken(q.repeat(1, 9, 1)) == "torch"

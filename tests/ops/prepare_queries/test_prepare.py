@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.ops.prepare_queries import reference
-from keysieve.ops.quantize_queries.reference import quantize_queries
+from keysieve.ops.queries import reference
+from keysieve.ops.queries.reference import quantize_queries
 from tests.helpers import ints, same_bits
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import keysieve as ks
+from keysieve.ops.indexer.selection import SELECT_TOKENS
 from tests.helpers import FP8, alone, assert_same_selection, batch_of, filled, ints, same_bits
 from tests.ops.select_tokens.test_sm90 import check_selection
 from tests.ops.select_tokens.test_tokens import checked_scores
@@ -56,7 +57,7 @@ def test_long_requests(hopper, format, heads, dim, page_size, rows):
 @pytest.mark.parametrize("device", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_a_hint_buffer_takes_ragged_batches_of_any_size(device, monkeypatch):
     hints, given = ks.HintBuffer(3, 8, draft_width=2), []
-    operation = ks.ops.select_tokens.api.SELECT_TOKENS
+    operation = SELECT_TOKENS
     run = operation.run
     monkeypatch.setattr(operation, "run", lambda *some: (given.append(some[6:8]), run(*some)))
     for counts in ((1, 9, 2), (2, 1, 2), (0, 0, 0)):

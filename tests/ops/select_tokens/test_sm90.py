@@ -1,4 +1,4 @@
-"""What only Hopper's token scorer has: its tilings, its division of the work, and the gated selection."""
+"""What only Hopper's token scorer has: its tilings, its division of the work, and the fused selection."""
 
 import math
 from pathlib import Path
@@ -8,9 +8,9 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.ops.select_tokens.sm90 import gated
-from keysieve.ops.select_tokens.sm90 import plan as plans
-from keysieve.ops.token_scores.sm90 import plan as scoring
+from keysieve.kernels.sm90.fused_select import launch as filtered
+from keysieve.kernels.sm90.fused_select import plan as plans
+from keysieve.kernels.sm90.token_scores import plan as scoring
 from keysieve.testing.trace_file import index_of, load_trace
 from tests.helpers import (
     FP8,
@@ -49,9 +49,9 @@ def check_selection(q, weights, cache, batch, k, scores=False, **options):
 
 
 @pytest.fixture
-def redone(monkeypatch):
-    """Gates any row of over 8,192 keys (16,384 if k > 1,024). The list says of each row whether it was redone."""
-    failures, make_launch = [], gated.redo_launch
+def fallback_rows(monkeypatch):
+    """Filters any row of over 8,192 keys (16,384 if k > 1,024). The list says of each row whether it fell back."""
+    failures, make_launch = [], filtered.fallback_launch
 
     def watched(inputs, rows):
         launch = make_launch(inputs, rows)
@@ -67,13 +67,13 @@ def redone(monkeypatch):
         launch.bind = lambda **values: lambda sizes: lambda frame: run(sizes, frame, values)
         return launch
 
-    replan(monkeypatch, plans, MIN_KEYS=0, MIN_PASSES=0, MIN_LINE=0, MAX_LINE=0)
-    replan(monkeypatch, gated, redo_launch=watched)
+    replan(monkeypatch, plans, MIN_KEYS=0, MIN_PASSES=0, MIN_BUFFER=0, MAX_BUFFER=0)
+    replan(monkeypatch, filtered, fallback_launch=watched)
     return failures
 
 
-def stop_gating(monkeypatch):
-    replan(monkeypatch, plans, plan_gated=lambda *_: None)
+def stop_filtering(monkeypatch):
+    replan(monkeypatch, plans, plan_fused=lambda *_: "the test turns it off")
 
 
 def set_keys(cache, batch, keys):
@@ -97,10 +97,10 @@ def test_unequal_requests_are_each_scored_once(tuned, page_size, max_queries):
 
 
 @pytest.mark.parametrize(("dtype", "heads", "page_size"), [(torch.bfloat16, 64, 64), (torch.float16, 32, 20)])
-def test_16_bit_keys_in_more_tiles_than_the_ring_holds(tuned, monkeypatch, dtype, heads, page_size):
+def test_16_bit_keys_in_more_tiles_than_the_pipeline_holds(tuned, monkeypatch, dtype, heads, page_size):
     q, weights, cache, batch = problem([(70, 10), (900, 1)], heads, page_size, dtype)
     batch.page_table[1, 2], weights = -1, weights.to(dtype)
-    replan(monkeypatch, scoring, _TILES_PER_BLOCK=999)
+    replan(monkeypatch, scoring, _TILES_PER_CTA=999)
     assert ks.explain(ks.select_tokens, q, weights, cache, batch, 32).backend == "sm90"
     together = checked_scores(q, weights, cache, batch)
     last = ks.index_scores(q[-1:], weights[-1:].float(), cache, ks.Batch(batch.page_table[1:], batch.lengths[1:]))
@@ -108,6 +108,7 @@ def test_16_bit_keys_in_more_tiles_than_the_ring_holds(tuned, monkeypatch, dtype
 
 
 @pytest.mark.parametrize(("heads", "page_size"), [(64, 64), (32, 128), (64, 1)])
+@pytest.mark.large
 def test_a_long_mixed_batch_of_bf16_keys_selects_the_topk_of_its_scores(hopper, heads, page_size):
     inputs = problem([(100_000, 70), (70_000, 1), (3000, 300), (40_001, 3)], heads, page_size, torch.bfloat16)
     checked_scores(*inputs)
@@ -131,15 +132,15 @@ def test_views_and_16_bit_weights_give_the_same_bits(tuned):
 
 
 @pytest.mark.parametrize("scores", [False, True])
-def test_rows_are_gated_from_the_first_length_that_outgrows_a_line(tuned, redone, scores):
+def test_rows_are_filtered_from_the_first_length_that_outgrows_a_buffer(tuned, fallback_rows, scores):
     check_selection(*problem([(8193, 2), (100, 1), (0, 1), (700, 3)], max_queries=99), 128, scores)
-    assert redone == [False] * 7
+    assert fallback_rows == [False] * 7
 
 
-def test_a_decode_step_is_gated_too(tuned, redone):
+def test_a_decode_step_is_filtered_too(tuned, fallback_rows):
     q, weights, cache, batch = problem([(300, 1), (8500, 1)], heads=64)
     check_selection(q, weights, cache, ks.Batch(batch.page_table, batch.lengths), 128)
-    assert redone == [False] * 2
+    assert fallback_rows == [False] * 2
 
 
 def sampled_positions(length):
@@ -171,44 +172,50 @@ HOSTILE = ["equal keys", "rising", "falling", "nan keys", "bad pages", "negative
 
 
 @pytest.mark.parametrize("kind", HOSTILE)
-def test_a_gate_holds_on_hostile_scores(tuned, redone, monkeypatch, kind):
+def test_a_threshold_holds_on_hostile_scores(tuned, fallback_rows, monkeypatch, kind):
     inputs = problem([(8300, 1)])
     hostile(kind, *inputs)
     check_selection(*inputs, 128, scores=True)
-    stop_gating(monkeypatch)
+    stop_filtering(monkeypatch)
     check_selection(*inputs, 128, scores=True)
-    assert redone == [False]
+    assert fallback_rows == [False]
 
 
 @pytest.mark.parametrize(("page_size", "scores", "lines"), [(64, False, 1), (20, True, 99)])
-def test_rows_whose_sample_misleads_are_redone(tuned, redone, monkeypatch, page_size, scores, lines):
+@pytest.mark.falls_back
+def test_rows_whose_sample_misleads_fall_back(tuned, fallback_rows, monkeypatch, page_size, scores, lines):
     inputs = problem([(8300, 3), (200, 1)], page_size=page_size)
     hostile("misleading", *inputs)
-    usual = plans.plan_gated
+    usual = plans.plan_fused
     replan(
-        monkeypatch, plans, plan_gated=lambda *shape: usual(*shape)._replace(redone=min(lines, usual(*shape).redone))
+        monkeypatch,
+        plans,
+        plan_fused=lambda *shape: usual(*shape)._replace(fallback_rows=min(lines, usual(*shape).fallback_rows)),
     )
     check_selection(*inputs, 256, scores)
-    assert redone == [True, True, True, False]
+    assert fallback_rows == [True, True, True, False]
 
 
-def test_rows_are_redone_under_int64_tensors_and_compression(tuned, redone):
+@pytest.mark.falls_back
+def test_rows_fall_back_under_int64_tensors_and_compression(tuned, fallback_rows):
     q, weights, cache, batch = problem([(8300, 2)])
     hostile("misleading", q, weights, cache, batch)
     check_selection(q, weights, cache, ks.Batch(batch.page_table.long(), 4 * batch.lengths.long(), compression=4), 256)
-    assert redone == [True, True]
+    assert fallback_rows == [True, True]
 
 
-def test_small_scratch_takes_several_gated_passes_into_strided_buffers(tuned, redone):
+@pytest.mark.falls_back
+def test_small_scratch_takes_several_filtered_passes_into_strided_buffers(tuned, fallback_rows):
     inputs = problem([(200, 1), (8300, 2)])
     hostile("misleading", *inputs[:3], ks.Batch(inputs[3].page_table[1:], inputs[3].lengths[1:]))
     out = ks.Selection(*torch.full((2, 256, 3), -7, dtype=torch.int32).mT)
     ks.select_tokens(*inputs, 256, out=out, scratch_bytes=80_000)
     assert_same_selection(out, topk_of_scores(*inputs, 256))
-    assert redone == [False, True, True]
+    assert fallback_rows == [False, True, True]
 
 
-def test_query_starts_out_of_order_stay_in_bounds(tuned, redone):
+@pytest.mark.falls_back
+def test_query_starts_out_of_order_stay_in_bounds(tuned, fallback_rows):
     q, weights, cache, batch = problem([(300, 2), (8200, 2), (300, 2)])
     batch.query_starts.copy_(ints(0, 6, -3, 99))
     slots = ks.select_tokens(q, weights, cache, batch, 64).slots
@@ -217,22 +224,24 @@ def test_query_starts_out_of_order_stay_in_bounds(tuned, redone):
 
 @pytest.mark.parametrize("kind", ["random", "misleading", *HOSTILE])
 @pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512), (64, 4096)])
-def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, redone, monkeypatch, kind, heads, k):
+@pytest.mark.large
+def test_a_long_mixed_batch_selects_the_topk_of_its_scores(hopper, fallback_rows, monkeypatch, kind, heads, k):
     inputs = problem([(100_000, 700), (70_000, 1), (3000, 300), (40_001, 3)], heads)
     if kind != "random":
         hostile(kind, *inputs)
     hint = torch.randint(-5, 200_000, (4, k))
     check_selection(*inputs, k, hint=hint)
-    assert len(redone) == 1004
-    assert sum(redone) == 700 if kind == "misleading" else sum(redone) < 10
+    assert len(fallback_rows) == 1004
+    assert sum(fallback_rows) == 700 if kind == "misleading" else sum(fallback_rows) < 10
     check_selection(*inputs, k, scores=True)
-    stop_gating(monkeypatch)
+    stop_filtering(monkeypatch)
     check_selection(*inputs, k, scores=True, hint=hint)
 
 
 @pytest.mark.parametrize(
     ("requests", "new", "heads"), [(70, 1, 64), (40, 2, 32), (20, 4, 64), (10, 7, 32), (2, 1100, 64)]
 )
+@pytest.mark.large
 def test_a_graph_under_a_wide_table_selects_the_topk_at_any_lengths(hopper, requests, new, heads):
     q, weights, cache, tight = problem([(300_000, new)], heads)
     q, weights = torch.randn(requests * new, heads, 128).to(FP8), torch.randn(requests * new, heads)
@@ -248,7 +257,8 @@ def test_a_graph_under_a_wide_table_selects_the_topk_at_any_lengths(hopper, requ
 
 
 @pytest.mark.parametrize("heads", [32, 64])
-def test_a_row_selects_the_same_in_decode_and_however_the_prompt_is_chunked(hopper, redone, heads):
+@pytest.mark.large
+def test_a_row_selects_the_same_in_decode_and_however_the_prompt_is_chunked(hopper, fallback_rows, heads):
     q, weights, cache, batch = problem([(70_000, 1500), (9000, 1)], heads)
     whole = ks.select_tokens(q, weights, cache, batch, 2048).slots
     scores = topk_of_scores(q, weights, cache, batch, 2048, scores=True).scores
@@ -258,10 +268,11 @@ def test_a_row_selects_the_same_in_decode_and_however_the_prompt_is_chunked(hopp
         )
         assert same_bits(chunk.slots, whole[first:end])
         assert same_bits(chunk.scores, scores[first:end])
-    assert len(redone) == 1501 + 1500
+    assert len(fallback_rows) == 1501 + 1500
 
 
-def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, redone):
+@pytest.mark.large
+def test_a_filtered_graph_replays_at_any_length_and_falls_back_where_it_must(hopper, fallback_rows):
     q, weights, cache, batch = problem([(1 << 16, 100)])
     graph, got = captured(lambda: ks.select_tokens(q, weights, cache, batch, 512))
     hostile("misleading", q, weights, cache, batch)
@@ -270,16 +281,19 @@ def test_a_gated_graph_replays_at_any_length_and_redoes_what_it_must(hopper, red
         weights[length % 100] = 0
         graph.replay()
         assert_same_selection(got, topk_of_scores(q, weights, cache, batch, 512))
-    assert redone
+    assert fallback_rows
 
 
 @pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")
 @pytest.mark.parametrize("k", [512, 2048])
-def test_the_real_layer_selects_the_topk_of_its_scores(hopper, redone, monkeypatch, k):
+@pytest.mark.large
+def test_the_real_layer_selects_the_topk_of_its_scores(hopper, fallback_rows, monkeypatch, k):
     q, weights, cache, batch = index_of(load_trace(Path(REAL_LAYER), torch.device("cuda")))
     check_selection(q, weights, cache, batch, k, scores=True)
-    repeated = ks.Batch(batch.page_table.repeat(1, 4), 4 * batch.lengths)  # long enough for a gate, and full of ties
+    repeated = ks.Batch(
+        batch.page_table.repeat(1, 4), 4 * batch.lengths
+    )  # long enough for a threshold, and full of ties
     check_selection(q, weights, cache, repeated, k)
-    assert len(redone) == 2 * 256
-    stop_gating(monkeypatch)
+    assert len(fallback_rows) == 2 * 256
+    stop_filtering(monkeypatch)
     check_selection(q, weights, cache, batch, k, scores=True)

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from keysieve.ops.topk.cuda.plan import Outliers, TopkPlan
+from keysieve.kernels.topk.plan import Outliers, TopkPlan
 from tests.helpers import shuffled_table
 
 PORTABLE_STRATEGIES = {

@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keysieve as ks
-from keysieve.ops.topk.cuda import plan as plans
+from keysieve.kernels.topk import plan as plans
+from tests.conftest import TUNED
 from tests.helpers import checked_topk, ints, replan
 from tests.ops.topk.cases import PORTABLE_STRATEGIES, STRATEGIES, random_case
 
 # These tests force their plan, so the portable setting would only repeat them.
-forced_plans = pytest.mark.parametrize(
-    "kernels", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+forced_plans = pytest.mark.parametrize("kernels", TUNED, indirect=True)
 
 
 def force(monkeypatch, kernels, name):
@@ -39,6 +38,7 @@ def test_random_cases_on_each_strategy(kernels, monkeypatch, name):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 10_000, 1000))
+@pytest.mark.large
 def test_ten_thousand_random_cases(gpu, first_seed):
     dtypes = (torch.float32, torch.float32, torch.bfloat16, torch.float16)
     for seed in range(first_seed, first_seed + 1000):

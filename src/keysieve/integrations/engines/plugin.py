@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keysieve.errors import CompileError, Unsupported
-from keysieve.runtime.observe import warm_up, without_launching
+from keysieve.runtime.observe import without_launching
+from keysieve.runtime.warm_up import warm_up
 
 STAGES = ("topk", "indexer", "attention", "queries")
 

@@ -14,8 +14,8 @@ from keysieve.integrations.transformers.forward import Attend, Forward, check_ow
 from keysieve.integrations.transformers.index import all_of, check_selectable
 from keysieve.integrations.transformers.step import Step
 from keysieve.ops.attention.api import block_attention, paged_attention
+from keysieve.ops.blocks.select_blocks import select_blocks
 from keysieve.ops.indexer_loss.api import indexer_loss
-from keysieve.ops.select_blocks.api import select_blocks
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
 

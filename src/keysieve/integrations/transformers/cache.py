@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from keysieve.batch import Batch
+from keysieve.batch.host import Batch
 from keysieve.integrations.transformers.selections import Stamp
 from keysieve.runtime import checks
 from keysieve.runtime.sizes import ceil_div
@@ -27,20 +27,20 @@ class Format(NamedTuple):
 class Pages(NamedTuple):
     """Each sequence has its own run of pages.
 
-    `sequences` [lines, tokens] gives each token's where they are packed. Otherwise it is None, and a line is one.
+    `sequences` [batch, tokens] gives each token's where they are packed. Otherwise it is None, and a line is one.
     """
 
     buffer: Tensor
     table: Tensor
 
     def slots(self, positions: Tensor, sequences: Tensor | None) -> Tensor:
-        """From [lines, tokens, ...] to [rows, ...]. A position of -1 stays -1."""
+        """From [batch, tokens, ...] to [rows, ...]. A position of -1 stays -1."""
         page = self.table[:, :1] if sequences is None else self.table[sequences, 0]
         first = page.view(*page.shape, *[1] * (positions.dim() - 2)) * self.buffer.shape[1]
         return torch.where(positions < 0, -1, first + positions).flatten(0, 1)
 
     def batch(self, seen: Tensor, sequences: Tensor | None) -> Batch:
-        """Rows that see the first `seen` [lines, tokens] keys."""
+        """Rows that see the first `seen` [batch, tokens] keys."""
         if sequences is None:
             return Batch(self.table, seen[:, -1], visible=seen.flatten())
         numbers = torch.arange(len(self.table) + 1, device=seen.device)

@@ -64,7 +64,7 @@ class Call(NamedTuple):
         return Pages(entries.index_put((slots,), keys.to(entries.dtype))[:count].view(pages.buffer.shape), pages.table)
 
     def keys_and_values(self, keys: Tensor, values: Tensor, page_size: int = PAGE_SIZE) -> tuple[Pages, KVCache]:
-        """Stores the new tokens', [lines, tokens, kv_heads, dim]."""
+        """Stores the new tokens', [batch, tokens, kv_heads, dim]."""
         k, v = (self.plain_pages(name, keys.shape[2:], page_size) for name in ("keys", "values"))
         slots, keys, values = (
             k.slots(self.step.positions, self.step.sequences()),

@@ -16,7 +16,7 @@ from keysieve.integrations.transformers.cache import PagedLayer
 from keysieve.integrations.transformers.call import Call
 from keysieve.integrations.transformers.selections import Selections
 from keysieve.integrations.transformers.step import Step, expect
-from keysieve.ops.gradients.refusal import wanted
+from keysieve.ops.autograd.refusal import wanted
 from keysieve.runtime.refusal import refusal
 
 # We use the parts of these modules, and never call them as a whole.

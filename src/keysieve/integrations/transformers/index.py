@@ -13,8 +13,8 @@ from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.integrations.transformers.call import Call
 from keysieve.integrations.transformers.forward import require
 from keysieve.integrations.transformers.recent import Pools
+from keysieve.ops.indexer.select_tokens import select_tokens
 from keysieve.ops.indexer_loss.api import indexer_loss
-from keysieve.ops.select_tokens.api import select_tokens
 from keysieve.results import Selection
 from keysieve.runtime import checks
 
@@ -47,7 +47,7 @@ class TokenIndex:
     """The token indexer's cache for one call."""
 
     def __init__(self, call: Call, keys: Tensor, pools: Pools | None = None) -> None:
-        """Stores `keys` [lines, n, dim]: one for each new token, or for each of `pools`."""
+        """Stores `keys` [batch, n, dim]: one for each new token, or for each of `pools`."""
         self._call, self._size = call, 1 if pools is None else pools.size
         pages, keys = call.pages("index", self._size, keys.shape[2], FP8_INDEX), keys.flatten(0, 1)
         places = (call.step.positions, call.step.sequences()) if pools is None else (pools.finished, pools.sequences)
@@ -68,7 +68,7 @@ class TokenIndex:
         return seen if self._size == 1 else seen // self._size
 
     def select(self, part: slice, q: Tensor, weights: Tensor, k: int) -> Tensor:
-        """[lines, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""
+        """[batch, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""
         call, every, sequences = self._call, self._seen(part), self._call.step.sequences(part)
 
         def by_scores(some: slice) -> Tensor:

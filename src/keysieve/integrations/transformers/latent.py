@@ -42,7 +42,7 @@ def _balanced(turned: Tensor, factor: float) -> Tensor:
 
 
 class _Latents:
-    """One call's cache, with the new `keys` [lines, tokens, dim] stored. Their first `rank` dims are the values."""
+    """One call's cache, with the new `keys` [batch, tokens, dim] stored. Their first `rank` dims are the values."""
 
     def __init__(self, call: Call, keys: Tensor, rank: int) -> None:
         self._call, keys, is_latent = call, keys.flatten(0, 1), rank == VALUE_DIM

@@ -28,7 +28,7 @@ _FROZEN = (
 
 
 class _Junction(torch.autograd.Function):
-    """Gives a layer's losses [lines, tokens] to the caller and to a trainer, and a zero. One of them teaches."""
+    """Gives a layer's losses [batch, tokens] to the caller and to a trainer, and a zero. One of them teaches."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, by_default: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,7 +54,7 @@ class Losses:
     is_added_by_trainer = False
 
     def __init__(self, real: Tensor | None = None, sequences: Tensor | None = None, weight: float = 1.0) -> None:
-        """`real` [lines, tokens] is False for padding. `sequences` numbers each token's, where they are packed."""
+        """`real` [batch, tokens] is False for padding. `sequences` numbers each token's, where they are packed."""
         self.real = torch.zeros(0, 0, dtype=torch.bool, device="cpu") if real is None else real
         self.weight, self._sequences, self._is_output_reached = weight, sequences, False
         self._raw: dict[int, Tensor] = {}
@@ -111,7 +111,7 @@ class Losses:
         return self.real / self.real.sum().clamp(min=1)
 
     def by_sequences(self, counts: Tensor) -> Tensor:
-        """The same where each sequence has its own mean, which weighs the sum of its `counts` [lines, tokens]."""
+        """The same where each sequence has its own mean, which weighs the sum of its `counts` [batch, tokens]."""
         lines = torch.arange(len(self.real), device=self.real.device)[:, None].expand(self.real.shape)
         sequences = lines if self._sequences is None else self._sequences
 

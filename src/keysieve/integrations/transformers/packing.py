@@ -17,7 +17,7 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
 
 
 def _starts(ids: Tensor, real: Tensor | None, skips_too: bool) -> Tensor:
-    """[lines, tokens], where `ids` do not rise from the real token before, or with `skips_too` not by one."""
+    """[batch, tokens], where `ids` do not rise from the real token before, or with `skips_too` not by one."""
     if real is None:
         return torch.nn.functional.pad(ids.diff() != 1 if skips_too else ids.diff() <= 0, (1, 0))
     column = torch.arange(real.shape[1], device=real.device)

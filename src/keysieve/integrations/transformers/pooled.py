@@ -17,7 +17,7 @@ from keysieve.runtime import checks
 
 
 def _new_pools(call: Call, states: Tensor, size: int) -> tuple[Tensor, Pools]:
-    """The new tokens' `states` in pools, [lines, n, size, dim], and those pools."""
+    """The new tokens' `states` in pools, [batch, n, size, dim], and those pools."""
     pools = touched_pools(call, size)
     return pools.members(call, after_recent(call, "pool", states, size - 1)), pools
 

@@ -14,7 +14,7 @@ _PROBED_MAGNITUDE = 4.0
 
 
 def signs(lines: int, dim: int, device: torch.device) -> Tensor:
-    """fp32 [lines, dim] of ±1, in no pattern. They survive any quantisation."""
+    """fp32 [batch, dim] of ±1, in no pattern. They survive any quantisation."""
     return torch.arange(1.0, lines * dim + 1, device=device).square().sin().sign().view(lines, dim)
 
 

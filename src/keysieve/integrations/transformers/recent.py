@@ -27,7 +27,7 @@ def after_recent(call: Call, name: str, new: Tensor, keep: int) -> Tensor:
 
 
 class Pools(NamedTuple):
-    """The pools of `size` tokens that the new ones may complete, each as [lines, n] or [lines, 1]."""
+    """The pools of `size` tokens that the new ones may complete, each as [batch, n] or [batch, 1]."""
 
     size: int
     numbers: Tensor  # within their sequences
@@ -36,7 +36,7 @@ class Pools(NamedTuple):
     sequences: Tensor | None
 
     def members(self, call: Call, joined: Tensor, back: int = 0) -> Tensor:
-        """From `after_recent`'s result, their tokens or those of the pools `back` before, as [lines, n, size, dim]."""
+        """From `after_recent`'s result, their tokens or those of the pools `back` before, as [batch, n, size, dim]."""
         keep = joined.shape[1] - call.hidden.shape[1]
         first = keep + (self.numbers - back) * self.size - self.before
         index = first[..., None] + torch.arange(self.size, device=first.device)

@@ -17,7 +17,7 @@ def checked_record(selections: object, layers: list[int]) -> dict[int, Tensor]:
 
 
 def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tensor) -> Tensor:
-    """The columns of `chosen` for the tokens from `start`, which can each select from `counts` [lines, tokens, ...].
+    """The columns of `chosen` for the tokens from `start`, which can each select from `counts` [batch, tokens, ...].
 
     They stay on their device. The last token's may be missing, since `generate` never runs its last.
     """
@@ -41,7 +41,7 @@ def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tenso
 
 
 def completed(given: Tensor, real: Tensor, select: Callable[[slice], Tensor]) -> Tensor:
-    """`given` for the tokens of `real` [lines, tokens], where `select` chooses for any that it lacks."""
+    """`given` for the tokens of `real` [batch, tokens], where `select` chooses for any that it lacks."""
     parts = [given.to(real.device, torch.int32)]
     if given.shape[1] < real.shape[1]:
         parts.append(select(slice(given.shape[1], None)))

@@ -17,7 +17,7 @@ _OTHER_PADDING = "attention_mask differs from the one that the cache was filled 
 
 
 class Packing(NamedTuple):
-    sequences: Tensor  # [lines, tokens], each token's sequence, counted through all the lines
+    sequences: Tensor  # [batch, tokens], each token's sequence, counted through all the lines
     lengths: list[int]  # their real tokens
 
     def pages(self, tokens_per_page: int, device: torch.device) -> tuple[int, Tensor]:
@@ -34,9 +34,9 @@ class Step:
     It holds all that the layers depend on, since a checkpointed layer runs again in the backward pass.
     """
 
-    mask: Tensor  # [lines, tokens so far, or all that a static cache holds], False for padding
-    before: Tensor  # [lines, 1], the real tokens of earlier calls; if packed, each token's position less its rank
-    positions: Tensor  # [lines, new tokens], -1 for padding
+    mask: Tensor  # [batch, tokens so far, or all that a static cache holds], False for padding
+    before: Tensor  # [batch, 1], the real tokens of earlier calls; if packed, each token's position less its rank
+    positions: Tensor  # [batch, new tokens], -1 for padding
     filled_by: Format
     continues: bool = False  # whether the cache holds tokens, or in a graph may
     layers: dict[int, PagedLayer] | None = None

@@ -1,1 +1,1 @@
-"""Attention over selected keys, and merging its parts."""
+"""Attention over selected keys."""

@@ -8,18 +8,15 @@ from keysieve.batch.host import Batch
 from keysieve.batch.packed import paged
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
-from keysieve.ops.attention.autograd import AttentionGradients
-from keysieve.ops.attention.checks import AXES, dims
-from keysieve.ops.attention.resolve import SPARSE_KV, SPARSE_LATENT
-from keysieve.ops.attention.resolve_paged import PAGED_KV, PAGED_LATENT
-from keysieve.ops.gradients.refusal import wanted
-from keysieve.ops.merge.states import is_whole, new_state
+from keysieve.kernels.common.sources import dims
+from keysieve.ops.attention.paged import PAGED_KV, PAGED_LATENT
+from keysieve.ops.attention.shared import AXES
+from keysieve.ops.attention.sparse import SPARSE_KV, SPARSE_LATENT
+from keysieve.ops.autograd.refusal import wanted
+from keysieve.ops.merge.states import DifferentiableState, is_whole, new_state
 from keysieve.results import AttentionState
 from keysieve.runtime import checks
-from keysieve.runtime.observe import explainable
-from keysieve.runtime.operation import Operation
-
-_GRADIENTS = {one.name: AttentionGradients(one) for one in (SPARSE_KV, SPARSE_LATENT, PAGED_KV, PAGED_LATENT)}
+from keysieve.runtime.explain import explainable
 
 
 @explainable
@@ -46,13 +43,13 @@ def sparse_attention(
         q_rope: [rows, heads, 64], the last dims of a latent's queries, if they lie apart. `q` then has the others.
         sinks: [heads], an unscaled logit that joins the softmax's denominator.
         extra: a second cache of the same kind and dims, and its slots, in the same softmax.
-        num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
+        num_splits: the most CTAs to share a row's keys among. By default, enough to fill the GPU.
         batch_invariant: give a row the same bits whatever the other rows are.
         out: buffers to write, of which one may be left out. `out.out` is fp32, bf16 or fp16; by default, as `q` is.
             With them there are no gradients.
     """
     checks.instance("cache", cache, LatentCache, KVCache)
-    kind, operation = (KVCache, SPARSE_KV) if isinstance(cache, KVCache) else (LatentCache, SPARSE_LATENT)
+    kind, attention = (KVCache, SPARSE_KV) if isinstance(cache, KVCache) else (LatentCache, SPARSE_LATENT)
     extra_cache = extra_slots = None
     if extra is not None:
         if not isinstance(extra, (tuple, list)) or len(extra) != 2:
@@ -60,7 +57,7 @@ def sparse_attention(
         extra_cache, extra_slots = extra
         checks.instance("extra's cache", extra_cache, kind)
     arguments = q, q_rope, cache, slots, extra_cache, extra_slots, scale, sinks, num_splits, batch_invariant
-    return _run("sparse_attention", operation, arguments, extra_cache, sinks, out)
+    return _run("sparse_attention", attention, arguments, extra_cache, sinks, out)
 
 
 @explainable
@@ -90,11 +87,11 @@ def block_attention(
 
     The other arguments are those of `paged_attention`.
     """
-    operation, batch = _operation_on(cache), paged(batch, q, cache)
+    attention, batch = _paged_on(cache), paged(batch, q, cache)
     if checks.is_tensor("blocks", blocks).dim() == 2:
         blocks = blocks[:, None].expand(-1, dims(cache)[0], -1)
     arguments = q, q_rope, cache, batch, blocks, block_size, tail, None, scale, sinks, num_splits, batch_invariant
-    return _run("block_attention", operation, arguments, None, sinks, out)
+    return _run("block_attention", attention, arguments, None, sinks, out)
 
 
 @explainable
@@ -115,36 +112,35 @@ def paged_attention(
 
     Args:
         q: as for `sparse_attention`. Consecutive heads share a KV head.
-        cache: the keys and values.
-        batch: which of them each row sees.
-        scale: multiplies `q . key`.
+        batch: which of the cache's keys each row sees.
         window: attend to only this many of the latest keys, the row's own included.
-        q_rope: [rows, heads, 64], the last dims of a latent's queries, if they lie apart. `q` then has the others.
-        sinks: [heads], an unscaled logit that joins the softmax's denominator.
-        num_splits: the most thread blocks to share a row's keys among. By default, enough to fill the GPU.
-        batch_invariant: give a row the same bits whatever the other rows are.
-        out: buffers to write, of which one may be left out. `out.out` is fp32, bf16 or fp16; by default, as `q` is.
-            With them there are no gradients.
+
+    The other arguments are those of `sparse_attention`.
     """
-    operation, batch = _operation_on(cache), paged(batch, q, cache)
+    attention, batch = _paged_on(cache), paged(batch, q, cache)
     arguments = q, q_rope, cache, batch, None, 1, None, window, scale, sinks, num_splits, batch_invariant
-    return _run("paged_attention", operation, arguments, None, sinks, out)
+    return _run("paged_attention", attention, arguments, None, sinks, out)
 
 
-def _operation_on(cache: LatentCache | KVCache) -> Operation:
+def _paged_on(cache: LatentCache | KVCache) -> DifferentiableState:
     checks.instance("cache", cache, LatentCache, KVCache)
     return PAGED_KV if isinstance(cache, KVCache) else PAGED_LATENT
 
 
 def _run(
-    function: str, operation: Operation, arguments: tuple[Any, ...], extra: Any, sinks: Any, out: AttentionState | None
+    function: str,
+    attention: DifferentiableState,
+    arguments: tuple[Any, ...],
+    extra: Any,
+    sinks: Any,
+    out: AttentionState | None,
 ) -> AttentionState:
     """`arguments` start with `q`, `q_rope` and the cache."""
     if is_grad_enabled() and wanted(*arguments[:3], extra, sinks):
         checks.shape_of("q", arguments[0], AXES)
-        return _GRADIENTS[operation.name].run(function, arguments, out)
+        return attention.run(function, arguments, out)
     if not is_whole(out):
         rows, heads, _ = checks.shape_of("q", arguments[0], AXES)
         out = new_state(arguments[0], rows, heads, arguments[2].value_dim, out)
-    operation.run(*arguments, out)
+    attention.operation.run(*arguments, out)
     return out

@@ -10,7 +10,7 @@ from keysieve.batch.reference import keys_at_once, slots_of
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.formats.slots import in_cache
-from keysieve.ops.attention.reach import TAILS
+from keysieve.kernels.common.sources import TAILS
 from keysieve.ops.merge.reference import merge_states, weigh
 from keysieve.results import AttentionState
 from keysieve.runtime.sizes import ceil_div
@@ -66,7 +66,7 @@ def attend_window(
     scale: float,
     sinks: Tensor | None = None,
 ) -> AttentionState:
-    """One row against the last `window` of its `seen` keys, given its line of the page table."""
+    """One row against the last `window` of its `seen` keys, given its row of the page table."""
     return _attend_positions(q, cache, pages, torch.arange(max(seen - window, 0), seen, device=q.device), scale, sinks)
 
 

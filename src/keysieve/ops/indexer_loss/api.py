@@ -1,19 +1,26 @@
 """`indexer_loss`."""
 
+import torch
 from torch import Tensor
 
+from keysieve.batch import parameter as batches
 from keysieve.batch.host import Batch
 from keysieve.batch.packed import check_packed, paged
 from keysieve.caches.index import IndexCache
-from keysieve.caches.kv import KVCache
+from keysieve.caches.kv import KVCache, kv_cache
 from keysieve.caches.latent import LatentCache
-from keysieve.ops.gradients.refusal import refuse_if_written
-from keysieve.ops.indexer_loss.autograd import LossGradients
+from keysieve.caches.write import key_cache
+from keysieve.kernels.common.gradients import precision
+from keysieve.kernels.common.indexer_loss import Results
+from keysieve.kernels.portable.indexer_loss import launch as portable
+from keysieve.kernels.pytorch.indexer_loss import InTorch
+from keysieve.ops.autograd.differentiable import Differentiable
+from keysieve.ops.autograd.refusal import refuse_if_written
 from keysieve.ops.indexer_loss.checks import check
-from keysieve.ops.indexer_loss.resolve import LOSS_KV, LOSS_LATENT
-from keysieve.runtime.observe import explainable
-
-_KV, _LATENT = LossGradients(LOSS_KV), LossGradients(LOSS_LATENT)
+from keysieve.runtime.backends import in_torch
+from keysieve.runtime.explain import explainable
+from keysieve.runtime.operation import Operation
+from keysieve.runtime.signature import Arguments, Array, Group, Leaf, Option
 
 
 @explainable
@@ -49,7 +56,7 @@ def indexer_loss(
     """
     check_packed(batch, q, index_cache)
     batch = paged(batch, q, cache)
-    check(index_q, weights, index_cache, q, cache, batch, slots, scale, lse, block_size)
+    check((index_q, weights, index_cache, q, cache, batch, slots, scale, lse, block_size))
     if isinstance(cache, KVCache):
         operation, cache = _KV, KVCache(cache.k.detach(), cache.v.detach(), cache.k_scale, cache.v_scale)
     else:
@@ -59,3 +66,34 @@ def indexer_loss(
     loss = operation(index_q, weights, index_cache, q.detach(), cache, batch, lists, scale, lse, block_size)[0]
     student = {"index_q": index_q, "weights": weights, "index_cache": index_cache}
     return refuse_if_written("indexer_loss", student, loss)[0]
+
+
+def _allocate(args: Arguments) -> Results:
+    q, (rows, heads, _) = args.q, args.q.shape
+    divergences = args.index_q.shape[1] if args.weights is None else 1
+    one, two, three = (q.new_empty(rows, n, dtype=precision(q.device)) for n in (heads, divergences, divergences))
+    return Results(q.new_empty(rows, dtype=torch.float32), one, two, three)
+
+
+def _loss(name: str, cache: Group) -> Differentiable:
+    """Its caller has checked the arguments, and given `slots` an axis of KV heads."""
+    totals = dict.fromkeys(Results._fields[1:], Array("rows _", written=True))
+    parameters: dict[str, Leaf | Group] = {
+        "index_q": Array("rows _ _"),
+        "weights": Array("rows _", optional=True),
+        "index_cache": key_cache(IndexCache, "index_pages"),
+        "q": Array("rows _ _"),
+        "cache": cache,
+        "batch": batches.BATCH,
+        "slots": Array("rows _ _", optional=True),
+        "scale": Option(float),
+        "lse": Array("rows _", optional=True),
+        "block_size": Option(int, optional=True),
+        "out": Group(Results, {"loss": Array("rows", written=True), **totals}),
+    }
+    forward = Operation(name, parameters, None, [portable.FORWARD, *in_torch(InTorch.run_forward)], operator=False)
+    backward = [portable.BACKWARD, *in_torch(InTorch.run_backward)]
+    return Differentiable(forward, _allocate, ("index_q", "weights", "index_cache"), backward)
+
+
+_LATENT, _KV = _loss("indexer_loss_latent", key_cache(LatentCache)), _loss("indexer_loss_kv", kv_cache())

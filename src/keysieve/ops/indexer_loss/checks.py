@@ -1,29 +1,20 @@
 """The checks of `indexer_loss`."""
 
 import torch
-from torch import Tensor
 
-from keysieve.batch.host import Batch, check_batch, check_extent
-from keysieve.caches.index import IndexCache, check_index_queries
+from keysieve.batch.host import check_batch, check_extent
+from keysieve.caches.index import check_index_queries
 from keysieve.caches.kv import KVCache
 from keysieve.caches.latent import LatentCache
 from keysieve.errors import UnsupportedValue
-from keysieve.ops.attention.checks import Cache, check_queries, check_scale, dims
+from keysieve.kernels.common.sources import dims
+from keysieve.ops.attention.shared import check_queries, check_scale
 from keysieve.runtime import checks
+from keysieve.runtime.signature import Arguments
 
 
-def check(
-    index_q: Tensor,
-    weights: Tensor | None,
-    index_cache: IndexCache,
-    q: Tensor,
-    cache: Cache,
-    batch: Batch,
-    slots: Tensor | None,
-    scale: float,
-    lse: Tensor | None,
-    block_size: int | None,
-) -> None:
+def check(args: Arguments) -> None:
+    index_q, weights, index_cache, q, cache, batch, slots, scale, lse, block_size = args
     check_index_queries(index_q, index_cache, "index_")
     rows, device = index_q.shape[0], index_q.device
     checks.optional_tensor("weights", weights, index_q.shape[:2], checks.FLOATS, device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keysieve.caches.index import IndexCache
 from keysieve.formats.slots import in_cache
-from keysieve.ops.attention.checks import Cache
+from keysieve.kernels.common.sources import Cache
 from keysieve.ops.attention.reference import logits_and_values
 
 

@@ -58,7 +58,7 @@ def unpack_hints(hints: HintBuffer, rows: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def unpack_ragged(hints: HintBuffer, batch: Batch, rows: int) -> tuple[Tensor, Tensor | int, Tensor]:
-    """The same for a checked batch with `query_starts`, and with a line of the hint for each request."""
+    """The same for a checked batch with `query_starts`, and with a row of the hint for each request."""
     starts, last_rows = cast(Tensor, batch.query_starts), hints._last_rows
     if batch.requests > len(last_rows) and rows > len(hints.positions):
         raise ValueError(f"hint is a HintBuffer for up to {len(last_rows)} requests; the batch has {batch.requests}")

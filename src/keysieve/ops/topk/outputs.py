@@ -7,11 +7,11 @@ from keysieve.batch.host import Batch
 from keysieve.ops.topk.hints import HintBuffer, unpack_hints, unpack_ragged
 from keysieve.results import Selection
 from keysieve.runtime import checks
-from keysieve.runtime.signature import Array, Group, Leaf, Option
+from keysieve.runtime.signature import Arguments, Array, Group, Leaf, Option
 
 _OUTPUT = Array("rows _", optional=True, written=True)
 PARAMETERS: dict[str, Leaf | Group] = {
-    "hint": Array("hint_lines _", optional=True, may_alias=True),
+    "hint": Array("hint_rows _", optional=True, may_alias=True),
     "hint_shifts": Array("rows", optional=True),
     "hint_shift": Option(int),
     "out": Group(Selection, {"positions": _OUTPUT, "slots": _OUTPUT, "scores": _OUTPUT}),
@@ -66,20 +66,13 @@ def complete(
     return hint, None, hint_shift, out
 
 
-def check(
-    rows: int,
-    k: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    hint: Tensor | None,
-    hint_shifts: Tensor | None,
-    hint_shift: int,
-    out: Selection,
-) -> None:
+def check(args: Arguments, like: Tensor, dtype: torch.dtype) -> None:
+    """Of `k` and `PARAMETERS`, for the rows of `like` and scores of `dtype`."""
+    rows, device, k, hint, out = like.shape[0], like.device, args.k, args.hint, args.out
     checks.integer("k", k, 0, limit=checks.MAX_K)
     checks.optional_tensor("hint", hint, ("rows or requests", k), checks.INTEGERS, device)
-    checks.optional_tensor("hint_shift", hint_shifts, (rows,), checks.INTEGERS, device)
-    checks.integer("hint_shift", hint_shift, -checks.MAX_SLOTS, checks.MAX_SLOTS)
+    checks.optional_tensor("hint_shift", args.hint_shifts, (rows,), checks.INTEGERS, device)
+    checks.integer("hint_shift", args.hint_shift, -checks.MAX_SLOTS, checks.MAX_SLOTS)
     checks.optional_tensor("out.positions", out.positions, (rows, k), (torch.int32,), device)
     checks.optional_tensor("out.slots", out.slots, (rows, k), (torch.int32,), device)
     checks.optional_tensor("out.scores", out.scores, (rows, k), (dtype,), device)
@@ -87,10 +80,10 @@ def check(
         raise ValueError("out holds no buffer; it takes at least one of positions, slots and scores")
 
 
-def check_hint_lines(lines: int, rows: int, requests: int | None) -> None:
+def check_hint_rows(count: int, rows: int, requests: int | None) -> None:
     """`requests` is None without a page table."""
-    if lines != rows and lines != requests and (lines == 0 or rows % lines):
-        raise ValueError(f"hint has {lines} lines; it takes one for each of the {rows} rows, or for each request")
+    if count != rows and count != requests and (count == 0 or rows % count):
+        raise ValueError(f"hint has {count} rows; it takes one for each of the {rows} rows, or for each request")
 
 
 def copy_into(out: Selection, result: Selection, rows: slice = slice(None)) -> None:

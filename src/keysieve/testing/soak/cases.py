@@ -58,7 +58,7 @@ def queries(_: Caches) -> Call:
 
 
 def _indexer(caches: Caches, format: str, step: str) -> tuple[Tensor, Tensor, ks.IndexCache, ks.Batch]:
-    """The second row's scores all tie, which defeats any gate."""
+    """The second row's scores all tie, which defeats any threshold."""
     rows = STEPS[step].rows
     weights = torch.randn(rows, 64) * (torch.arange(rows)[:, None] != 1)
     return normal(rows, 64, 128), weights, caches.index(format), STEPS[step].batch()
@@ -213,13 +213,13 @@ CASES = [
     Case(sparse_attention, ("fp8_v32", 4, 16), portable_too=True),
     Case(sparse_attention, ("fp8_v32", 200, 16)),
     Case(sparse_attention, ("fp8_v32", 16, 128)),
-    Case(sparse_attention, ("fp8_v32", 640, 16, 4096)),  # bundles
-    Case(sparse_attention, ("fp8_v32", 640, 64, 8192)),  # staging
+    Case(sparse_attention, ("fp8_v32", 640, 16, 4096)),  # query groups
+    Case(sparse_attention, ("fp8_v32", 640, 64, 8192)),  # dequantised
     Case(sparse_attention, ("fp8_v4", 6, 64)),
     Case(sparse_attention, ("e4m3", 16, 16)),
     Case(sparse_attention, ("bf16", 1, 16)),
     Case(sparse_attention, ("bf16", 8, 64)),
-    Case(sparse_attention, ("bf16", 200, 128)),  # persistent blocks
+    Case(sparse_attention, ("bf16", 200, 128)),  # persistent CTAs
     Case(sparse_attention, ("bf16", 640, 8, 4096)),
     Case(pooled_attention, ("drafts",)),
     Case(block_attention, (BF16, "decode"), portable_too=True),
@@ -228,7 +228,7 @@ CASES = [
     Case(paged_attention, ("decode",)),
     Case(paged_attention, ("mixed",)),
     Case(merge_states),
-    Case(latent_gradients, (16, 2048), portable_too=True),  # tallied
+    Case(latent_gradients, (16, 2048), portable_too=True),  # dKV in shared memory
     Case(latent_gradients, (128, 8192)),
     Case(kv_gradients, ("block", BF16)),
     Case(kv_gradients, ("paged", BF16)),

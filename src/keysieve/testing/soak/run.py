@@ -28,7 +28,7 @@ def trials_of(cases: Sequence[Case], draws: int = 2) -> Iterator[Trial]:
     for case in cases:
         calls = [case.make(caches, *case.options) for _ in range(draws)]
         yield Trial(case.name, calls)
-        if case.portable_too and gpu is not None and gpu.tuned:
+        if case.portable_too and gpu is not None and gpu.large_smem:
             yield Trial(case.name, calls, portable=True)
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from keysieve.runtime.device import PORTABLE_VARIABLE
+from keysieve.runtime.gpu import PORTABLE_VARIABLE
 from keysieve.testing.soak.cases import Call
 
 MODES = ("in a graph", "eagerly")

@@ -61,7 +61,7 @@ def on_hopper(calls):
     found = set()
 
     def note(planned, _):
-        found.add((name, planned.resolved.backend, *planned.resolved.call.copies.dtypes))
+        found.add((name, planned.choice.backend, *planned.choice.call.copies.dtypes))
 
     operation.forget()
     with mock.patch.object(device, "gpu_of", return_value=device.Gpu((9, 0), 132, False)), observing(note):

@@ -10,9 +10,9 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
-from keysieve.ops.attention.resolve import FLASH_MLA
-from keysieve.ops.attention.sm90.plan import KEYS, TILE_EDGES
-from keysieve.ops.attention.sources import FlashMla
+from keysieve.kernels.common.sources import FlashMla
+from keysieve.kernels.sm90.attention_fwd.plan import KEYS, TILE_EDGES
+from keysieve.ops.attention.sparse import FLASH_MLA
 
 _INDEX_PAGE_SIZE, _KEY_BYTES = 64, 584
 

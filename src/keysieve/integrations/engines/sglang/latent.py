@@ -7,8 +7,8 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
-from keysieve.ops.attention.resolve import FLASH_MLA
-from keysieve.ops.attention.sources import FlashMla
+from keysieve.kernels.common.sources import FlashMla
+from keysieve.ops.attention.sparse import FLASH_MLA
 from keysieve.ops.merge.states import new_state
 
 _FORMATS = {"V32": "fp8_v32", "V32_NO_ROPE": "fp8_nope"}

@@ -11,7 +11,7 @@ from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.integrations.engines.vllm.step import Part
-from keysieve.ops.passes import DEFAULT_SCRATCH_BYTES
+from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.runtime.sizes import ceil_div
 
 

@@ -1,0 +1,1 @@
+"""How the operations run: plans, launches and device code, by architecture. Nothing here imports `ops`."""

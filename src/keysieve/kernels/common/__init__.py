@@ -1,0 +1,1 @@
+"""Host code that the back ends of every architecture share."""

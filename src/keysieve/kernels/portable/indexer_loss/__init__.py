@@ -1,0 +1,1 @@
+"""The indexer's loss in Triton."""

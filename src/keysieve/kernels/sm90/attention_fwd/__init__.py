@@ -1,0 +1,1 @@
+"""Hopper's attention kernel, for sparse, CTA and paged attention alike."""

@@ -1,0 +1,125 @@
+"""The launches of block attention by block: sort the picks, and then for each pass attend to them and reduce."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from keysieve.batch.parameter import PagedBatch
+from keysieve.kernels.common.passes import passes
+from keysieve.kernels.common.sources import sources_of
+from keysieve.kernels.sm90.attention_fwd import launch as attention
+from keysieve.kernels.sm90.attention_fwd.by_block import plan as plans
+from keysieve.kernels.sm90.attention_fwd.by_block import sort
+from keysieve.kernels.sm90.attention_fwd.by_block.plan import BINS_AT_ONCE, PICKS_AT_ONCE, REDUCE_THREADS, Shape
+from keysieve.kernels.sm90.attention_fwd.launch import NEEDS, HopperAttention, Lookup, declines_sharing
+from keysieve.kernels.sm90.attention_fwd.plan import ATOM_DIMS, Entries, Tiling
+from keysieve.runtime import params
+from keysieve.runtime.backends import Backend, Call
+from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.launch import Launch, Step
+from keysieve.runtime.memory import Scratch
+from keysieve.runtime.sizes import power_of_two_above
+from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Int, Sizes, evaluator, given
+from keysieve.runtime.triton_kernels import triton_launch, wide
+
+PARAMS = params.Struct(
+    "PASS",
+    attention=attention.PARAMS.as_field("Params"),
+    ordered=params.pointer("const Pick"),
+    live_picks=params.pointer("const int"),
+    acc=params.pointer("float4"),
+    states=params.pointer("float2"),  # [picks, group]: the maximum of S, and the sum of P
+)
+
+
+@functools.cache
+def pass_kernels(shape: Shape, dtype: torch.dtype) -> tuple[CudaKernel, CudaKernel]:
+    """To attend, and to reduce."""
+    tiling = Tiling(Entries(shape.dim // ATOM_DIMS, shape.value_dim // ATOM_DIMS), 8, 1, 1)
+    lookup = Lookup("blocks", shape.per_page * shape.block_size, block_size=shape.block_size)
+    defines = attention.attention_defines(tiling, lookup, dtype, 1) | PARAMS.defines
+    defines |= {"WARPGROUPS": plans.WARPGROUPS}
+    defines |= {"GROUP": shape.group, "KV_HEADS": shape.kv_heads, "K": shape.k, "PICK_ROWS": shape.pick_rows}
+    defines |= {
+        "PICKS_AT_ONCE": PICKS_AT_ONCE,
+        "PASS_SHARED_BYTES": shape.shared_bytes,
+        "REDUCE_THREADS": REDUCE_THREADS,
+    }
+    attend = Program.of("kernels/sm90/attention_fwd/by_block/attend.cu", "keysieve_attention_by_block", defines)
+    reduce = Program.of("kernels/sm90/attention_fwd/by_block/reduce.cu", "keysieve_reduce_picks", defines)
+    return CudaKernel(attend, 128 * plans.WARPGROUPS, shape.shared_bytes, pdl=True), CudaKernel(
+        reduce, REDUCE_THREADS, 0, pdl=True
+    )
+
+
+def _runs(count: Int, length: int) -> Int:
+    return (count + (length - 1)) // length
+
+
+def _declines(call: Call) -> str | None:
+    if call.blocks is None or call.tail is not None or call.num_splits is not None:
+        return "it takes a list of blocks, with neither tail nor num_splits"
+    (source,) = sources_of(call)
+    sizes = call.q.shape[1] // source.kv_heads, source.k, call.block_size, source.page_size
+    return declines_sharing(call) or plans.declines(*sizes, (source.dim, source.value_dim))
+
+
+class ByBlock(HopperAttention):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.takes_every_size = False
+        (source,), (rows, heads, dim), cache = self._sources, call.q.shape, call.cache
+        group, k, per_page = heads // source.kv_heads, source.k, source.page_size // call.block_size
+        sides = call.block_size, per_page, dim, source.value_dim
+        self._shape = shape = Shape(source.kv_heads, group, power_of_two_above(group), k, *sides)
+        bins, row_picks = cache.k.shape[0] * (per_page * shape.kv_heads), k * shape.kv_heads
+        self._bins, self._scratch = evaluator(bins), Scratch(call.device)
+        counts = self._scratch.take(torch.int32, given("passes"), bins + 1)
+        listed, ordered = (self._scratch.take(torch.int32, rows, 3 * row_picks) for _ in range(2))
+        states = self._scratch.take(torch.float32, rows, k, heads, 2)
+        acc = self._scratch.take(torch.float32, STEP, k, heads, shape.value_dim)
+        launch = functools.partial(triton_launch, call)
+
+        words, picks, binned = given("passes") * (bins + 1), rows * row_picks, {"counts": counts, "bins": bins}
+        clearing = {"counts": counts, "words": words, "WIDTH": BINS_AT_ONCE}
+        counting = PagedBatch(call.batch, source.page_size).triton_arguments() | binned
+        counting |= {"blocks": call.blocks, "pages": wide(cache.k.shape[0])}
+        counting |= {"step": STEP, "listed": listed, "states": states, "SHAPE": shape, "WIDTH": PICKS_AT_ONCE}
+        placing = {"listed": listed, "picks": picks, "step_picks": STEP * row_picks, "ordered": ordered, **binned}
+        by_picks, by_bins = [_runs(picks, PICKS_AT_ONCE)], [_runs(bins, BINS_AT_ONCE), given("passes")]
+        self._sorting = [
+            launch("sort", sort.sort_clear_kernel, [_runs(words, BINS_AT_ONCE)], clearing),
+            launch("sort", sort.sort_count_kernel, by_picks, counting, num_warps=8),
+            launch("sort", sort.sort_offsets_kernel, by_bins, binned | {"WIDTH": BINS_AT_ONCE}),
+            launch("sort", sort.sort_scatter_kernel, by_picks, placing | {"WIDTH": PICKS_AT_ONCE}, num_warps=8),
+        ]
+
+        fields = {name: self._fields[name] for name in ("q", "sources", "offset", "rows", "scale")}
+        fields = {"attention": fields | self._reduction.targets(False)._asdict(), "acc": acc}
+        fields |= {"ordered": ordered.skip(OFFSET), "states": states.skip(OFFSET)}
+        slots = PARAMS.slots(fields | {"live_picks": counts.skip(OFFSET // STEP).permute(1).skip(bins)})
+        attend, reduce = pass_kernels(shape, call.q.dtype)
+        self._each_pass = [
+            Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors]),
+            Launch(call, "reduce", reduce, slots, [_runs(COUNT * (heads * shape.value_dim // 4), REDUCE_THREADS)]),
+        ]
+
+    def plan(self, sizes: Sizes) -> list[Step] | str:
+        rows = sizes.rows
+        plan = plans.plan_by_block(self._shape, rows, sizes.requests, self._bins(sizes))
+        if isinstance(plan, str):
+            return plan
+        values = plan._asdict()
+        steps = self._scratch.steps(**values) + [(launch.bind(**values), launch, None) for launch in self._sorting]
+        attend, reduce = self._each_pass
+        for offset, count in passes(rows, plan.step):
+            values |= {"offset": offset, "count": count}
+            steps += (attend.bind(**values), attend, plan), (reduce.bind(**values), reduce, None)
+        return steps
+
+    def variants(self) -> Iterable[Launch]:
+        return {*self._sorting, *self._each_pass}
+
+
+BACKEND = Backend("sm90 by block", ByBlock, _declines, NEEDS)

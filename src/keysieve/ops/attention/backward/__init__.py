@@ -1,1 +1,0 @@
-"""Attention's gradients."""

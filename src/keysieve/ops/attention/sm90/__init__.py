@@ -1,1 +1,0 @@
-"""Hopper's attention kernel, for sparse, block and paged attention alike."""

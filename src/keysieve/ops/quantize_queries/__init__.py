@@ -1,1 +1,0 @@
-"""Quantising the token indexer's queries."""

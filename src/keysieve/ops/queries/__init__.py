@@ -1,0 +1,1 @@
+"""Rotating and quantising a layer's queries."""

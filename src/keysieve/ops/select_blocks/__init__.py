@@ -1,1 +1,0 @@
-"""Scoring blocks and selecting the best, in bounded scratch."""

@@ -1,1 +1,0 @@
-"""Scoring tokens and selecting the best, in bounded scratch."""

@@ -1,1 +1,0 @@
-"""Hopper's gated selection, whose scratch does not grow with the capacity."""

@@ -1,0 +1,149 @@
+"""A GPU's features and limits, which are all that a back end or a plan may know of it."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from keysieve.errors import UnsupportedValue
+
+PORTABLE_VARIABLE = "KEYSIEVE_PORTABLE"
+MAX_SPLITS = 65535  # a grid's second axis
+
+Feature = Literal["WGMMA", "TMA", "clusters", "PDL", "FP8"]
+LEAST_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
+
+
+class Architecture(NamedTuple):
+    """`shared_bytes` is the most for one CTA, and `multiprocessors` are those of a typical card.
+
+    The kernels that serve every GPU take advantage of an architecture only once it is `verified`: once they have passed
+    the GPU tests and the soak on it with its features on.
+    """
+
+    features: tuple[Feature, ...]
+    shared_bytes: int
+    multiprocessors: int
+    verified: bool = False
+
+
+_BLACKWELL: tuple[Feature, ...] = ("TMA", "clusters", "PDL", "FP8")
+ARCHITECTURES = {  # a capability that is not listed is taken for the one before it
+    (8, 0): Architecture((), 163 << 10, 108),  # A100
+    (8, 6): Architecture((), LEAST_SHARED_BYTES, 84),  # A40
+    (8, 9): Architecture(("FP8",), LEAST_SHARED_BYTES, 142),  # L40S
+    (9, 0): Architecture(("WGMMA", *_BLACKWELL), HOPPER_SHARED_BYTES, 132, verified=True),  # H100 SXM
+    (10, 0): Architecture(_BLACKWELL, HOPPER_SHARED_BYTES, 148),  # B200
+    (12, 0): Architecture(_BLACKWELL, LEAST_SHARED_BYTES, 170),  # RTX 5090
+}
+
+
+class Needs(NamedTuple):
+    """What a back end's kernels cannot run without."""
+
+    features: tuple[Feature, ...] = ()
+    shared_bytes: int = LEAST_SHARED_BYTES
+
+
+ANY_GPU = Needs()
+
+
+class Gpu(NamedTuple):
+    """With `portable`, it offers only what every GPU has.
+
+    A cluster lies within one GPC, so only the driver knows how many run at once with an SM for each CTA. The defaults
+    are an H100 SXM's.
+    """
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    portable: bool = False
+    clusters_of_8: int = 15
+    clusters_of_16: int = 7
+
+    @classmethod
+    def named(cls, name: str) -> "Gpu":
+        """A typical card of an architecture such as "sm_80"."""
+        if not isinstance(name, str):
+            raise TypeError(f"gpu is a {type(name).__name__}; it takes an architecture's name, such as 'sm_80'")
+        if not (found := re.fullmatch(r"sm_([0-9]{1,2})([0-9])[af]?", name)):
+            raise ValueError(f"gpu is {name!r}; it takes an architecture's name, such as 'sm_80'")
+        gpu = cls((int(found[1]), int(found[2])), 0)
+        if gpu.capability < min(ARCHITECTURES):
+            raise UnsupportedValue(f"gpu is {name!r}; keysieve takes NVIDIA GPUs of sm_80 or later")
+        return gpu._replace(multiprocessors=gpu.architecture.multiprocessors)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES.get(self.capability) or ARCHITECTURES[max(filter(self.capability.__gt__, ARCHITECTURES))]
+
+    @property
+    def arch(self) -> str:
+        """The compiler's target."""
+        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+
+    def describe(self) -> str:
+        return f"{self.arch}, {self.multiprocessors} SMs, {'tuned' if self.large_smem else 'portable'} path"
+
+    def lacks(self, needs: Needs) -> str | None:
+        """Why it cannot run a back end, if so."""
+        own = self.architecture
+        if missing := [feature for feature in needs.features if feature not in own.features]:
+            return f"it needs {', '.join(missing)}, which {self.arch} lacks"
+        if needs.shared_bytes > own.shared_bytes:
+            return f"it needs {needs.shared_bytes >> 10} KiB of shared memory, more than {self.arch} has"
+        if "clusters" in needs.features and not self.clusters_of_8:
+            return "it needs clusters of 8 CTAs, and none fits on this part of the GPU"
+        return f"{PORTABLE_VARIABLE} is set" if self.portable and needs != ANY_GPU else None
+
+    def uses(self, feature: Feature) -> bool:
+        """Whether a kernel that can do without the feature should use it."""
+        own = self.architecture
+        fits = feature != "clusters" or self.clusters_of_8 > 0
+        return own.verified and not self.portable and feature in own.features and fits
+
+    @property
+    def large_smem(self) -> bool:
+        """Whether such a kernel may plan for 227 KiB of shared memory, and not for 99."""
+        own = self.architecture
+        return own.verified and not self.portable and own.shared_bytes >= HOPPER_SHARED_BYTES
+
+    @property
+    def widest_cluster(self) -> int:
+        """Clusters of 16 are for a full chip, where they leave few SMs idle."""
+        return 16 if self.multiprocessors >= 128 and self.clusters_of_16 else 8
+
+    def clusters_at_once(self, size: int) -> int:
+        """Of 8 or 16 CTAs. Plans leave the SMs of one cluster over, so that most cards of a kind get the same."""
+        return min(max(1, self.multiprocessors // size - 1), self.clusters_of_16 if size == 16 else self.clusters_of_8)
+
+    def without(self, held: int) -> "Gpu":
+        """What is left while another kernel holds that many SMs, wherever they lie.
+
+        Each may break a cluster. But a GPC has room for two of 8, and the other kernel's CTAs go to the GPCs in turn.
+        """
+        if 2 * held > self.multiprocessors:
+            raise UnsupportedValue(
+                f"leave_sms_free was given {held}; on a GPU of {self.multiprocessors} SMs it takes at most half of them"
+            )
+        return self._replace(
+            multiprocessors=self.multiprocessors - held,
+            clusters_of_8=max(self.clusters_of_8 - held, (self.clusters_of_8 + 1) // 2),
+            clusters_of_16=max(self.clusters_of_16 - held, 0),
+        )
+
+
+pretended: dict[int, Gpu] = {}  # by thread: the GPU that calls are planned for, wherever their tensors are
+
+
+@contextlib.contextmanager
+def pretending(gpu: Gpu | None) -> Iterator[None]:
+    """Calls inside must not launch."""
+    thread = threading.get_ident()
+    if gpu is not None:
+        pretended[thread] = gpu
+    try:
+        yield
+    finally:
+        pretended.pop(thread, None)
