@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import shutil
 import subprocess
 import zlib
 from pathlib import Path
@@ -33,7 +34,9 @@ SHARED = ("ops", "compat", "runtime/test_compile")
 
 
 def git(*arguments):
-    """Nothing outside a checkout, or for a commit that a shallow one lacks."""
+    """Nothing without git, outside a checkout, or for a commit that a shallow one lacks."""
+    if not shutil.which("git"):
+        return []
     return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
 
 
