@@ -48,7 +48,7 @@ def test_each_preset_runs_and_agrees_with_the_reference(real_device, model):
         found = figures(real_device, "--model", model, "--context", context, "--batch", 2)
         assert found["passed"]
         assert 0 < found["attention_error"] < 6e-3
-        assert found["kernels"]["decode select"].startswith("CUDA" if on_gpu else "PyTorch")
+        assert found["kernels"]["decode select"].startswith("keysieve_topk (CUDA)" if on_gpu else "PyTorch")
         assert len(found["microseconds"]) == 6
 
 

@@ -77,7 +77,7 @@ def test_the_scratch_stays_within_its_bound(other_bytes):
 def test_a_graph_follows_the_lists_and_always_gives_the_same_bits(hopper, kind, heads):
     rows, k, everything = 2051, 1024, 8192 * 64
     q, cache, slots = problem(kind, rows, heads, k, pages=8192)
-    assert "stage" in ks.explain(ks.sparse_attention, q, cache, slots, scale=1.0).kernels
+    assert "dequantise" in ks.explain(ks.sparse_attention, q, cache, slots, scale=1.0).kernels
     graph, got = captured(lambda: ks.sparse_attention(q, cache, slots, scale=cache.dim**-0.5))
     for among in (20_000, everything):
         slots.copy_(from_pools(rows, 8, k, 3 * k // 2, among) + (everything - among))
