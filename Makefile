@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM ?= 0.36.0
+ENGINES := .venv/engines-$(VLLM)
 # Most installed modules are never imported, so bytecode is made on first use, and must be kept.
 INSTALL = $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,9 +29,9 @@ test-oldest: .venv/installed-dev .venv/oldest
 	  tests/integrations/transformers -m "not newest_only and not emulated"
 
 # Each engine gets a process of its own, as they register the same torch operators.
-test-engines: .venv/engines/installed
+test-engines: $(ENGINES)/installed
 	for engine in vllm sglang; do \
-	  KEYSIEVE_TEST_ENGINES=1 .venv/engines/bin/python -m pytest tests/integrations/engines/$$engine || exit; \
+	  KEYSIEVE_TEST_ENGINES=1 $(ENGINES)/bin/python -m pytest tests/integrations/engines/$$engine || exit; \
 	done
 
 lint: .venv/installed-dev
@@ -70,10 +72,10 @@ docs: .venv/installed
 	touch $@ .venv/installed
 
 # About 10 GB. SGLang's own kernel wheels need a GPU, and vLLM brings most of what else it imports.
-.venv/engines/installed: pyproject.toml
-	$(PYTHON) -m venv .venv/engines
-	.venv/engines/bin/pip install vllm==0.35.0 gguf hypothesis ipython meteorjson pytest scipy
-	.venv/engines/bin/pip install --no-deps sglang==1.0.1 --editable .
+$(ENGINES)/installed: pyproject.toml
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/pip install vllm==$(VLLM) gguf hypothesis ipython meteorjson pytest scipy
+	$(ENGINES)/bin/pip install --no-deps sglang==1.0.1 --editable .
 	touch $@
 
 .venv/oldest: pyproject.toml | .venv/created

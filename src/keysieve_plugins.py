@@ -3,12 +3,12 @@
 import importlib
 import os
 
-_OFF = ("", "0", "off", "none", "no", "false")
+OFF = ("", "0", "off", "none", "no", "false")
 
 
 def _start(engine: str) -> None:
     setting = os.environ.get("KEYSIEVE_PLUGIN", "").strip().lower()
-    if setting not in _OFF:
+    if setting not in OFF:
         importlib.import_module(f"keysieve.integrations.engines.{engine}").start(setting)
 
 

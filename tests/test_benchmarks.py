@@ -1,14 +1,10 @@
 """The benchmark cases check their results, on shapes small enough for any device."""
 
-import math
-
 import pytest
-import torch
 
 import keysieve as ks
 from benchmarks import adapters, attention, blocks, gqa, models, presets, queries, timing, training
 from benchmarks.serving.engine import layer_microseconds
-from benchmarks.serving.shadow import Agreement
 from keysieve.runtime.operation import OPERATIONS, forget
 from keysieve.testing.outcome import Outcome
 
@@ -119,15 +115,3 @@ def test_a_layers_time_leaves_out_the_gaps_between_steps():
     assert layer_microseconds([kernel for step in steps for kernel in step], 3, 3) == 10
     with pytest.raises(ValueError, match="no kernel ran once in each of 4 layers"):
         layer_microseconds(steps[0], 4, 1)
-
-
-def test_agreement_ignores_order_and_counts_wrong_missing_and_extra_keys():
-    theirs = torch.tensor([[3, 1, 2], [4, 5, 6], [7, 8, 9], [1, -1, -1], [-1, -1, -1]])
-    ours = torch.tensor([[1, 2, 3], [4, 7, 8], [7, 8, -1], [1, 2, -1], [-1, -1, -1]])
-    agreement = Agreement()
-    agreement.compare_lists(ours, theirs)
-    agreement.compare_outputs(torch.tensor([[3.0, 5.0], [0, 0]]), torch.tensor([[3.0, 4.0], [0, 0]]))
-    assert (agreement.lists, agreement.lists_that_differ, agreement.most_keys_that_differ) == (4, 3, 2)
-    assert (agreement.rows, agreement.worst_error) == (1, pytest.approx(0.2))
-    agreement.compare_outputs(torch.tensor([[math.nan]]), torch.ones(1, 1))
-    assert agreement.worst_error > 1e30

@@ -30,7 +30,9 @@ def main(
     options: Annotated[str, typer.Option(help='More of vLLM\'s, as JSON: {"kv_cache_dtype": "fp8"}')] = "{}",
     cache_gib: Annotated[int, typer.Option(min=1, help="Each engine's KV cache.")] = 12,
     share: Annotated[bool, typer.Option(help="Shard prefill queries as one rank in eight.")] = False,
-    serve: Annotated[bool, typer.Option(help="Only ask `vllm serve` for one completion, with the plugin.")] = False,
+    serve: Annotated[
+        bool, typer.Option(help="Only ask `vllm serve` with the plugin for a completion and our metrics.")
+    ] = False,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Add or update its rows here.")
     ] = None,
@@ -49,7 +51,11 @@ def main(
             models.write_config(Path(folder), model, layers)
             settings["load_format"] = "dummy" if serve else models.LOAD_FORMAT
         if serve:
-            rich.print(server.answer(path, stages, settings))
+            with server.serving(path, stages, settings) as address:
+                rich.print(server.complete(address))
+                rich.print(
+                    {name: value for name, value in server.scrape(address).items() if name.startswith("keysieve")}
+                )
             return
         # The fraction is then only what must be free at start-up.
         settings |= {"kv_cache_memory_bytes": cache_gib << 30, "gpu_memory_utilization": 0.02}

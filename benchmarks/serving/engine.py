@@ -1,7 +1,6 @@
 """One vLLM engine in this process, and what is measured on it."""
 
 import collections
-import dataclasses
 import random
 import statistics
 import time
@@ -10,12 +9,12 @@ from collections.abc import Sequence
 import torch
 
 from benchmarks.serving import models
-from benchmarks.serving.shadow import shadowing
-from keysieve.integrations.engines import plugin
-from keysieve.runtime import compiler
+from benchmarks.timing import require
+from keysieve.integrations.engines.agreement import Agreement
+from keysieve.integrations.engines.vllm.worker import COMPARE, REPORT
 
 _HEAD_START = 30_000_000  # cycles, in which the host queues a whole step, so that no layer waits for it
-SHADOWED = (300, 2500, 5000, 9000, 33000, 131072)
+COMPARED = (300, 2500, 5000, 9000, 33000, 131072)
 
 
 def layer_microseconds(kernels: Sequence[tuple[float, str]], layers: int, steps: int) -> float:
@@ -42,20 +41,20 @@ class Engine:
 
         models.register_loader()
         self.llm, self._requests = LLM(model, skip_tokenizer_init=True, **options), 0
-        self._engine, self._compiled_at_start = self.llm.llm_engine, len(compiler.binaries)
+        self._engine = self.llm.llm_engine
         self.config = self._engine.vllm_config.model_config.hf_text_config
-        if plugin.active is not None:
-            plugin.active.calls.clear()
 
     def prompt(self, length: int, seed: object) -> list[int]:
         return random.Random(seed).choices(range(3, min(models.VOCABULARY, self.config.vocab_size)), k=length)
 
-    def add(self, prompt: list[int], new_tokens: int) -> None:
+    def add(self, prompt: list[int], new_tokens: int) -> str:
+        """Returns the request's name."""
         from vllm import SamplingParams
 
         self._requests += 1
         sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
         self._engine.add_request(str(self._requests), {"prompt_token_ids": prompt}, sampling)
+        return str(self._requests)
 
     def finish(self) -> float:
         """Runs what was added. Returns the milliseconds that it took."""
@@ -100,15 +99,31 @@ class Engine:
         self.finish()
         return (time.perf_counter() - began) * 1e3
 
-    def agreement(self, lengths: Sequence[int] = SHADOWED, new_tokens: int = 16, queries: bool = True) -> dict:
+    def compared(self, lengths: Sequence[int], new_tokens: int) -> dict[str, Agreement]:
+        """By stage, with every call also run the engine's way."""
         self.llm.reset_prefix_cache()
-        with shadowing(queries) as agreement:
-            for length in lengths:
-                self.add(self.prompt(length, length), new_tokens)
-            self.finish()
-        return dataclasses.asdict(agreement)
+        self.llm.collective_rpc(COMPARE, args=(True,))
+        for length in lengths:
+            self.add(self.prompt(length, length), new_tokens)
+        self.finish()
+        totals = collections.defaultdict(Agreement)
+        for phases in self.llm.collective_rpc(COMPARE, args=(False,)):
+            for stage, found in (one for stages in phases.values() for one in stages.items()):
+                totals[stage] += Agreement(**found)
+        return dict(totals)
+
+    def agreement(self) -> dict:
+        found = collections.defaultdict(Agreement, self.compared(COMPARED, 16))
+        require(not (faults := [one.fault for one in found.values() if one.fault]), "; ".join(faults))
+        lists = found["indexer"] + found["topk"]
+        return {
+            "lists": lists.rows,
+            "lists_that_differ": lists.tied_rows,
+            "worst_error": found["attention"].worst_error,
+        }
 
     def plugin_facts(self) -> dict:
-        calls = {f"{stage} {outcome}": count for (stage, outcome), count in sorted(plugin.active.calls.items())}
-        later = len(compiler.binaries) - self._compiled_at_start
-        return {"calls": calls, "given_up": plugin.active.given_up, "compiled_after_start_up": later}
+        report, calls = self.llm.collective_rpc(REPORT)[0], collections.Counter()
+        for stage, outcome, _, count in report["calls"]:
+            calls[f"{stage} {outcome}"] += count
+        return {"calls": dict(+calls), "given_up": report["faults"], "compiled_after_start_up": report["late_compiles"]}

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.serving.engine import Engine
-from benchmarks.serving.shadow import take_one_share
+from benchmarks.serving.one_share import take_one_share
 
 PARTS = ("traffic", "turns", "prompts", "decode", "agreement")
 TURNS = ((0, 256), (0, 1024), (32768, 128), (32768, 512))  # cached and new tokens

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 import keysieve
+from keysieve.cli.engines import engine_sections
 from keysieve.cli.presets import DECODE_STEPS, run_preset
 from keysieve.cli.report import plain, print_json, print_text, show
 from keysieve.cli.soak import run_soak
@@ -141,11 +142,35 @@ def soak(
     raise typer.Exit(int(bool(faults)))
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def verify(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="As for `vllm serve`, whose flags may follow.")],
+    text: Annotated[Path | None, typer.Option(help="Your own text, in UTF-8.", show_default="Python's manual")] = None,
+    lengths: Annotated[
+        str | None, typer.Option(help="The prompts' tokens, such as 4096,65536.", show_default="1K to 128K")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Start vLLM with the plugin, run text through it, and compare and time each stage beside the engine's own code."""
+    from keysieve.cli import verify as verifying
+
+    with _one_line_errors("the comparison does not fit in the GPU's memory; try a lower --gpu-memory-utilization"):
+        if model.startswith("-"):
+            raise InputError(f"the model must come before the engine's flags, such as {model}")
+        verdict = verifying.run_verify(model, context.args, text, lengths)
+        device = describe(_device(on_cpu=False))
+    (verifying.print_json if as_json else verifying.print_text)(verdict, device)
+    for failure in verdict.failures():
+        typer.echo(plain(f"error: {failure}"), err=True)
+    raise typer.Exit(int(bool(verdict.failures())))
+
+
 @app.command()
 def info(
     gpu: Annotated[str | None, typer.Option(help="Show the kernels of another architecture, such as sm_80.")] = None,
 ) -> None:
-    """Print versions, the GPU and the kernels that it would get."""
+    """Print versions, the GPU, the kernels that it would get, and the engines with their hook points."""
     with _one_line_errors():
         try:
             card = None if gpu is None else Gpu.named(gpu)
@@ -164,4 +189,5 @@ def info(
             | {"Device": card.describe() if card else describe(device), "Compile cache": str(compiler.cache_folder())},
             f"Kernels for {DEFAULT_MODEL} decode at 128K": decode_kernels(DEFAULT_MODEL, 1 << 17, device, gpu),
         }
+        | engine_sections()
     )

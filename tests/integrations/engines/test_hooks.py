@@ -1,5 +1,6 @@
 """The plugins' machinery, on a small stand-in for an engine."""
 
+import contextlib
 import dataclasses
 import logging
 import sys
@@ -12,7 +13,7 @@ import keysieve as ks
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import plugin as plugins
 from keysieve.integrations.engines.hooks import Hook, after, install, names
-from keysieve.integrations.engines.plugin import EnginesTurn, Plugin, rehearse
+from keysieve.integrations.engines.plugin import EnginesTurn, NotServed, Plugin, rehearse
 from keysieve.runtime import driver
 from keysieve.runtime.observe import observing
 from tests.processes import output_of, python
@@ -55,7 +56,7 @@ def test_only_the_named_stages_are_replaced_and_only_once(engine):
     plugin = installed(" topk, indexer")
     installed("all")
     assert (kernels.select(0), user.select(0, k=2), kernels.attend(0)) == ("ours", "ours", "theirs, after ours")
-    assert plugin.calls == {("topk", "served"): 3}
+    assert plugin.calls == {("topk", "served", ""): 3}
 
 
 def test_a_call_that_we_refuse_goes_to_the_engine_with_one_warning(engine, caplog):
@@ -72,10 +73,52 @@ def test_a_call_that_is_the_engines_by_design_is_wholly_so_and_quietly(engine, c
 
 
 @pytest.mark.parametrize(("k", "error"), [(-1, ValueError), ("4", TypeError)])
-def test_any_other_error_reaches_the_caller(engine, k, error):
-    installed("topk")
+def test_in_service_any_other_error_reaches_the_caller(engine, k, error):
+    installed("topk").starting = False
     with pytest.raises(error, match="k is"):
         engine[0].select(0, k)
+
+
+def test_during_start_up_any_error_gives_up_its_stage(engine):
+    plugin = installed("all")
+    assert engine[0].attend(AttributeError("no topk_start")) == "theirs, after ours"
+    assert (plugin.given_up, plugin.faulty) == ({"attention": "it raised AttributeError: no topk_start"}, {"attention"})
+
+
+def test_calls_are_counted_by_reason_and_the_reasons_are_bounded(engine):
+    plugin = installed("attention")
+    for reason in [0, *range(100), 0]:
+        engine[0].attend(EnginesTurn(f"{reason} rows"))
+    assert (len(plugin.calls), plugin.calls.total(), plugin.calls["attention", "left", "0 rows"]) == (65, 102, 3)
+
+
+@pytest.mark.parametrize(
+    ("setting", "hooks", "message"),
+    [
+        ("all", HOOKS, "attention: no"),
+        ("topk,queries", HOOKS, "queries: this model has no such stage"),
+        ("all", [], "this model"),
+        ("all", HOOKS[:1], None),
+    ],
+)
+def test_strictly_a_stage_that_is_asked_for_and_not_served_stops_the_start_up(
+    engine, monkeypatch, setting, hooks, message
+):
+    monkeypatch.setenv("KEYSIEVE_STRICT", "1")
+    plugin = installed(setting, hooks)
+    engine[0].attend(ks.Unsupported("no"))
+    stopped = pytest.raises(NotServed, match=f"^KEYSIEVE_STRICT is set, and keysieve does not serve {message}$")
+    with stopped if message else contextlib.nullcontext():
+        plugin.finish_start_up()
+    assert plugin.starting == bool(message)
+
+
+@pytest.mark.parametrize("error", [EnginesTurn("why"), ks.Unsupported("why"), CompileError("why")])
+def test_a_required_stage_hands_no_call_back(engine, error):
+    plugin = installed("all")
+    plugin.required, plugin.starting = {"attention": "the mode"}, False
+    with pytest.raises(NotServed, match="the mode needs keysieve's attention stage, which cannot serve a call: why"):
+        engine[0].attend(error)
 
 
 def test_a_failed_compile_gives_up_its_stage_alone(tuned, engine, caplog, monkeypatch):
@@ -112,9 +155,7 @@ def test_rehearsals_are_planned_only_during_start_up_and_write_nothing(engine, m
     assert ([resolved.call.k for resolved in seen], out.tolist()) == ([2], [[7, 7]])
 
 
-@pytest.mark.parametrize(
-    ("hooks", "notes"), [([], ""), (HOOKS[1:], " Not attention: the engine's warm-up did not reach it.")]
-)
+@pytest.mark.parametrize(("hooks", "notes"), [([], ""), (HOOKS[1:], " Not attention: start-up did not reach it.")])
 def test_the_log_says_when_no_stage_took_effect(engine, caplog, hooks, notes):
     installed("all", hooks).finish_start_up()
     assert [(one.levelname, one.getMessage()) for one in caplog.records] == [
@@ -183,6 +224,15 @@ def test_an_unknown_stage_is_refused():
         ValueError, match="KEYSIEVE_PLUGIN names top-k; it takes off, all, or some of topk,indexer,attention"
     ):
         Plugin("toy", "top-k")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("STRICT", "2"), *(("SHADOW", one) for one in ("1%", "0,01", "-0.1", "1.5", "nan"))]
+)
+def test_a_setting_that_we_cannot_read_is_refused(monkeypatch, name, value):
+    monkeypatch.setenv(f"KEYSIEVE_{name}", value)
+    with pytest.raises(ValueError, match=f"KEYSIEVE_{name} is '{value}'; it takes"):
+        Plugin("toy", "all")
 
 
 @pytest.mark.parametrize("setting", ["", "0", "OFF", " None"])

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from keysieve.integrations.engines import vllm
 from keysieve.integrations.engines.plugin import EnginesTurn
 from keysieve.integrations.engines.vllm import compressed, latent, step
+from keysieve.integrations.engines.vllm.families import family_of
 from keysieve.integrations.engines.vllm.step import Selected, Step
 from tests.helpers import ints
 
@@ -42,6 +42,27 @@ def test_a_selection_that_the_indexer_has_deferred_is_left_to_the_engine(monkeyp
 @pytest.mark.parametrize(("stage", "name"), [("indexer", ":should_skip_indexer_scoring"), ("attention", ".topk_start")])
 def test_names_that_earlier_releases_lack_are_looked_for_at_start_up(stage, name):
     hooks = [
-        hook for hook in vllm.hooks_for(SimpleNamespace(model_type="deepseek_v32", index_topk=8)) if hook.stage == stage
+        hook
+        for hook in family_of(SimpleNamespace(model_type="deepseek_v32", index_topk=8)).hooks
+        if hook.stage == stage
     ]
     assert [any(needed.endswith(name) for needed in hook.needs) for hook in hooks] == [True] * max(1, len(hooks))
+
+
+@pytest.mark.parametrize(
+    ("config", "span"),
+    [
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, 2048),
+        ({"model_type": "deepseek_v4", "index_topk": 512}, 2048),
+        ({"model_type": "minimax_m3_vl_text", "index_topk_blocks": 16, "index_block_size": 128}, 2048),
+        ({"model_type": "qwen4_exp_text", "indexer_budget": 2048}, 2048),
+        ({"model_type": "deepseek_v41", "index_topk": 512, "compress_ratios": [0, 2, 1]}, 1024),
+        (
+            {"model_type": "deepseek_v41", "index_topk": 512, "compress_ratios": [0, 2, 1]}
+            | {"candidate_source_layer_id": 2, "candidate_topk_blocks": 2048, "candidate_block_size": 8},
+            16384,
+        ),
+    ],
+)
+def test_the_check_knows_where_each_family_starts_to_choose(config, span):
+    assert family_of(SimpleNamespace(**config)).span(SimpleNamespace(**config)) == span

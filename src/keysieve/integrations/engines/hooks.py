@@ -14,6 +14,7 @@ import torch
 
 from keysieve.integrations.engines import plugin as plugins
 from keysieve.integrations.engines.plugin import Function, Plugin
+from keysieve.integrations.engines.trial import Returned
 
 _MARK = "_keysieve_hook"
 
@@ -28,6 +29,7 @@ class Hook:
         register: gives the engine a subclass with our method, through an extension point. Without it we patch.
         around_theirs: adapts the engine's function, for the calls that go back to it.
         needs: the engine's other names that `ours` uses, written as `target` is. A class' may be fields.
+        returned: the vectors in its result, for a trial. `ours` declares what it writes in place itself.
     """
 
     stage: str
@@ -37,6 +39,7 @@ class Hook:
     register: Callable[[Plugin, type], None] | None = None
     around_theirs: Callable[[Function], Function] = lambda theirs: theirs
     needs: Sequence[str] = ()
+    returned: Returned | None = None
 
     def locate(self) -> tuple[Any, str]:
         """The target's owner and name. Raises if it has moved, or takes other parameters than `ours`."""
@@ -48,13 +51,14 @@ class Hook:
         if self.decorator:
             pkgutil.resolve_name(self.decorator), getattr(owner, name).__wrapped__
         for needed in self.needs:
-            if not _has(*_owner_of(needed)):
+            if not exists(needed):
                 raise AttributeError(f"it lacks {needed}")
         return owner, name
 
 
-def _has(owner: Any, name: str) -> bool:
+def exists(target: str) -> bool:
     """A class also has its annotated fields, and what its methods assign."""
+    owner, name = _owner_of(target)
     kinds = owner.__mro__ if isinstance(owner, type) else ()
     return hasattr(owner, name) or any(name in _fields_of(kind) for kind in kinds)
 
@@ -84,7 +88,7 @@ def names(holder: str, members: str) -> list[str]:
 def _replace(plugin: Plugin, hook: Hook, owner: Any, name: str) -> None:
     old = getattr(owner, name)
     theirs = hook.around_theirs(old.__wrapped__ if hook.decorator else old)
-    new = plugin.guard(hook.stage, hook.target, hook.ours, theirs)
+    new = plugin.guard(hook.stage, hook.target, hook.ours, theirs, hook.returned)
     if hook.decorator:
         new = pkgutil.resolve_name(hook.decorator)(new)
     if hook.register:
@@ -103,8 +107,9 @@ def install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
     plugins.active = plugin
     # Elsewhere the engines use other cache layouts, and their own kernels are faster than our portable path.
     if torch.cuda.is_initialized() and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
-        for stage in sorted(plugin.stages):
-            plugin.give_up(stage, f"the GPU is {torch.cuda.get_device_name()}, and the plugins serve only Hopper")
+        for stage in sorted(plugin.settings.stages):
+            reason = f"the GPU is {torch.cuda.get_device_name()}, and the plugins serve only Hopper"
+            plugin.give_up(stage, reason, faulty=False)
     found = []
     for hook in hooks:
         if plugin.is_on(hook.stage):
@@ -117,18 +122,19 @@ def install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
             _replace(plugin, hook, owner, name)
 
 
-def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> None:
-    """Replaces `target` with `wrap(target)`, once: a process may load its plugins several times."""
+def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> bool:
+    """Replaces `target` with `wrap(target)`, once: a process may load its plugins many times. False if it is gone."""
     try:
         owner, name = _owner_of(target)
         theirs = getattr(owner, name)
     except Exception as cause:
         plugin.log.warning("keysieve cannot follow %s, as this %s has moved %s: %s", what, plugin.engine, target, cause)
-        return
+        return False
     if not getattr(theirs, _MARK, False):
         ours = functools.wraps(theirs)(wrap(theirs))
         setattr(ours, _MARK, True)
         setattr(owner, name, ours)
+    return True
 
 
 def after(plugin: Plugin, target: str, then: Callable[[Any], object], what: str = "start-up") -> None:

@@ -1,5 +1,6 @@
 """The plugin inside the released SGLang, through its own loader. `make test-engines` runs it."""
 
+import contextlib
 import logging
 import types
 from unittest import mock
@@ -10,15 +11,33 @@ import torch
 import keysieve as ks
 from keysieve.compat import deep_gemm, sglang
 from keysieve.integrations.engines import plugin
+from keysieve.integrations.engines import sglang as entry
 from keysieve.runtime import device
 from tests.compat import problems
 from tests.helpers import filled, ints, relative_error
+from tests.integrations.engines import recorded
 from tests.integrations.engines.vllm import compiled
 from tests.ops.attention.checks import TOLERANCE
 
 
 def test_the_loader_finds_the_plugin_and_every_hook_point(replaced):
-    assert (replaced.stages, replaced.given_up) == (set(plugin.STAGES), {})
+    assert (replaced.settings.stages, replaced.given_up) == (set(plugin.STAGES), {})
+    found, as_recorded = recorded.found_and_recorded("sglang", entry.HOOKS)
+    assert found == as_recorded
+
+
+@pytest.mark.parametrize("strict", ["0", "1"])
+def test_under_ray_the_plugin_says_that_it_is_absent(replaced, monkeypatch, caplog, strict):
+    from sglang.srt.server_args import ServerArgs
+
+    monkeypatch.setenv("KEYSIEVE_STRICT", strict)
+    monkeypatch.setattr(ServerArgs, "resolve_once", lambda _: None)
+    entry.start("topk")
+    ServerArgs(model_path="dummy").resolve_once()
+    assert caplog.messages == []
+    with pytest.raises(plugin.NotServed, match="absent") if strict == "1" else contextlib.nullcontext():
+        ServerArgs(model_path="dummy", use_ray=True).resolve_once()
+    assert [message.rpartition(", so ")[2] for message in caplog.messages] == ["keysieve is absent"]
 
 
 def test_the_sms_that_deep_gemm_is_kept_off_are_left_free(replaced, monkeypatch):
@@ -74,13 +93,13 @@ def backend(**fields):
 
 
 def both_ways(replaced, call, outcome="served"):
-    before = replaced.calls["attention", outcome]
+    before = replaced.calls.copy()
     with plugin.suspended():
         theirs = call()
     ours = call()
     assert ours.shape == theirs.shape
     assert relative_error(ours, theirs) <= (TOLERANCE if ours.is_cuda else 0)  # on a CPU both work in fp64
-    assert replaced.calls["attention", outcome] == before + 1
+    assert [key[:2] for key in (replaced.calls - before).elements()] == [("attention", outcome)]
 
 
 def lists(rows):

@@ -67,7 +67,7 @@ def test_deepseek_v4_selects_what_the_engine_does(replaced, monkeypatch, mode):
         theirs = select()
     before = replaced.calls.copy()
     assert torch.equal(select(), theirs)
-    assert replaced.calls - before == {("indexer", "served"): 1}
+    assert replaced.calls - before == {("indexer", "served", ""): 1}
     assert (theirs[:, -1] >= 0).all()
 
 
@@ -100,7 +100,7 @@ def test_deepseek_v4_and_v41_attend_as_the_engine_does(replaced, monkeypatch, ra
     with plugin.suspended():
         theirs = backend._forward_attention(*arguments)
     before, ours = replaced.calls.copy(), backend._forward_attention(*arguments)
-    assert replaced.calls - before == {("attention", "served"): 1}
+    assert replaced.calls - before == {("attention", "served", ""): 1}
     assert ours.shape == theirs.shape
     assert relative_error(ours[:, :heads], theirs[:, :heads]) <= (TOLERANCE if q.is_cuda else 0)
 
@@ -125,7 +125,7 @@ def test_minimax_m3_prefill_attention(replaced, on_gpu, monkeypatch):
     given = {name: options[name] for name in (*shared, "max_seqlen_q", "cu_seqblocks_q", "max_seqblock_q")}
     given |= {"q": q, "k_cache": keys, "v_cache": values, "topk_idx": blocks}
     before, ours = replaced.calls.copy(), topk_sparse.flash_prefill_with_gqa_share_sparse(**given)
-    assert replaced.calls - before == {("attention", "served"): 1}
+    assert replaced.calls - before == {("attention", "served", ""): 1}
     positions = (blocks[1, 5, :, None] * 128 + torch.arange(128)).flatten()
     slots = options["req_to_token"][2, positions[positions <= 880 + 5]]
     wanted = compiled.attention(q[5, None, 16:], keys[slots, 1:], values[slots, 1:], 128**-0.5)[0]

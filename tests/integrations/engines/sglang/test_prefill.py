@@ -110,4 +110,6 @@ def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, 
     ours = indexer._get_topk_ragged(forward, 0, their_q if forced else q, weights, metadata)
     assert torch.equal(ours, theirs)
     assert (theirs[27] >= 0).all()
-    assert (replaced.calls - before)["indexer", "refused" if forced else "served"] == 1
+    assert [key[:2] for key in (replaced.calls - before).elements() if key[0] == "indexer"] == [
+        ("indexer", "refused" if forced else "served")
+    ]

@@ -196,6 +196,7 @@ def install_operators():
         setattr(torch.ops._C, name, lambda capability: False)
     for name in ("silu_and_mul", "silu_and_mul_with_clamp"):  # looked up, though torch's own is then used
         setattr(torch.ops._C, name, None)
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = lambda _: 227 << 10
     for namespace, functions in {
         torch.ops._C: (
             rms_norm,
@@ -251,6 +252,7 @@ def install_libraries(patches):
     patches.setattr(torch, "mm", lambda a, b, out_dtype=None: a.to(out_dtype or a.dtype) @ b.to(out_dtype or b.dtype))
     patches.setattr("triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: [0.0])
     patches.setattr(deep_gemm, "_lazy_init", lambda: None)
+    everywhere(patches, "vllm.utils.deep_gemm", "get_num_sms", lambda: 132)
     patches.setattr(deep_gemm, "_fp8_fp4_mqa_logits_impl", mqa_logits)
     patches.setattr(deep_gemm, "_fp8_fp4_paged_mqa_logits_impl", paged_mqa_logits)
     patches.setattr(deep_gemm, "_get_paged_mqa_logits_metadata_impl", lambda *_: torch.zeros(1, 2, dtype=torch.int32))

@@ -81,6 +81,7 @@ def pretend():
     patches.setattr(Worker, "shutdown", lambda _: None)
     patches.setattr("vllm.v1.attention.ops.shardq.direct_cp_enabled", lambda *_: False)  # no symmetric memory
     patches.setattr("vllm.utils.system_utils._maybe_force_spawn", lambda: None)  # workers must inherit all this
+    patches.setattr("vllm.model_executor.determinism.batch_invariant.enable_batch_invariant_mode", lambda: None)
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     zeros = torch.zeros
     patches.setattr(torch, "zeros", lambda *sizes, pin_memory=False, **options: zeros(*sizes, **options))

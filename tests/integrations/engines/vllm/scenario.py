@@ -6,6 +6,7 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -13,7 +14,12 @@ import torch
 from benchmarks.serving import models
 from benchmarks.serving.engine import Engine
 from keysieve.integrations.engines import plugin
+from keysieve.integrations.engines.agreement import Agreement
+from keysieve.integrations.engines.settings import STAGES
+from keysieve.integrations.engines.vllm import worker
+from keysieve.integrations.engines.vllm.synthetic import Steps
 from keysieve.runtime import device, operation
+from keysieve.runtime.gpu import Gpu
 from keysieve.runtime.observe import observing
 
 _COMMON = {"hidden_size": 128, "num_attention_heads": 2, "vocab_size": 256}
@@ -42,10 +48,15 @@ def config_of(model):
 
 
 def start(model, stages="all", config=None, **options):
-    """The engine, and what the plugin logs. Interpreting the engine's own query kernel would take most of the time."""
+    """The engine, and what the plugin logs, but for the time that its check took."""
     os.environ["KEYSIEVE_PLUGIN"] = stages
     log = []
-    logging.getLogger("vllm.keysieve").addFilter(lambda record: log.append(record.getMessage()))  # it resets handlers
+
+    def note(record):
+        if not (message := record.getMessage()).startswith("keysieve compared"):
+            log.append(message)
+
+    logging.getLogger("vllm.keysieve").addFilter(note)  # the engine resets the handlers
     folder = tempfile.TemporaryDirectory()
     models.write_config(Path(folder.name), model, **config_of(model) | (config or {}))
     with folder:
@@ -64,13 +75,13 @@ def on_hopper(calls):
         found.add((name, planned.choice.backend, *planned.choice.call.copies.dtypes))
 
     operation.forget()
-    with mock.patch.object(device, "gpu_of", return_value=device.Gpu((9, 0), 132, False)), observing(note):
+    with mock.patch.object(device, "gpu_of", return_value=Gpu.named("sm_90")), observing(note):
         for name, arguments in calls:
             operation.OPERATIONS[name].run(*arguments)
     return found
 
 
-def shadowed(model, lengths, queries=False, **options):
+def shadowed(model, lengths, **options):
     """Serves some prompts, with each layer compared to the engine's."""
     engine, log = start(model, **options)
     warmed, calls, run = kinds(), [], operation.Operation.run
@@ -80,17 +91,19 @@ def shadowed(model, lengths, queries=False, **options):
         run(self, *arguments)
 
     with mock.patch.object(operation.Operation, "run", recording):
-        agreement = engine.agreement(lengths, 6, queries)
+        found = engine.compared(lengths, 6)
     late = sorted(map(repr, kinds() - warmed))
-    return agreement | engine.plugin_facts() | {"late_kinds": late, "log": log, "hopper": on_hopper(calls)}
+    return found | engine.plugin_facts() | {"late_kinds": late, "log": log, "hopper": on_hopper(calls)}
 
 
 def assert_agrees(result, error=0.0):
     """Our reference and the stand-ins both work in fp64, so only the engine's Triton kernels leave an error."""
-    assert result["lists"] > 100
-    assert result["rows"] > 100
-    assert result["lists_that_differ"] == 0
-    assert result["worst_error"] <= error
+    stages = [result[stage] for stage in STAGES if stage in result]
+    assert [found.fault for found in stages] == [None] * len(stages)
+    assert min(found.rows for found in stages) > 100
+    assert sum(found.tied_rows for found in stages) == 0
+    assert result.get("attention", Agreement()).worst_error <= error
+    assert result["given_up"] == {}
 
 
 def assert_nothing_fell_back(result):
@@ -102,16 +115,17 @@ def assert_served_all(result):
     assert result["late_kinds"] == []
 
 
-def with_a_long_warm_up_step(*arguments, **options):
-    """As on default flags, where it sizes the cache. DeepSeek-V4 does not select in shorter ones."""
-    from vllm.v1.worker.gpu.warmup import run_mixed_prefill_decode_warmup
+class Generated(NamedTuple):
+    """Each prompt's tokens and their log-probability, and by rank, how its calls went and why stages stepped back."""
 
-    def step(worker):
-        steps = worker.execute_model, worker.sample_tokens
-        run_mixed_prefill_decode_warmup(worker.model_runner, *steps, 80, prefill_only_fallback=True)
+    tokens: list
+    calls: list
+    faults: list
 
-    with mock.patch("vllm.v1.worker.gpu_worker.kernel_warmup", torch.inference_mode()(step)):
-        return shadowed(*arguments, **options)
+
+def _calls_and_faults(_):
+    own = plugin.active
+    return ({key[:2] for key in +own.calls}, {one: own.given_up[one] for one in own.faulty}) if own else (set(), {})
 
 
 def generated(model, stages, **options):
@@ -120,9 +134,34 @@ def generated(model, stages, **options):
     engine, _ = start(model, stages, {"index_n_heads": 2}, **options)
     sampling = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, detokenize=False, logprobs=0)
     outputs = engine.llm.generate([{"prompt_token_ids": engine.prompt(n, n)} for n in (9, 200)], sampling)
-    calls = engine.llm.collective_rpc(lambda _: dict(plugin.active.calls) if plugin.active else {})
+    ranks = engine.llm.collective_rpc(_calls_and_faults)
     engine.llm.llm_engine.engine_core.shutdown()
-    return [(one.outputs[0].token_ids, one.outputs[0].cumulative_logprob) for one in outputs], calls
+    tokens = [(one.outputs[0].token_ids, one.outputs[0].cumulative_logprob) for one in outputs]
+    return Generated(tokens, *map(list, zip(*ranks, strict=True)))
+
+
+def with_caches_compared(model, **options):
+    """Whether the check's steps wrote to the caches, whether those are then as before, and the requests left."""
+    check, run, found = worker.check, Steps.run, {}
+
+    def contents(runner):
+        return torch.cat([torch.empty(0, dtype=torch.uint8).set_(one.untyped_storage()) for one in runner.kv_caches])
+
+    def checking(own, theirs, span):
+        runner = theirs.model_runner
+        before = contents(runner)
+
+        def running(steps):
+            run(steps)
+            found["written"] = not torch.equal(before, contents(runner))
+
+        with mock.patch.object(Steps, "run", running):
+            check(own, theirs, span)
+        found.update(same=torch.equal(before, contents(runner)), requests=len(runner.req_states.req_id_to_index))
+
+    with mock.patch.object(worker, "check", checking):
+        start(model, "all", {} if model == "minimax-m3" else {"index_n_heads": 2}, **options)
+    return found
 
 
 def forked(function, *arguments, **options):

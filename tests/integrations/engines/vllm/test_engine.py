@@ -1,31 +1,26 @@
 """The plugin inside the released vLLM, through its own loader, scheduler and models. `make test-engines` runs it."""
 
-import contextlib
 import inspect
 from unittest import mock
 
 import pytest
 
-from benchmarks.serving import models, pair, server
-from benchmarks.serving.shadow import take_one_share
+from benchmarks.serving.one_share import take_one_share
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import crossover
 from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.vllm import latent
 from keysieve.runtime import device, operation
+from tests.integrations.engines import recorded
 from tests.integrations.engines.vllm.scenario import (
-    OPTIONS,
     assert_agrees,
     assert_nothing_fell_back,
     assert_served_all,
-    config_of,
     forked,
     generated,
     shadowed,
     start,
-    with_a_long_warm_up_step,
 )
-from tests.processes import ROOT
 
 BOTH = "keysieve serves these stages of this model: attention, indexer."
 ALL_THREE = "keysieve serves these stages of this model: attention, indexer, queries."
@@ -37,11 +32,13 @@ def hook_points():
     from tests.integrations.engines.vllm.newer import without_the_cute_dsl
 
     without_the_cute_dsl()
-    return [hook.locate()[1] for hook in entry.HOOKS]
+    return [hook.locate()[1] for hook in entry.HOOKS], *recorded.found_and_recorded("vllm", entry.HOOKS)
 
 
-def test_every_hook_point_is_where_we_expect_it():
-    assert forked(hook_points) == [hook.target.replace(":", ".").split(".")[-1] for hook in entry.HOOKS]
+def test_every_hook_point_is_where_we_expect_it_and_as_recorded():
+    located, found, as_recorded = forked(hook_points)
+    assert located == [hook.target.replace(":", ".").split(".")[-1] for hook in entry.HOOKS]
+    assert found == as_recorded
 
 
 def test_the_adapters_have_vllms_signatures():
@@ -80,13 +77,14 @@ def test_latent_models(model, cache):
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5"])
 def test_prepared_queries(model):
     """The engine multiplies the weights by two scales in turn, and we by their product."""
-    result = forked(shadowed, model, (20,), queries=True, config={"index_n_heads": 3})
-    assert result["prepared_rows"] == 2 * 25
-    assert result["worst_error_of_prepared_queries"] < 2**-22
+    found = forked(shadowed, model, (20,), config={"index_n_heads": 3})["queries"]
+    layers, vectors = 2, 2
+    assert found.rows == layers * vectors * 25
+    assert found.worst_error < 2**-22
 
 
 def test_deepseek_v4():
-    result = forked(with_a_long_warm_up_step, "deepseek-v4", (3, 170), kv_cache_dtype="fp8")
+    result = forked(shadowed, "deepseek-v4", (3, 170), kv_cache_dtype="fp8")
     assert_agrees(result)
     assert_served_all(result)
     assert result["log"] == [BOTH]
@@ -146,14 +144,11 @@ def test_one_ranks_share_of_the_queries(cache):
 
 
 def test_two_ranks_with_sharded_queries_generate_what_stock_does():
-    (stock, _), (ours, calls) = (
-        forked(generated, "glm-5", on, tensor_parallel_size=2, **SHARDED) for on in ("", "all")
+    stock, ours = (forked(generated, "glm-5", on, tensor_parallel_size=2, **SHARDED) for on in ("", "all"))
+    assert ours.tokens == stock.tokens
+    assert (
+        ours.calls == [{("indexer", "served"), ("attention", "served"), ("queries", "served"), ("queries", "left")}] * 2
     )
-    assert ours == stock
-    assert [{stage for stage, outcome in rank if outcome == "served"} for rank in calls] == [
-        {"indexer", "attention", "queries"}
-    ] * 2
-    assert not [key for rank in calls for key in rank if key[1] == "refused"]
 
 
 @pytest.mark.parametrize(("stages", "served"), [("topk", {"topk"}), ("topk,attention", {"topk", "attention"})])
@@ -202,9 +197,9 @@ def with_a_follower_that_refuses(stages):
 
 
 def test_a_layer_that_shares_our_selection_may_fall_back():
-    (stock, _), (ours, (calls,)) = (forked(with_a_follower_that_refuses, stages) for stages in ("", "all"))
-    assert ours == stock
-    assert calls["attention", "refused"] > 0
+    stock, ours = (forked(with_a_follower_that_refuses, stages) for stages in ("", "all"))
+    assert ours.tokens == stock.tokens
+    assert ("attention", "refused") in ours.calls[0]
 
 
 def free_sms_during_and_after_an_overlap():
@@ -218,35 +213,3 @@ def free_sms_during_and_after_an_overlap():
 
 def test_the_sms_that_communicate_are_left_free():
     assert forked(free_sms_during_and_after_an_overlap) == (32, 0)
-
-
-@pytest.fixture
-def for_other_processes(tmp_path, monkeypatch):
-    """A model's folder. Spawned processes must each pretend for themselves."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if not any('resource_tracker' in word for word in sys.orig_argv):\n"
-        "    from tests.integrations.engines.vllm import hopper\n"
-        "    hopper.pretend()\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
-    models.write_config(tmp_path, "deepseek-v3.2", **config_of("deepseek-v3.2") | {"index_n_heads": 2})
-    return str(tmp_path)
-
-
-def test_vllm_serve_answers_on_loopback(for_other_processes, capfd):
-    usage = server.answer(for_other_processes, "all", OPTIONS | {"load_format": "dummy"}, prompt_tokens=140)
-    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (140, 16)
-    assert "".join(capfd.readouterr()).count(ALL_THREE) == 1
-
-
-def test_the_benchmark_times_both_engines(for_other_processes, monkeypatch):
-    monkeypatch.setattr(pair, "TURNS", [(64, 72)])
-    monkeypatch.setattr(pair, "_TURN_REPEATS", 2)
-    with contextlib.closing(pair.Pair("all", for_other_processes, OPTIONS)) as both:
-        both.wait()
-        (row,) = both.rows(["turns"])
-        checks = both.checks(with_agreement=False)
-    assert row["shape"] == "first token 64+72, ms"
-    assert min(row["stock"], row["keysieve"]) > 0
-    assert_nothing_fell_back(checks)

@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.hooks import install
 from keysieve.integrations.engines.plugin import EnginesTurn, Plugin, suspended
+from keysieve.integrations.engines.trial import Trial
 from keysieve.integrations.engines.vllm import step, tokens
+from keysieve.integrations.engines.vllm.families import family_of
 from tests.helpers import ints
 from tests.integrations.engines.vllm import scenario
 from tests.integrations.engines.vllm.compiled import top_k_per_row_prefill
@@ -23,7 +24,7 @@ def served(*arguments, **options):
 
 def test_deepseek_v41():
     """Its five layers have a window alone, select, nominate candidates, select among those, and share that."""
-    result = served(scenario.with_a_long_warm_up_step, "deepseek-v4.1", (3, 100), kv_cache_dtype="fp8")
+    result = served(scenario.shadowed, "deepseek-v4.1", (3, 100), kv_cache_dtype="fp8")
     scenario.assert_agrees(result)
     scenario.assert_served_all(result)
     assert result["log"] == ["keysieve serves these stages of this model: attention, indexer."]
@@ -40,19 +41,19 @@ def test_rows_that_v41s_ranks_share_out_stay_the_engines():
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_glm_53_flash_generates_what_stock_does(cache):
     stock, ours = (served(scenario.generated, "glm-5.3-flash", on, kv_cache_dtype=cache) for on in ("", "all"))
-    assert ours[0] == stock[0]
-    assert set(ours[1][0]) == {("attention", "served"), ("topk", "served")}
+    assert (ours.tokens, ours.faults) == (stock.tokens, [{}])
+    assert ours.calls[0] - {("attention", "left")} == {("attention", "served"), ("topk", "served")}
 
 
 def qwens_selections(dtype, drafts):
-    """(The engine's, ours) for two decoding requests and two prompts, and how the calls went."""
+    """(The engine's, ours) for two decoding requests and two prompts, and how a trial went."""
     from vllm.models.qwen4_exp.nvidia.ops import qsa_indexer as theirs
 
     def top_k(logits, visible, token_topk, ratio, out, *_, **__):
         top_k_per_row_prefill(logits, [0] * len(out), visible, out, len(out), 0, 0, token_topk // ratio)
 
     theirs._topk, plugin = top_k, Plugin("vllm", "all")
-    install(plugin, entry.hooks_for(types.SimpleNamespace(model_type="qwen4_exp_text")))
+    install(plugin, family_of(types.SimpleNamespace(model_type="qwen4_exp_text")).hooks)
     torch.manual_seed(0)
     requests = (700, drafts), (30, drafts), (500, 9), (11, 11)  # tokens, and how many of those are new
     visible = torch.cat([torch.arange(length - new + 1, length + 1) // 4 for length, new in requests]).int()
@@ -68,12 +69,13 @@ def qwens_selections(dtype, drafts):
 
     with suspended():
         select(lists[0])
+    plugin.trial = Trial(["indexer"], keeps_ours=True)
     select(lists[1])
-    return *lists.sort().values.tolist(), dict(plugin.calls)
+    return *lists.sort().values.tolist(), plugin.trial.found["indexer"]
 
 
 @pytest.mark.parametrize(("dtype", "drafts"), [(torch.bfloat16, 1), (torch.float8_e4m3fn, 3)])
 def test_qwens_indexer(dtype, drafts):
-    theirs, ours, calls = scenario.forked(qwens_selections, dtype, drafts)
+    theirs, ours, found = scenario.forked(qwens_selections, dtype, drafts)
     assert ours == theirs
-    assert calls == {("indexer", "served"): 2}
+    assert (found.calls, found.rows, found.fault) == (2, len(ours), None)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from keysieve.compat import sglang
 from keysieve.integrations.engines.hooks import Hook, after, follow, install
@@ -65,6 +66,13 @@ def start(setting: str) -> None:
         target = "sglang.srt.layers.deep_gemm_wrapper:configure_deep_gemm_num_sms"
         follow(plugin, target, "the free SMs", _with_our_sms_too)
 
+    def under_ray(arguments: Any) -> None:
+        if arguments.use_ray:
+            for stage in sorted(plugin.settings.stages):
+                plugin.give_up(stage, "SGLang's Ray actors load no plugin, so keysieve is absent", faulty=False)
+            plugin.insist()
+
+    after(plugin, "sglang.srt.server_args:ServerArgs.resolve_once", under_ray, "the server's arguments")
     runner = "sglang.srt.model_executor.model_runner:ModelRunner"
     after(plugin, f"{runner}.init_torch_distributed", enter)
     after(plugin, "sglang.srt.managers.scheduler:Scheduler.get_init_info", lambda _: plugin.finish_start_up())

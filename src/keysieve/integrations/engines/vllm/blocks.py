@@ -8,7 +8,9 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
+from keysieve.integrations.engines import watched
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
+from keysieve.integrations.engines.trial import will_write
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.integrations.engines.vllm.step import Part
 from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
@@ -60,7 +62,7 @@ def select(
     options = {"block_size": self.block_size, "first": self.init_blocks, "local": self.local_blocks}
 
     def run(rows: slice, batch: ks.Batch) -> Tensor:
-        return ks.select_blocks(q[rows], cache, batch, self.topk_blocks, out=self.topk_indices_buffer[rows], **options)
+        return watched.select_blocks(q[rows], cache, batch, self.topk_blocks, self.topk_indices_buffer[rows], **options)
 
     rehearse(lambda: [run(*part) for part in _every_kind(q)])
     parts = step.once(id(metadata), lambda: _parts(metadata, cache.page_size))
@@ -90,6 +92,7 @@ def attend(self: Any, layer: Any, query: Tensor, kv_cache: Tensor, output: Tenso
     def run(rows: slice, batch: ks.Batch) -> ks.AttentionState:
         state = ks.AttentionState(out[rows], q.new_empty(rows.stop - rows.start, self.num_heads, dtype=torch.float32))
         blocks = layer.topk_indices_buffer[rows]
+        will_write(state.out)
         return ks.block_attention(
             q[rows], cache, batch, blocks, scale=self.scale, block_size=self.block_size, out=state
         )

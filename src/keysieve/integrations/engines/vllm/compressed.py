@@ -10,10 +10,11 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import rehearse
+from keysieve.integrations.engines.trial import will_write
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.runtime.sizes import ceil_div
 
-_SELECTED, _ALL_VISIBLE = 4, 128  # the compression of V4's layers that attend to such keys. All of V4.1's select.
+SELECTED, _ALL_VISIBLE = 4, 128  # the compression of V4's layers that attend to such keys. All of V4.1's select.
 _NARROWEST_LIST = 128  # the engine's lists of all visible keys double from here
 
 
@@ -59,7 +60,7 @@ def _list_widths(layer: Any) -> set[int]:
 
 
 def forward_mqa(self: Any, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
-    only("compress_ratio", self.compress_ratio, 0, 1, _SELECTED, _ALL_VISIBLE)
+    only("compress_ratio", self.compress_ratio, 0, 1, SELECTED, _ALL_VISIBLE)
     _attend(self, q, positions, output, self if self.compress_ratio > 1 else None)
 
 
@@ -112,5 +113,6 @@ def _attend(self: Any, q: Tensor, positions: Tensor, output: Tensor, owner: Any)
             extra = compressed, step.once((id(metadata), decode), listed)
         recent = (window.decode_swa_indices if decode else window.prefill_swa_indices).flatten(1)
         out = ks.AttentionState(output[rows, :heads], q.new_empty(len(recent), heads, dtype=torch.float32))
+        will_write(out.out)
         attend(q[rows, :heads], slots=recent, extra=extra, out=out)
     step.selected = None  # V4.1's indexers share their cache's name, so a later layer could take it for its own

@@ -10,6 +10,7 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import EnginesTurn, Function, rehearse
+from keysieve.integrations.engines.vllm import invariance
 from keysieve.integrations.engines.vllm import step as steps
 
 
@@ -70,9 +71,10 @@ def forward_mqa(
     widens_keys = packed and rows > attn_metadata.num_decode_tokens and not self.fp8_use_mixed_batch
     cache = _cache(self, kv_c_and_k_pe_cache, layer)
     only("block_size", attn_metadata.block_size, cache.page_size)
-    attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale)
+    invariant = invariance.is_on()
+    attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale, batch_invariant=invariant)
     rehearse(lambda: _every_kind(self, layer, attend, q))
-    if widens_keys and loses_to_prefill_kernels(rows, heads):
+    if widens_keys and not invariant and loses_to_prefill_kernels(rows, heads):
         raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
     return attend(q, q_rope=rope, slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
+from keysieve.integrations.engines import watched
 from keysieve.integrations.engines.plugin import rehearse
 from keysieve.integrations.engines.vllm.tokens import leave_if_chosen, select_every_kind
 from keysieve.runtime.sizes import ceil_div
@@ -17,7 +18,7 @@ def _select(q: Tensor, pages: Tensor, batch: ks.Batch, pools: Tensor, k: int, to
     only("the width of block_indices", pools.shape[1], k)
     cache, weights = ks.IndexCache(pages[:, :, 0]), q.new_ones(q.shape[:2], dtype=torch.float32)
     rehearse(lambda: select_every_kind(q, weights, cache, pools, None))
-    ks.select_tokens(q, weights, cache, batch, k, out=ks.Selection(pools))
+    watched.select_tokens(q, weights, cache, batch, pools, None)
 
 
 def select_decode(

@@ -24,7 +24,7 @@ def fused_q(
 ) -> tuple[Tensor, Tensor, Tensor]:
     only("quantize_mqa", quantize_mqa, False)
     if not has_indexer or index_q is None or index_weights is None:
-        raise EnginesTurn  # the layer shares another's selection, so there is little to do
+        raise EnginesTurn("the layer shares another's selection")
     rotated, codes, folded = ks.prepare_queries(
         q_pe,
         index_q,
@@ -37,3 +37,8 @@ def fused_q(
         power_of_two_scales=True,
     )
     return codes, folded, rotated
+
+
+def vectors(codes: Tensor, weights: Tensor, rotated: Tensor) -> list[Tensor]:
+    """An index query's scale may lie in its e4m3 codes or in its weight, so their product is what must agree."""
+    return [codes.float() * weights[..., None], rotated]

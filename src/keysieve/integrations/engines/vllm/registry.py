@@ -3,6 +3,7 @@
 from typing import Any
 
 from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.vllm import invariance
 
 
 def as_backend(name: str, plugin: Plugin, impl: type) -> None:
@@ -12,11 +13,13 @@ def as_backend(name: str, plugin: Plugin, impl: type) -> None:
 
     attention = get_current_vllm_config().attention_config
     if chosen := [backend.name for backend in (attention.backend, *attention.backend_per_kind.values()) if backend]:
-        plugin.give_up("attention", f"the attention back end {chosen[0]} was asked for")
+        plugin.give_up("attention", f"the attention back end {chosen[0]} was asked for", faulty=False)
         return
     theirs = AttentionBackendEnum[name].get_class()
     members = {"get_impl_cls": staticmethod(lambda: impl), "__module__": __name__}
     ours = globals()[name] = type(name, (theirs,), members)  # the engine finds it again by its qualified name
+    if invariance.is_on():
+        invariance.declare(ours)
     register_backend(AttentionBackendEnum[name], f"{__name__}.{ours.__name__}")
 
 
@@ -25,6 +28,6 @@ def as_custom_op(plugin: Plugin, ours: Any) -> None:
 
     theirs = ours.__base__
     if other := op_registry_oot.get(theirs.__name__):
-        plugin.give_up("indexer", f"another plugin has replaced {theirs.__name__} with {other.__name__}")
+        plugin.give_up("indexer", f"another plugin has replaced {theirs.__name__} with {other.__name__}", faulty=False)
     else:
         theirs.register_oot(ours)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
-from keysieve.integrations.engines.plugin import EnginesTurn, is_on, rehearse
+from keysieve.integrations.engines import watched
+from keysieve.integrations.engines.plugin import EnginesTurn, Function, is_on, rehearse
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.integrations.engines.vllm.step import Part
 from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
@@ -33,7 +34,7 @@ def topk_decode(
     max_seq_len: int,
 ) -> None:
     leave_if_chosen(self._backend)
-    ks.topk(logits, topk_tokens, lengths=self._row_ends(seq_lens, next_n, len(logits)), out=ks.Selection(topk_indices))
+    watched.topk(logits, topk_tokens, topk_indices, self._row_ends(seq_lens, next_n, len(logits)))
 
 
 def topk_prefill(
@@ -46,7 +47,7 @@ def topk_prefill(
 ) -> None:
     leave_if_chosen(self._backend)
     lengths = row_ends if row_starts is None else row_ends - row_starts
-    ks.topk(logits, topk_tokens, lengths=lengths, starts=row_starts, out=ks.Selection(topk_indices))
+    watched.topk(logits, topk_tokens, topk_indices, lengths, row_starts)
 
 
 def _decode_part(metadata: Any) -> Part:
@@ -132,9 +133,9 @@ def _select(
     every_kind = functools.partial(select_every_kind, q, weights, cache, positions, slots)
     rehearse(lambda: (every_kind(), candidates and every_kind(**candidates.options(slice(0, 1)))))
     for rows, batch in parts:
-        out = ks.Selection(positions[rows], None if slots is None else slots[rows])
+        out = positions[rows], None if slots is None else slots[rows]
         more = candidates.options(rows, batch.capacity(cache.page_size)) if candidates else {}
-        ks.select_tokens(q[rows], weights[rows], cache, batch, k, out=out, **more)
+        watched.select_tokens(q[rows], weights[rows], cache, batch, *out, **more)
     if slots is not None and whole and buffer.shape[1] == k and metadata.block_table is not None:
         step.selected = steps.Selected(name, metadata.block_table, cache.page_size, slots[:live])
     return buffer
@@ -149,8 +150,19 @@ _SERVED = {
 }
 
 
+def forgetting_our_slots(theirs: Function) -> Function:
+    """Attention must not take the slots of an earlier selection of ours for those of the engine's."""
+
+    @functools.wraps(theirs)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        steps.current()[1].selected = None
+        return theirs(*arguments, **keywords)
+
+    return call
+
+
 def _begin(options: Mapping[str, Any]) -> None:
-    """Forgets the last selection, whoever makes this one. The engine's function and layer name their options alike."""
+    """Forgets the last selection. The engine's function and layer name their options alike."""
     steps.current()[1].selected = None
     leave_if_chosen(options["topk_backend"])
     for name, served in _SERVED.items():
@@ -218,10 +230,9 @@ def forward_cuda(self: Any, hidden_states: Tensor, q_quant: Any, k: Any, weights
 
 def forward_on_hopper(self: Any, hidden_states: Tensor, q_quant: Any, k: Any, weights: Tensor) -> Tensor:
     """V4.1's own layer for that GPU. Its ranks may each take a share of the rows, unless there are candidates."""
-    context, step = steps.current()
+    context, _ = steps.current()
     if isinstance(context.attn_metadata, dict) and self.candidate_blocks is None:
         prefill = context.attn_metadata[self.k_cache.prefix].prefill
         if getattr(prefill, "row_shard_sizes", None) is not None:
-            step.selected = None
             raise EnginesTurn("its ranks share out the rows of long prompts")
     return forward_cuda(self, hidden_states, q_quant, k, weights)
