@@ -104,7 +104,7 @@ def topk_transform_packed_v2(
     peers_topk(scores, k, out, seq_lens, row_starts, paging=(page_tables, page_size, row_to_batch), release_early=False)
 
 
-def _pages(
+def pages_of(
     k_cache: Tensor, k_scale: float | None, req_to_token: Tensor, slot_ids: Tensor, page_size: int
 ) -> tuple[ks.IndexCache, Tensor]:
     """The slot-major cache as pages, and the requests' whole rows of those: a maximum on the host may be stale."""
@@ -175,7 +175,7 @@ def flash_prefill_with_topk_index(
     only("disable_index_value", disable_index_value, True)
     only("block_size_q", block_size_q, 1)
     only("sink", sink, None)
-    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, page_size)
+    cache, table = pages_of(k_cache, k_scale, req_to_token, slot_ids, page_size)
     checks.tensor("cu_seqlens", cu_seqlens, (len(table) + 1,), checks.INTEGERS, table.device)
     checks.tensor("prefix_lens", prefix_lens, (len(table),), checks.INTEGERS, table.device)
     batch = ks.Batch(table, prefix_lens + cu_seqlens.diff(), cu_seqlens, max_queries=max_seqlen_q)
@@ -211,7 +211,7 @@ def flash_decode_with_topk_idx(
     only("disable_index_value", disable_index_value, True)
     only("use_dense_main_attn", use_dense_main_attn, False)
     only("sink", sink, None)
-    cache, table = _pages(k_cache, k_scale, req_to_token, slot_ids, page_size)
+    cache, table = pages_of(k_cache, k_scale, req_to_token, slot_ids, page_size)
     batch = ks.Batch(table, seq_lens)
     return (
         None,

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import keysieve as ks
-from keysieve.integrations.engines import agreement, watched
+from keysieve.integrations.engines import agreement, ties
 from keysieve.integrations.engines.plugin import EnginesTurn, Plugin
 from keysieve.integrations.engines.shadow import Shadow
-from keysieve.integrations.engines.trial import Trial, will_write
+from keysieve.integrations.engines.trial import Trial, pin, will_return, will_write
+from keysieve.integrations.engines.vllm import watched
 from tests.helpers import filled, ints
 
 SCORES = torch.tensor([[9.0, 7, 5, 5.01, 4.9, 1, -math.inf]])
@@ -63,10 +64,6 @@ def test_vectors_agree_within_an_error_in_each_row(ours, theirs, rows, error):
     assert (found.fault is None) == (error < 0.03)
 
 
-def test_vectors_of_another_shape_disagree():
-    assert "the shape [2], and the engine's [1]" in agreement.of_vectors(torch.ones(3, 2), torch.ones(3, 1)).fault
-
-
 def filling(out, value, watch=False):
     def call():
         if watch:
@@ -79,7 +76,7 @@ def filling(out, value, watch=False):
 @pytest.mark.parametrize(("keeps_ours", "kept"), [(False, 1.01), (True, 1.0)])
 def test_the_model_goes_on_with_the_results_that_were_asked_for(keeps_ours, kept):
     out, trial = torch.zeros(1000, 4), Trial(["attention"], keeps_ours, timed=True)
-    trial.run("attention", filling(out, 1, watch=True), filling(out, 1.01), None)
+    trial.run("attention", filling(out, 1, watch=True), filling(out, 1.01))
     found = trial.found["attention"]
     assert (found.calls, found.wrong_calls, found.rows, min(found.microseconds) > 0) == (1, 0, 125, True)
     assert out.unique().tolist() == pytest.approx([kept])
@@ -87,16 +84,45 @@ def test_the_model_goes_on_with_the_results_that_were_asked_for(keeps_ours, kept
 
 def test_an_engine_that_no_longer_writes_an_output_disagrees():
     out, trial = torch.full((3, 4), 5.0), Trial(["attention"])
-    trial.run("attention", filling(out, 1, watch=True), lambda: None, None)
+    trial.run("attention", filling(out, 1, watch=True), lambda: None)
     assert trial.found["attention"].wrong_calls == 1
+
+
+def returning(out):
+    return lambda: will_return(lambda result, some: some(result)) or out
 
 
 def test_every_row_has_its_turn():
     trial, theirs = Trial(["attention"]), torch.ones(1000, 4)
-    ours = theirs.index_fill(0, torch.tensor(333), 2)
     for _ in range(8):
-        assert trial.run("attention", lambda: (ours, None), lambda: (theirs, None), lambda out, _: [out])[0] is theirs
+        assert trial.run("attention", returning(theirs.index_fill(0, torch.tensor(333), 2)), lambda: theirs) is theirs
     assert trial.found["attention"].wrong_calls == 1
+
+
+def test_a_result_of_another_shape_disagrees():
+    trial = Trial(["attention"])
+    trial.run("attention", returning(torch.ones(3, 2)), lambda: torch.ones(3, 1))
+    assert trial.found["attention"].fault == "some rows have the shape [3, 2], and the engine's [3, 1]"
+
+
+def test_a_pinned_method_runs_once_in_each_trial():
+    trial, layer = Trial(["indexer"], keeps_ours=True), type("Layer", (), {"advance": lambda _: next(counter)})()
+    counter = iter(torch.arange(1.0, 9).view(-1, 1, 1))
+
+    def ours():
+        pin(layer, "advance", state := layer.advance())
+        return returning(state)()
+
+    assert [float(trial.run("indexer", ours, lambda: layer.advance())) for _ in range(2)] == [1, 2]
+    assert (trial.found["indexer"].wrong_calls, vars(layer)) == (0, {})
+
+
+def test_scores_follow_their_keys_to_slots():
+    cache, batch = filled(ks.IndexCache.empty(4, 64)), ks.Batch(ints(2, 0, 3, 1).view(2, 2), ints(70, 66))
+    given = torch.randn(2, 4, 128).to(torch.float8_e4m3fn), torch.randn(2, 4), cache, batch
+    by_slot, by_position = ties.of_slots(*given)(1)[0], ties.of_tokens(*given)(1)[0]
+    assert torch.equal(torch.cat([by_slot[192:], by_slot[64:66]]), by_position[:66])
+    assert int(by_slot.isfinite().sum()) == 66
 
 
 def tokens(out, **more):
@@ -133,14 +159,14 @@ def test_each_kind_of_selection_tells_a_wrong_key_from_another_order(make, shape
 
     for theirs, wrong_calls in ((lambda: (ours(), out.copy_(out.flip(-1))), 0), (wrong, 1)):
         trial = Trial(["indexer"])
-        trial.run("indexer", ours, theirs, None)
+        trial.run("indexer", ours, theirs)
         assert (trial.found["indexer"].wrong_calls, trial.found["indexer"].rows >= 5) == (wrong_calls, True)
 
 
 def test_with_dummy_weights_any_keys_tie():
     out, trial = torch.zeros(300, 4, dtype=torch.int32), Trial(["topk"])
     ours = lambda: watched.topk(torch.zeros(300, 50), 4, out, torch.full((300,), 50).int())  # noqa: E731
-    trial.run("topk", ours, lambda: out.copy_(ints(9, 49, 30, 7)), None)
+    trial.run("topk", ours, lambda: out.copy_(ints(9, 49, 30, 7)))
     assert (trial.found["topk"].fault, trial.found["topk"].tied_rows) == (None, 100)
 
 
@@ -155,7 +181,11 @@ def shadowed(monkeypatch, share, theirs):
             raise EnginesTurn
         return torch.ones(1, 1)
 
-    return plugin, plugin.guard("attention", "toy", ours, theirs, lambda out: [out]), Shadow(plugin)
+    return (
+        plugin,
+        plugin.guard("attention", "toy", ours, theirs, lambda *_: will_return(lambda out, some: some(out))),
+        Shadow(plugin),
+    )
 
 
 def test_the_shadow_takes_its_share_of_the_eager_steps_alone_and_keeps_our_results(monkeypatch, caplog):

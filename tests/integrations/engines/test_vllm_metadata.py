@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from keysieve.integrations.engines.check import span_of
 from keysieve.integrations.engines.plugin import EnginesTurn
 from keysieve.integrations.engines.vllm import compressed, latent, step
 from keysieve.integrations.engines.vllm.families import family_of
@@ -65,4 +66,4 @@ def test_names_that_earlier_releases_lack_are_looked_for_at_start_up(stage, name
     ],
 )
 def test_the_check_knows_where_each_family_starts_to_choose(config, span):
-    assert family_of(SimpleNamespace(**config)).span(SimpleNamespace(**config)) == span
+    assert span_of(SimpleNamespace(**config)) == span

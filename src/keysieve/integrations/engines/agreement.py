@@ -81,10 +81,6 @@ def of_lists(ours: Tensor, theirs: Tensor, scores: Scores) -> Agreement:
 
 def of_vectors(ours: Tensor, theirs: Tensor) -> Agreement:
     """For [rows, ...]. A row where the engine's is not finite, as in its padding, proves nothing."""
-    if ours.shape != theirs.shape:
-        return Agreement(fault=f"rows have the shape {list(ours.shape[1:])}, and the engine's {list(theirs.shape[1:])}")
-    if not len(ours):
-        return Agreement()
     ours, theirs = ours.flatten(1).float(), theirs.flatten(1).float()
     norms = theirs.norm(dim=1)
     errors = ((ours - theirs).norm(dim=1) / norms.clamp(min=torch.finfo().tiny)).nan_to_num(math.inf, math.inf)

@@ -14,7 +14,6 @@ import torch
 
 from keysieve.integrations.engines import plugin as plugins
 from keysieve.integrations.engines.plugin import Function, Plugin
-from keysieve.integrations.engines.trial import Returned
 
 _MARK = "_keysieve_hook"
 
@@ -29,7 +28,7 @@ class Hook:
         register: gives the engine a subclass with our method, through an extension point. Without it we patch.
         around_theirs: adapts the engine's function, for the calls that go back to it.
         needs: the engine's other names that `ours` uses, written as `target` is. A class' may be fields.
-        returned: the vectors in its result, for a trial. `ours` declares what it writes in place itself.
+        outputs: takes the same arguments in a trial, and declares what to compare. Without it, `ours` does.
     """
 
     stage: str
@@ -39,7 +38,7 @@ class Hook:
     register: Callable[[Plugin, type], None] | None = None
     around_theirs: Callable[[Function], Function] = lambda theirs: theirs
     needs: Sequence[str] = ()
-    returned: Returned | None = None
+    outputs: Callable[..., None] | None = None
 
     def locate(self) -> tuple[Any, str]:
         """The target's owner and name. Raises if it has moved, or takes other parameters than `ours`."""
@@ -88,7 +87,7 @@ def names(holder: str, members: str) -> list[str]:
 def _replace(plugin: Plugin, hook: Hook, owner: Any, name: str) -> None:
     old = getattr(owner, name)
     theirs = hook.around_theirs(old.__wrapped__ if hook.decorator else old)
-    new = plugin.guard(hook.stage, hook.target, hook.ours, theirs, hook.returned)
+    new = plugin.guard(hook.stage, hook.target, hook.ours, theirs, hook.outputs)
     if hook.decorator:
         new = pkgutil.resolve_name(hook.decorator)(new)
     if hook.register:
@@ -122,19 +121,21 @@ def install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
             _replace(plugin, hook, owner, name)
 
 
-def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> bool:
-    """Replaces `target` with `wrap(target)`, once: a process may load its plugins many times. False if it is gone."""
-    try:
-        owner, name = _owner_of(target)
-        theirs = getattr(owner, name)
-    except Exception as cause:
-        plugin.log.warning("keysieve cannot follow %s, as this %s has moved %s: %s", what, plugin.engine, target, cause)
-        return False
-    if not getattr(theirs, _MARK, False):
+def wrap_once(target: str, wrap: Callable[[Function], Function]) -> None:
+    """Replaces `target` with `wrap(target)`. A process may load its plugins several times."""
+    owner, name = _owner_of(target)
+    if not getattr(theirs := getattr(owner, name), _MARK, False):
         ours = functools.wraps(theirs)(wrap(theirs))
         setattr(ours, _MARK, True)
         setattr(owner, name, ours)
-    return True
+
+
+def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> None:
+    """`wrap_once`, for a target without which the plugin can still serve."""
+    try:
+        wrap_once(target, wrap)
+    except Exception as cause:
+        plugin.log.warning("keysieve cannot follow %s, as this %s has moved %s: %s", what, plugin.engine, target, cause)
 
 
 def after(plugin: Plugin, target: str, then: Callable[[Any], object], what: str = "start-up") -> None:

@@ -12,7 +12,7 @@ import torch
 
 from keysieve.errors import CompileError, Unsupported
 from keysieve.integrations.engines.settings import STAGES, Settings
-from keysieve.integrations.engines.trial import Returned, Trial, unwatched
+from keysieve.integrations.engines.trial import Trial, is_watching, unwatched
 from keysieve.runtime import compiler
 from keysieve.runtime.observe import without_launching
 from keysieve.runtime.warm_up import warm_up
@@ -108,12 +108,17 @@ class Plugin:
         for stage in sorted(self.handed_back):
             self.give_up(stage, reason, faulty)
 
-    def guard(self, stage: str, where: str, ours: Function, theirs: Function, returned: Returned | None) -> Function:
+    def guard(self, stage: str, where: str, ours: Function, theirs: Function, outputs: Function | None) -> Function:
         """`ours`, with `theirs` behind it. Every replacement only fills outputs, so the engine can always redo one.
 
         In service, any error but a refusal or a failed compile is a fault, which must not hide behind a warning.
         """
         warned, self.handed_back[stage], served = False, "start-up did not reach it", (stage, "served", "")
+
+        def declaring(*arguments: Any, **keywords: Any) -> Any:
+            if outputs is not None and is_watching():
+                outputs(*arguments, **keywords)
+            return ours(*arguments, **keywords)
 
         @functools.wraps(theirs)
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -124,8 +129,8 @@ class Plugin:
                 if self.trial is None and not self.starting:
                     result = ours(*arguments, **keywords)
                 else:
-                    both = (functools.partial(one, *arguments, **keywords) for one in (ours, theirs))
-                    result = self._run(stage, returned, *both)
+                    both = (functools.partial(one, *arguments, **keywords) for one in (declaring, theirs))
+                    result = self._run(stage, *both)
             except EnginesTurn as turn:
                 outcome, reason = "left", str(turn)
             except Unsupported as refusal:
@@ -160,14 +165,14 @@ class Plugin:
         known = (stage, outcome, reason) in self.calls or len(self.calls) < _MOST_COUNTERS
         self.calls[stage, outcome, reason if known else "other"] += 1
 
-    def _run(self, stage: str, returned: Returned | None, ours: Function, theirs: Function) -> Any:
+    def _run(self, stage: str, ours: Function, theirs: Function) -> Any:
         trial = self.trial
         if self.starting:
             ours = warm_up(progress=functools.partial(self._compiled, stage))(ours)
         if trial is None or stage not in trial.stages or _is_capturing():
             return ours()
         # Where the engine's results are kept, the smaller stages inside its function can have their trial too.
-        return trial.run(stage, ours, suspended()(theirs) if trial.keeps_ours else theirs, returned)
+        return trial.run(stage, ours, suspended()(theirs) if trial.keeps_ours else theirs)
 
     def _compiled(self, stage: str, done: int, total: int) -> None:
         if done in (1, total):

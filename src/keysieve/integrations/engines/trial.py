@@ -6,10 +6,12 @@ Generated tokens prove little, since rounding soon parts even two stock runs. So
 import collections
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,41 +21,65 @@ from keysieve.integrations.engines.agreement import Agreement, Scores
 from keysieve.runtime.sizes import ceil_div
 from keysieve.testing.outcome import elapsed
 
-Returned = Callable[..., Sequence[Tensor]]  # from some rows of each of a function's results, the vectors to compare
-
 _MOST_ROWS = 128  # of each output, since copies of a whole prefill's might not fit beside the engine's cache
 _HEAD_START = 3_000_000  # cycles, in which the host queues a whole call, so that the GPU never waits for it
 
 
-class _Written(NamedTuple):
-    """A view of some rows of an output, what they held before, and how ours compare with the engine's."""
+class Sample:
+    """Evenly spaced rows, which move on with each of a stage's calls."""
 
-    rows: Tensor
-    before: Tensor
-    compare: Callable[[Tensor, Tensor], Agreement]
+    def __init__(self, turn: int) -> None:
+        self._turn, self.rows = turn, slice(0)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        stride = max(1, ceil_div(len(tensor), _MOST_ROWS))
+        self.rows = slice((len(tensor) - 1 - self._turn) % stride, None, stride)
+        return tensor[self.rows]
+
+
+class _Output(NamedTuple):
+    """`pick` takes it from the function's result. With `scores` it holds lists, and else vectors."""
+
+    pick: Callable[[Any, Sample], Tensor]
+    sample: Sample
+    scores: Scores | None
+
+    def compare(self, ours: Tensor, result: Any) -> Agreement:
+        theirs, rows, scores = self.pick(result, self.sample), self.sample.rows, self.scores
+        if ours.shape != theirs.shape:
+            return Agreement(
+                fault=f"some rows have the shape {list(ours.shape)}, and the engine's {list(theirs.shape)}"
+            )
+        if not ours.numel():
+            return Agreement()
+        if scores is None:
+            return agreement.of_vectors(ours, theirs)
+        return agreement.of_lists(ours, theirs, lambda row: scores(rows.start + row * rows.step))
+
+
+class _Call(NamedTuple):
+    """What a replacement has declared. `undo` runs before the engine's function, and `at_end` after the last run."""
+
+    turn: int
+    outputs: list[_Output]
+    undo: list[Callable[[], object]]
+    at_end: contextlib.ExitStack
 
 
 class _Thread(threading.local):
-    written: list[_Written] | None = None
-    turn = 0
+    call: _Call | None = None
 
 
 _thread = _Thread()
 
 
-def _sample(rows: int) -> slice:
-    """Evenly spaced rows, which move on with each call."""
-    stride = max(1, ceil_div(rows, _MOST_ROWS))
-    return slice((rows - 1 - _thread.turn) % stride, None, stride)
-
-
 @contextlib.contextmanager
-def _watching(written: list[_Written] | None) -> Iterator[None]:
-    before, _thread.written = _thread.written, written
+def _watching(call: _Call | None) -> Iterator[None]:
+    before, _thread.call = _thread.call, call
     try:
         yield
     finally:
-        _thread.written = before
+        _thread.call = before
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
@@ -61,28 +87,27 @@ def unwatched() -> contextlib.AbstractContextManager[None]:
 
 
 def is_watching() -> bool:
-    return _thread.written is not None
+    return _thread.call is not None
+
+
+def will_return(pick: Callable[[Any, Sample], Tensor], scores: Scores | None = None) -> None:
+    """Declares vectors [rows, ...], or given their `scores` lists, which `pick` samples from the call's result."""
+    if call := _thread.call:
+        call.outputs.append(_Output(pick, Sample(call.turn), scores))
 
 
 def will_write(out: Tensor, scores: Scores | None = None) -> None:
-    """A replacement calls this before it fills the engine's tensor with vectors, or given `scores`, with lists."""
-    if _thread.written is None or not out.numel():
-        return
-    rows = _sample(len(out))
-
-    def compare(ours: Tensor, theirs: Tensor) -> Agreement:
-        if scores is None:
-            return agreement.of_vectors(ours, theirs)
-        return agreement.of_lists(ours, theirs, lambda row: scores(rows.start + row * rows.step))
-
-    _thread.written.append(_Written(out[rows], out[rows].clone(), compare))
+    """The same for a tensor of the engine's, before it is filled."""
+    if call := _thread.call:
+        will_return(lambda _, some: some(out), scores)
+        rows = Sample(call.turn)(out)
+        call.undo.append(functools.partial(rows.copy_, rows.clone()))  # or a function that skips it would agree
 
 
-def _sampled(result: Any, returned: Returned | None) -> Sequence[Tensor]:
-    if returned is None:
-        return ()
-    parts = result if isinstance(result, tuple) else (result,)
-    return returned(*(one[_sample(len(one))].clone() if isinstance(one, Tensor) else one for one in parts))
+def pin(owner: object, method: str, result: object) -> None:
+    """Until this call's trial ends, a method that must not run twice just returns its first result."""
+    if call := _thread.call:
+        call.at_end.enter_context(mock.patch.object(owner, method, return_value=result))
 
 
 def _microseconds(call: Callable[[], object]) -> float:
@@ -109,32 +134,28 @@ class Trial:
     on_error: Callable[[str, Exception], None] | None = None
     found: dict[str, Agreement] = dataclasses.field(default_factory=lambda: collections.defaultdict(Agreement))
 
-    def run(self, stage: str, ours: Callable[[], Any], theirs: Callable[[], Any], returned: Returned | None) -> Any:
+    def run(self, stage: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
         """Ours goes first, so that a call which it hands back costs nothing more."""
-        written: list[_Written] = []
-        turn = _thread.turn = self.found[stage].calls
-        with _watching(written):
-            result = ours()
-        if not written and returned is None:
+        with contextlib.ExitStack() as at_end:
+            with _watching(call := _Call(self.found[stage].calls, [], [], at_end)):
+                result = ours()
+            if not call.outputs:
+                return result
+            try:
+                mine, result = [one.pick(result, one.sample).clone() for one in call.outputs], None
+                for undo in call.undo:
+                    undo()
+                result = theirs()
+                found = [one.compare(rows, result) for one, rows in zip(call.outputs, mine, strict=True)]
+            except Exception as error:
+                if self.on_error is None:
+                    raise
+                self.on_error(stage, error)
+                return ours()
+            times = (_microseconds(ours), _microseconds(theirs)) if self.timed else (0.0, 0.0)
+            wrong = any(one.fault for one in found)
+            self.found[stage] += sum(found, Agreement(calls=1, wrong_calls=int(wrong), microseconds=times))
+            if self.keeps_ours:
+                del result
+                return ours()
             return result
-        try:
-            mine, result = _sampled(result, returned), None
-            filled = [rows.clone() for rows, _, _ in written]
-            for rows, before, _ in written:  # or else a function that no longer writes them would agree
-                rows.copy_(before)
-            result = theirs()
-            _thread.turn = turn  # which a smaller stage inside the engine's function may have moved
-            found = [compare(one, rows) for one, (rows, _, compare) in zip(filled, written, strict=True)]
-            found += [agreement.of_vectors(*pair) for pair in zip(mine, _sampled(result, returned), strict=True)]
-        except Exception as error:
-            if self.on_error is None:
-                raise
-            self.on_error(stage, error)
-            return ours()
-        times = (_microseconds(ours), _microseconds(theirs)) if self.timed else (0.0, 0.0)
-        wrong = any(one.fault for one in found)
-        self.found[stage] += sum(found, Agreement(calls=1, wrong_calls=int(wrong), microseconds=times))
-        if self.keeps_ours:
-            del result
-            return ours()
-        return result

@@ -16,6 +16,7 @@ from keysieve.runtime import device
 from tests.compat import problems
 from tests.helpers import filled, ints, relative_error
 from tests.integrations.engines import recorded
+from tests.integrations.engines.sglang.compiled import flash_attn_with_kvcache
 from tests.integrations.engines.vllm import compiled
 from tests.ops.attention.checks import TOLERANCE
 
@@ -108,13 +109,7 @@ def lists(rows):
 
 
 def test_attention_in_place_of_flash_attention(replaced, monkeypatch):
-    def stand_in(q, k_cache, v_cache, qv, page_table, cache_seqlens, **options):
-        if k_cache is None:
-            q, k_cache = qv[..., :0], v_cache[..., :0]
-        pages = {"block_table": page_table, "seqused_k": cache_seqlens}
-        return compiled.flash_attn_varlen_func(q, k_cache, v_cache, q_v=qv, **pages, **options)
-
-    monkeypatch.setattr("sglang.srt.layers.attention.dsa_backend.flash_attn_with_kvcache", stand_in)
+    monkeypatch.setattr("sglang.srt.layers.attention.dsa_backend.flash_attn_with_kvcache", flash_attn_with_kvcache)
     q, keys, (slots, counts) = torch.randn(3, 16, 576).bfloat16(), torch.randn(128, 1, 576).bfloat16(), lists(3)
     starts = torch.arange(4)
     arguments = q[..., 512:], keys, 512, q[..., :512], slots, counts, starts, starts, 1, 0.04, 0.0, 1

@@ -88,4 +88,4 @@ def no_warm_up_helper():
 
     from keysieve.integrations.engines.vllm import synthetic
 
-    synthetic.Steps._fit = lambda _: warmup.renamed_in_a_later_release
+    synthetic.Steps.fit = lambda _: warmup.renamed_in_a_later_release

@@ -96,17 +96,17 @@ def shadowed(model, lengths, **options):
     return found | engine.plugin_facts() | {"late_kinds": late, "log": log, "hopper": on_hopper(calls)}
 
 
-def assert_agrees(result, error=0.0):
+def assert_agrees(result, error=0.0, rows=100):
     """Our reference and the stand-ins both work in fp64, so only the engine's Triton kernels leave an error."""
     stages = [result[stage] for stage in STAGES if stage in result]
     assert [found.fault for found in stages] == [None] * len(stages)
-    assert min(found.rows for found in stages) > 100
+    assert min(found.rows for found in stages) > rows
     assert sum(found.tied_rows for found in stages) == 0
     assert result.get("attention", Agreement()).worst_error <= error
-    assert result["given_up"] == {}
 
 
 def assert_nothing_fell_back(result):
+    assert result["given_up"] == {}
     assert {call for call in result["calls"] if "queries" not in call} == {"attention served", "indexer served"}
 
 
@@ -147,8 +147,8 @@ def with_caches_compared(model, **options):
     def contents(runner):
         return torch.cat([torch.empty(0, dtype=torch.uint8).set_(one.untyped_storage()) for one in runner.kv_caches])
 
-    def checking(own, theirs, span):
-        runner = theirs.model_runner
+    def checking(*arguments):
+        runner = arguments[-1].args[0].model_runner
         before = contents(runner)
 
         def running(steps):
@@ -156,7 +156,7 @@ def with_caches_compared(model, **options):
             found["written"] = not torch.equal(before, contents(runner))
 
         with mock.patch.object(Steps, "run", running):
-            check(own, theirs, span)
+            check(*arguments)
         found.update(same=torch.equal(before, contents(runner)), requests=len(runner.req_states.req_id_to_index))
 
     with mock.patch.object(worker, "check", checking):

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.serving.one_share import take_one_share
 from keysieve.errors import CompileError
-from keysieve.integrations.engines import crossover
+from keysieve.integrations.engines import crossover, plugin
 from keysieve.integrations.engines import vllm as entry
 from keysieve.integrations.engines.vllm import latent
 from keysieve.runtime import device, operation
@@ -59,8 +59,14 @@ def without_remapping(*arguments, **options):
     from vllm.v1.attention.backends.mla import flashattn_mla_sparse, flashmla_sparse, sparse_utils  # noqa: F401
 
     name = "triton_convert_req_index_to_global_index"
-    with mock.patch.object(sparse_utils, name, wraps=getattr(sparse_utils, name)) as remap:
-        return shadowed(*arguments, **options) | {"remapped": remap.call_count}
+    remap, in_service = getattr(sparse_utils, name), []
+
+    def counting(*given, **keywords):
+        in_service.append(not plugin.active.starting)
+        return remap(*given, **keywords)
+
+    with mock.patch.object(sparse_utils, name, counting):
+        return shadowed(*arguments, **options) | {"remapped": sum(in_service)}
 
 
 @pytest.mark.parametrize(("model", "cache"), [("deepseek-v3.2", "auto"), ("deepseek-v3.2", "fp8"), ("glm-5", "auto")])
@@ -111,7 +117,7 @@ def test_wide_prefill_from_fp8_is_the_engines_beside_our_decode(model, heads):
     """DeepSeek-V4's layer hands back only its prefill rows, within a call of ours."""
     config = {"index_n_heads": 4, "num_attention_heads": heads} | ({"num_key_value_heads": heads} if heads > 2 else {})
     result = forked(with_every_prefill_too_wide, model, (3, 140), kv_cache_dtype="fp8", config=config)
-    assert_agrees(result)
+    assert_agrees(result, rows=10)  # the decode rows
     assert ("attention left" in result["calls"]) == (model == "glm-5")
     assert result["calls"]["attention served"] > 0
     assert not [call for call in result["calls"] if "refused" in call]

@@ -8,8 +8,10 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
+from keysieve.integrations.engines import ties
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
+from keysieve.integrations.engines.trial import is_watching, pin, will_return, will_write
 from keysieve.kernels.common.sources import FlashMla
 from keysieve.kernels.sm90.attention_fwd.plan import KEYS, TILE_EDGES
 from keysieve.ops.attention.sparse import FLASH_MLA
@@ -57,7 +59,7 @@ def forward_c4_indexer(
     only("compressed_page_size", step.compressed_page_size, _INDEX_PAGE_SIZE)
     rows, slots, positions = len(x), core.c4_sparse_page_indices, core.c4_sparse_raw_indices
     if not 0 < rows <= min(map(len, (q_lora, core.positions, step.page_table, step.compressed_seq_lens, slots))):
-        raise EnginesTurn  # it pads or cuts the rows
+        raise EnginesTurn("it pads or cuts the rows")
 
     given = {"x": x, "q_lora": q_lora[:rows], "positions": core.positions[:rows], "forward_batch": forward_batch}
     if enable_multi_stream:
@@ -76,7 +78,14 @@ def forward_c4_indexer(
 
     rehearse(prefill_kinds)
     out = ks.Selection(None if positions is None else positions[:rows], slots[:rows])
-    ks.select_tokens(q, weights[..., 0], cache, _batch(forward_batch, step, rows), k, out=out)
+    scored = q, weights[..., 0], cache, _batch(forward_batch, step, rows)
+    if is_watching():
+        for method in ("_forward_prepare_multi_stream", "_forward_prepare_normal"):  # they advance the compressor
+            pin(self, method, (q, weights))
+        will_write(slots[:rows], ties.of_slots(*scored))
+        if positions is not None:
+            will_write(positions[:rows], ties.of_tokens(*scored))
+    ks.select_tokens(*scored, k, out=out)
 
 
 def _cache(pages: Tensor, page_size: int, key_bytes: int) -> ks.LatentCache:
@@ -118,7 +127,7 @@ def forward_attention(
         sizes = pool.get_extra_key_page_size(layer.layer_id), pool.get_extra_key_bytes_per_token(layer.layer_id)
         extra = _cache(pool.get_extra_key_buffer(layer.layer_id), *sizes)
     if any(one is not None and len(one) < rows for one in lists):
-        raise EnginesTurn  # it pads the lists
+        raise EnginesTurn("it pads the lists")
     if save_kv_cache:
         self.store_cache(layer.layer_id, k, forward_batch)
     sizes = pool.get_swa_key_page_size(), pool.get_swa_key_bytes_per_token()
@@ -138,5 +147,6 @@ def forward_attention(
 
     if compress_ratio == 128:  # its list is as wide as the step's longest request
         rehearse(every_width)
+    will_return(lambda result, some: some(result)[:, :heads])
     attend(listed)
     return out

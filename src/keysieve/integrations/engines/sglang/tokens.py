@@ -9,7 +9,10 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.compat import deep_gemm
 from keysieve.compat._shared import only
+from keysieve.integrations.engines import ties
+from keysieve.integrations.engines.agreement import Scores
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
+from keysieve.integrations.engines.trial import is_watching, will_return
 from keysieve.runtime.sizes import ceil_div
 
 _PAGE_SIZE = 64
@@ -59,6 +62,12 @@ def _check_served(indexer: Any, metadata: Any, pool: Any) -> None:
     only("whether the two caches share a page table", shared, True)
 
 
+def _scores(given: tuple[Tensor, Tensor, ks.IndexCache, ks.Batch], offsets: Tensor | None) -> Scores:
+    if offsets is None:
+        return ties.of_slots(*given)
+    return ties.renamed(ties.of_tokens(*given), lambda row, positions: positions + offsets[row])
+
+
 def get_topk_ragged(
     self: Any,
     forward_batch: Any,
@@ -92,7 +101,11 @@ def get_topk_ragged(
     chosen = torch.empty_like(topk_result[own]) if gathers else topk_result[own]
     in_gathered_keys = metadata.topk_transform_method.name == "RAGGED"
     out = ks.Selection(positions=chosen) if in_gathered_keys else ks.Selection(slots=chosen)
-    ks.select_tokens(q_fp8[own], weights[own, :, 0], cache, batch, k, out=out)
+    given = q_fp8[own], weights[own, :, 0], cache, batch
+    if is_watching():
+        offsets = step.topk_indices_offset[own] if in_gathered_keys else None
+        will_return(lambda result, some: some(result[own]), _scores(given, offsets))
+    ks.select_tokens(*given, k, out=out)
     if in_gathered_keys:
         chosen.addcmul_(step.topk_indices_offset[own, None], (chosen >= 0).to(chosen.dtype))
     if gathers:

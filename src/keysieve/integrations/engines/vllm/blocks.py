@@ -8,10 +8,10 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
-from keysieve.integrations.engines import watched
 from keysieve.integrations.engines.plugin import EnginesTurn, rehearse
 from keysieve.integrations.engines.trial import will_write
 from keysieve.integrations.engines.vllm import step as steps
+from keysieve.integrations.engines.vllm import watched
 from keysieve.integrations.engines.vllm.step import Part
 from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.runtime.sizes import ceil_div

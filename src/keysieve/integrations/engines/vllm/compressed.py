@@ -14,7 +14,7 @@ from keysieve.integrations.engines.trial import will_write
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.runtime.sizes import ceil_div
 
-SELECTED, _ALL_VISIBLE = 4, 128  # the compression of V4's layers that attend to such keys. All of V4.1's select.
+_SELECTED, _ALL_VISIBLE = 4, 128  # the compression of V4's layers that attend to such keys. All of V4.1's select.
 _NARROWEST_LIST = 128  # the engine's lists of all visible keys double from here
 
 
@@ -60,7 +60,7 @@ def _list_widths(layer: Any) -> set[int]:
 
 
 def forward_mqa(self: Any, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
-    only("compress_ratio", self.compress_ratio, 0, 1, SELECTED, _ALL_VISIBLE)
+    only("compress_ratio", self.compress_ratio, 0, 1, _SELECTED, _ALL_VISIBLE)
     _attend(self, q, positions, output, self if self.compress_ratio > 1 else None)
 
 

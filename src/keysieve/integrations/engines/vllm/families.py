@@ -1,11 +1,11 @@
 """The hook points of each family of models. A worker imports only the engine's kernels for its own."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keysieve.integrations.engines.hooks import Hook
 from keysieve.integrations.engines.plugin import Function
+from keysieve.integrations.engines.trial import will_return
 from keysieve.integrations.engines.vllm import blocks, compressed, latent, needs, pools, queries, registry, tokens
 
 _LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends.mla"
@@ -23,7 +23,7 @@ def _backend(name: str, impl: str) -> Hook:
         register=functools.partial(registry.as_backend, name),
         around_theirs=latent.converting_anew,
         needs=needs.latent(f"{_BACKENDS}.{impl}"),
-        returned=lambda out, _: [out],
+        outputs=lambda *_, **__: will_return(lambda result, some: some(result[0])),
     )
 
 
@@ -52,7 +52,7 @@ _V32 = [
 ]
 _GLM_FLASH = [_backend("FLASHINFER_MLA_SPARSE_SM90", "flashinfer_mla_sparse_sm90:FlashInferMLASparseSM90Impl")]
 _QUERIES = [
-    Hook("queries", "vllm.models.deepseek_v32.common.kernels:fused_q", queries.fused_q, returned=queries.vectors)
+    Hook("queries", "vllm.models.deepseek_v32.common.kernels:fused_q", queries.fused_q, outputs=queries.outputs)
 ]
 _INDEXER_LAYER = _token_indexer(
     f"{_INDEXER}:SparseAttnIndexer.forward_cuda",
@@ -91,31 +91,18 @@ HOOKS = [*_TOP_K, *_V32, *_QUERIES, _INDEXER_LAYER, *_V4, *_V41, *_GLM_FLASH, *_
 
 
 class Family(NamedTuple):
-    """`span` gives, from the text configuration, the tokens within which a row still selects every key."""
-
     hooks: list[Hook]
-    span: Callable[[Any], int] = lambda config: int(config.index_topk)
     can_be_invariant: bool = False
-
-
-def _v41_span(config: Any) -> int:
-    """Beyond the candidates too, where a layer nominates some."""
-    ratios, source = config.compress_ratios, getattr(config, "candidate_source_layer_id", -1)
-    nominates = 0 <= source < len(ratios)
-    candidates = config.candidate_topk_blocks * config.candidate_block_size * ratios[source] if nominates else 0
-    return int(max(config.index_topk * max(ratios), candidates))
 
 
 def family_of(config: Any) -> Family:
     """For a model's text configuration. Any other with `index_topk` is taken for V3.2, and the check decides."""
     if config.model_type.startswith("minimax_m3"):
-        return Family(_MINIMAX, lambda config: config.index_topk_blocks * config.index_block_size)
+        return Family(_MINIMAX)
     if config.model_type.startswith("qwen4_exp"):
-        return Family(_QWEN, lambda config: config.indexer_budget)
+        return Family(_QWEN)
     if config.model_type.startswith("glm5_next"):  # its indexer writes the pools between its other steps
         return Family(_TOP_K + _GLM_FLASH)
-    if config.model_type.startswith("deepseek_v41"):
-        return Family([*_TOP_K, _INDEXER_LAYER, *_V41], _v41_span)
     if config.model_type.startswith("deepseek_v4"):
-        return Family([*_TOP_K, _INDEXER_LAYER, *_V4], lambda config: config.index_topk * compressed.SELECTED)
+        return Family([*_TOP_K, _INDEXER_LAYER, *(_V41 if config.model_type.startswith("deepseek_v41") else _V4)])
     return Family(_TOP_K + _V32 + _QUERIES, can_be_invariant=True) if hasattr(config, "index_topk") else Family([])

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import sys
 import types
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from keysieve.integrations.engines.hooks import after
 from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.report import METRICS, samples
 from keysieve.integrations.engines.vllm.worker import REPORT
 
 ON_EVERY_NODE = "install it, and set its variables, on every node"
@@ -27,39 +28,18 @@ async def is_everywhere(engine: Any) -> bool:
     return all(REPORT in names for names in await ask_workers(engine, "__dir__"))
 
 
-def exposition(reports: Sequence[dict[str, Any]], absent: bool = False) -> bytes:
+def _exposition(reports: Sequence[dict[str, Any]], absent: bool) -> bytes:
     """In Prometheus' text format."""
     from prometheus_client import generate_latest
-
-    text: bytes = generate_latest(types.SimpleNamespace(collect=lambda: _families(reports, absent)))
-    return text
-
-
-def _families(reports: Sequence[dict[str, Any]], absent: bool) -> Iterator[Any]:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-    def family(kind: type, name: str, meaning: str, *labels: str) -> Any:
-        return kind(f"keysieve_{name}", meaning, labels=["engine", "rank", *labels])
-
-    served = family(GaugeMetricFamily, "stage_served", "1 if a stage is ours. Else 0, and why.", "stage", "reason")
-    calls = family(CounterMetricFamily, "calls", "Calls outside CUDA graphs.", "stage", "outcome", "reason")
-    compiles = family(CounterMetricFamily, "late_compiles", "Kernels that were compiled or loaded after start-up.")
-    shadowed = family(CounterMetricFamily, "shadow_calls", "Calls that also ran the engine's way.", "stage", "result")
-    errors = family(GaugeMetricFamily, "shadow_worst_error", "The largest relative error of a row.", "stage")
-    for report in reports:
-        worker = [str(report["engine"]), str(report["rank"])]
-        for stage, reason in (dict.fromkeys(report["served"], "") | report["not_served"]).items():
-            served.add_metric([*worker, stage, reason], not reason)
-        for *labels, count in report["calls"]:
-            calls.add_metric([*worker, *labels], count)
-        compiles.add_metric(worker, report["late_compiles"])
-        for stage, found in report["shadow"].items():
-            shadowed.add_metric([*worker, stage, "agreed"], found["calls"] - found["wrong_calls"])
-            shadowed.add_metric([*worker, stage, "disagreed"], found["wrong_calls"])
-            shadowed.add_metric([*worker, stage, "failed"], found["failed_calls"])
-            errors.add_metric([*worker, stage], found["worst_error"])
-    yield GaugeMetricFamily("keysieve_absent", "1 if some worker runs without the plugin.", absent)
-    yield from (served, calls, compiles, shadowed, errors)
+    kinds = {True: CounterMetricFamily, False: GaugeMetricFamily}
+    families = {one: kinds[one.is_counter](one.name, one.meaning, labels=one.labels) for one in METRICS}
+    for metric, labels, value in (sample for report in reports for sample in samples(report)):
+        families[metric].add_metric(labels, value)
+    every = [GaugeMetricFamily("keysieve_absent", "1 if a worker runs without the plugin.", absent), *families.values()]
+    text: bytes = generate_latest(types.SimpleNamespace(collect=lambda: every))
+    return text
 
 
 class Scraper:
@@ -75,7 +55,7 @@ class Scraper:
             if self._asking is None or self._asking.done():
                 self._asking = asyncio.create_task(self._ask(engine))
             await asyncio.wait([self._asking], timeout=_PATIENCE)
-        return exposition(self._reports, self._absent)
+        return _exposition(self._reports, self._absent)
 
     async def _ask(self, engine: Any) -> None:
         try:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 import keysieve as ks
 from keysieve.compat._shared import only
-from keysieve.integrations.engines import watched
 from keysieve.integrations.engines.plugin import rehearse
+from keysieve.integrations.engines.vllm import watched
 from keysieve.integrations.engines.vllm.tokens import leave_if_chosen, select_every_kind
 from keysieve.runtime.sizes import ceil_div
 

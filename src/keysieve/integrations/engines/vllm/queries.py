@@ -5,6 +5,7 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.plugin import EnginesTurn
+from keysieve.integrations.engines.trial import will_return
 
 
 def fused_q(
@@ -39,6 +40,7 @@ def fused_q(
     return codes, folded, rotated
 
 
-def vectors(codes: Tensor, weights: Tensor, rotated: Tensor) -> list[Tensor]:
+def outputs(*_: object, **__: object) -> None:
     """An index query's scale may lie in its e4m3 codes or in its weight, so their product is what must agree."""
-    return [codes.float() * weights[..., None], rotated]
+    will_return(lambda result, some: some(result[0]).float() * some(result[1])[..., None])
+    will_return(lambda result, some: some(result[2]))

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from keysieve.errors import Unsupported
+
 _SHORT_PROMPT = 37  # tokens: within any k, and no multiple of a tile
-_MOST_BEYOND = 2048
 
 
 class Steps:
@@ -20,6 +21,8 @@ class Steps:
 
         self._worker, self._runner, self._engines = worker, worker.model_runner, warmup
         runner, config = self._runner, worker.vllm_config
+        if runner.is_pooling_model:
+            raise Unsupported("it takes a model that generates")
         self._drafts = config.num_scheduled_spec_tokens
         self._decode_rows = runner.decode_query_len if self._drafts else 1
         reserved = 2 * config.speculative_config.max_num_new_slots_for_drafting if config.speculative_config else 0
@@ -38,19 +41,7 @@ class Steps:
                 self._ends[pool] += count(tokens + decoded, group)
                 self._blocks[name].append(list(range(start, self._ends[pool])))
 
-    @classmethod
-    def longest(cls, worker: Any, span: int) -> int:
-        """The long prompt's tokens: beyond `span`, within which every key is selected, if a request can be."""
-        runner = worker.model_runner
-        if runner.is_pooling_model:
-            raise ValueError("it takes a model that generates")
-        for beyond in (min(span, _MOST_BEYOND), span // 8):
-            length = min(span + beyond, runner.max_model_len - runner.decode_query_len - 1)
-            if cls(worker, length)._fit():
-                return length
-        raise ValueError(f"the KV cache does not hold its {length} tokens")
-
-    def _fit(self) -> bool:
+    def fit(self) -> bool:
         config, first = self._runner.kv_cache_config, self._engines.num_committable_kv_blocks(self._runner)
         return all(end <= (config.pool_num_blocks(pool) if pool else first) for pool, end in self._ends.items())
 

@@ -1,18 +1,23 @@
 """The plugin's life in a worker: entering, the start-up check, each step, and what it answers when asked."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from keysieve import leave_sms_free
+from keysieve.errors import Unsupported
 from keysieve.integrations.engines import plugin as plugins
-from keysieve.integrations.engines.hooks import after, follow, install
+from keysieve.integrations.engines.check import ELASTIC, check, or_stepping_back
+from keysieve.integrations.engines.hooks import after, follow, install, wrap_once
 from keysieve.integrations.engines.plugin import Function, Plugin
+from keysieve.integrations.engines.ranks import Ranks
+from keysieve.integrations.engines.report import report_of
 from keysieve.integrations.engines.settings import STAGES
 from keysieve.integrations.engines.shadow import Shadow
 from keysieve.integrations.engines.trial import Trial
-from keysieve.integrations.engines.vllm import invariance, ranks
-from keysieve.integrations.engines.vllm.check import check
+from keysieve.integrations.engines.vllm import invariance
 from keysieve.integrations.engines.vllm.families import family_of
+from keysieve.integrations.engines.vllm.synthetic import Steps
 
 PHASES = ("prefill", "decode")
 REPORT, COMPARE = "keysieve_report", "keysieve_compare"  # methods for the engine's `collective_rpc`
@@ -42,13 +47,15 @@ class _Follower:
                 invariance.offer(plugin, wrapper.vllm_config)
             install(plugin, self._family.hooks)
         worker = f"{type(wrapper.worker).__module__}:{type(wrapper.worker).__name__}"
-        if wrapper.vllm_config.parallel_config.enable_elastic_ep:
-            plugin.give_up_all("workers that join an elastic group cannot take the start-up check", faulty=False)
-            plugin.finish_start_up()
-        elif follow(plugin, f"{worker}.compile_or_warm_up_model", "start-up", self._around_warm_up):
-            ranks.announce()
-        else:
-            plugin.give_up_all("the start-up check cannot run")
+        ranks = None
+        with or_stepping_back(plugin):
+            from vllm.distributed import get_world_group
+
+            if wrapper.vllm_config.parallel_config.enable_elastic_ep:
+                raise Unsupported(ELASTIC)
+            wrap_once(f"{worker}.compile_or_warm_up_model", self._around_warm_up)
+            ranks = self._ranks = Ranks(get_world_group())
+        if ranks is None:
             plugin.finish_start_up()
         follow(plugin, f"{worker}.execute_model", "the steps", self._before_each_step)
         follow(plugin, f"{worker}.execute_dummy_batch", "an idle rank's steps", self._without_trials)
@@ -60,12 +67,13 @@ class _Follower:
             plugin = self._plugin
             if not plugin.starting:
                 return self._without_trials(warm_up)(worker, *arguments, **keywords)
-            if self._family.hooks:
-                check(plugin, worker, lambda: self._family.span(worker.vllm_config.model_config.hf_text_config))
+            with or_stepping_back(plugin):
+                model = worker.vllm_config.model_config
+                most = model.max_model_len - worker.vllm_config.num_speculative_tokens - 2
+                check(plugin, self._ranks, model.hf_text_config, most, functools.partial(Steps, worker))
             plugin.insist()
             result = warm_up(worker, *arguments, **keywords)
-            if not ranks.without_the_plugin():
-                ranks.step_back_together(plugin)
+            self._ranks.step_back_together(plugin)
             plugin.finish_start_up()
             return result
 
@@ -118,18 +126,6 @@ class _Follower:
         return found
 
     def report(self) -> dict[str, Any]:
-        """In plain types, which the engine sends between its processes."""
-        plugin, shadow = self._plugin, self._shadow
-        return {
-            "engine": self._worker.parallel_config.data_parallel_index,
-            "rank": self._worker.rank,
-            "served": plugin.served(),
-            "not_served": plugin.not_served(),
-            "faults": {stage: plugin.given_up[stage] for stage in sorted(plugin.faulty)},
-            "calls": [[*key, count] for key, count in sorted(plugin.calls.items())],
-            "late_compiles": plugin.late_compiles,
-            "shadow": {
-                stage: dataclasses.asdict(shadow.trial.found[stage]) | {"failed_calls": shadow.failed[stage]}
-                for stage in ({*plugin.served(), *shadow.trial.found} if plugin.settings.shadow else ())
-            },
-        }
+        return report_of(
+            self._plugin, self._shadow, self._worker.parallel_config.data_parallel_index, self._worker.rank
+        )
