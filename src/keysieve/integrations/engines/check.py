@@ -17,6 +17,7 @@ from keysieve.integrations.engines.trial import Trial
 
 ELASTIC = "workers that join an elastic group later could not take it"
 
+_TOP_K = ("topk", "served", "")
 _MOST_BEYOND = 2048  # tokens past those that a row selects whole
 
 
@@ -80,11 +81,13 @@ def _compare(plugin: Plugin, ranks: Ranks, steps: Steps) -> int:
     # So far the engine selected after we did, and would have made up for a side effect that we lack.
     proven = {stage for stage in plugin.handed_back if plugin.is_on(stage)}
     selects = "indexer" if "indexer" in proven else "topk"
+    nested = plugin.calls.pop(_TOP_K, 0) if selects == "indexer" else 0  # it may have run only inside the engine's
     both = {selects, "attention"} <= proven
     if both and (fault := _found(plugin, steps, Trial(["attention"]))["attention"].fault):
         plugin.give_up(selects, f"attention disagrees with the engine's after our selection: {fault}")
-    if "indexer" in plugin.served():
-        del plugin.calls["topk", "served", ""]  # it was reached only inside the engine's indexer
+    ranks.step_back_together(plugin)
+    if nested and not plugin.is_on("indexer"):
+        plugin.calls[_TOP_K] += nested
     return sum(one.rows for one in found.values())
 
 

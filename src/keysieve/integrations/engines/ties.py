@@ -45,7 +45,7 @@ def renamed(by_position: Scores, name: Callable[[int, Tensor], Tensor]) -> Score
     """For lists that hold `name(row, positions)`, such as slots."""
 
     def scores(row: int) -> Tensor:
-        (own,) = by_position(row)
+        own = by_position(row)[0]
         seen = (own != -math.inf).nonzero()[:, 0]
         names = name(row, seen).long()
         return own.new_full((int(names.max()) + 1 if len(seen) else 0,), -math.inf).scatter_(0, names, own[seen])[None]

@@ -1,6 +1,7 @@
 """The kernels that SGLang ships as machine code or builds with nvcc, in plain torch."""
 
 import functools
+import types
 
 import torch
 
@@ -15,6 +16,7 @@ def install(patches):
 
     patches.setattr(torch, "mm", lambda a, b, out_dtype=None: a.to(out_dtype or a.dtype) @ b.to(out_dtype or b.dtype))
     patches.setattr("sglang.srt.layers.attention.dsa_backend.flash_attn_with_kvcache", flash_attn_with_kvcache)
+    patches.setattr("sglang.kernels.ops.attention.flash_mla_interface.FlashMLASchedMeta", types.SimpleNamespace)
     for layer in (SiluAndMul, LayerNorm, RMSNorm, RotaryEmbedding):
         patches.setattr(layer, "forward_cuda", layer.forward_native)
 
@@ -63,7 +65,11 @@ def flash_mla_sparse_fwd(*arguments, use_legacy=None, return_log2_lse=None, **op
     return shared.flash_mla_sparse_fwd(*arguments, **options)
 
 
-flash_mla_with_kvcache, concat_mla_absorb_q = shared.flash_mla_with_kvcache, shared.concat_mla_q
+def flash_mla_with_kvcache(k_cache, **options):
+    return shared.flash_mla_with_kvcache(k_cache=k_cache.view(torch.uint8), **options)
+
+
+concat_mla_absorb_q = shared.concat_mla_q
 
 
 def get_paged_mqa_logits_metadata(*_):
@@ -122,3 +128,7 @@ def clamp_position(out, lengths):
 def hadamard_transform(x, out, scale):
     matrix = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * (x.shape[1].bit_length() - 1))
     out.copy_(x.float() @ matrix * scale)
+
+
+def get_mla_decoding_metadata(lengths, *_, **__):
+    return torch.zeros(132, 8, dtype=torch.int32), torch.zeros(len(lengths) + 1, dtype=torch.int32)

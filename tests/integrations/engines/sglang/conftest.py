@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from keysieve.integrations.engines import plugin
+from keysieve.integrations.engines.trial import Trial
 
 
 @pytest.fixture(scope="package")
@@ -16,14 +17,13 @@ def replaced():
         pytest.skip("`make test-engines` installs the engines and runs this")
     if not importlib.util.find_spec("flash_mla"):  # a wheel of GPU code, which SGLang's wrappers import
         sys.modules["flash_mla"] = sys.modules["flash_mla.flash_mla_interface"] = mock.MagicMock(FlashMLASchedMeta=int)
-    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.plugins import load_plugins
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setenv("KEYSIEVE_PLUGIN", "all")
         patches.setattr(ModelRunner, "init_torch_distributed", lambda _: None)
-        patches.setattr(Scheduler, "get_init_info", lambda _: {})
+        patches.setattr("keysieve.integrations.engines.sglang.Follower", lambda _: None)  # there is no scheduler
         load_plugins()
         assert plugin.active is None
         ModelRunner.init_torch_distributed(None)
@@ -37,3 +37,16 @@ def on_gpu(replaced):
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         yield torch.cuda.is_available()
+
+
+@pytest.fixture
+def agrees(replaced):
+    """Whether a stage's calls, run both ways, compare some rows and find no fault."""
+
+    def run(stage, call):
+        with mock.patch.object(replaced, "trial", trial := Trial([stage])):
+            call()
+        assert trial.found[stage].fault is None
+        return trial.found[stage].rows > 0
+
+    return run

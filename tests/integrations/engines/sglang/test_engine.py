@@ -1,7 +1,6 @@
 """The plugin inside the released SGLang, through its own loader. `make test-engines` runs it."""
 
 import contextlib
-import logging
 import types
 from unittest import mock
 
@@ -147,12 +146,3 @@ def test_latents_without_rope_in_place_of_flashmlas_decode(replaced):
     metadata = types.SimpleNamespace(dsa_cache_seqlens_int32=counts, flashmla_metadata=mock.Mock())
     made = backend(kv_cache_dim=528, flashmla_kv_format="V32_NO_ROPE")
     both_ways(replaced, lambda: made._forward_flashmla_kv(q, keys, 512, 0.04, layer, metadata, slots, None))
-
-
-def test_the_end_of_start_up_is_logged(replaced, caplog):
-    from sglang.srt.managers.scheduler import Scheduler
-
-    test_top_k(replaced)
-    with caplog.at_level(logging.INFO):
-        Scheduler.get_init_info(None)
-    assert "topk" in caplog.messages[-1].removeprefix("keysieve serves these stages of this model: ").partition(".")[0]

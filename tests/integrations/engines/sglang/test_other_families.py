@@ -12,6 +12,7 @@ from keysieve.compat import deep_gemm
 from keysieve.integrations.engines import plugin
 from tests.compat import problems
 from tests.compat.test_against_peers import without_autotuning
+from tests.emulator import interpreter
 from tests.helpers import FP8, batch_of, filled, relative_error
 from tests.integrations.engines.vllm import compiled
 from tests.ops.attention.checks import TOLERANCE
@@ -36,7 +37,7 @@ def forward_of(mode, **fields):
 
 
 @pytest.mark.parametrize("mode", ["EXTEND", "DECODE"])
-def test_deepseek_v4_selects_what_the_engine_does(replaced, monkeypatch, mode):
+def test_deepseek_v4_selects_what_the_engine_does(replaced, agrees, monkeypatch, mode):
     """The engine scores through DeepGEMM, for which our adapter stands in."""
     from sglang.srt.layers.attention.dsv4.indexer import PagedIndexerMetadata
 
@@ -58,7 +59,7 @@ def test_deepseek_v4_selects_what_the_engine_does(replaced, monkeypatch, mode):
         core = types.SimpleNamespace(positions=seen, c4_sparse_page_indices=slots, c4_sparse_raw_indices=positions)
         metadata = types.SimpleNamespace(indexer_metadata=step, core_metadata=core)
         backend = backend_of(pool, forward_metadata=metadata, dsa_topk_backend=top_k)
-        backend._forward_prepare_normal = lambda **_: prepared
+        backend._forward_prepare_normal = mock.Mock(side_effect=[prepared])  # the compressor must advance only once
         indexer, hidden = types.SimpleNamespace(use_fp4_indexer=False, layer_id=0), torch.empty(rows, 1)
         backend.forward_c4_indexer(hidden, hidden, indexer, forward_of(mode, extend_start_loc=batch.query_starts[:-1]))
         return lists
@@ -69,10 +70,11 @@ def test_deepseek_v4_selects_what_the_engine_does(replaced, monkeypatch, mode):
     assert torch.equal(select(), theirs)
     assert replaced.calls - before == {("indexer", "served", ""): 1}
     assert (theirs[:, -1] >= 0).all()
+    assert agrees("indexer", select)
 
 
 @pytest.mark.parametrize("ratio", [0, 4, 128, 1, 2])
-def test_deepseek_v4_and_v41_attend_as_the_engine_does(replaced, monkeypatch, ratio):
+def test_deepseek_v4_and_v41_attend_as_the_engine_does(replaced, agrees, monkeypatch, ratio):
     from sglang.srt.layers.attention.deepseek_v4_backend import DeepSeekV4TokenToKVPool, DSV4AttnMetadata
 
     rows, heads, page_size = 3, 8, 256 // (ratio or 1)
@@ -103,10 +105,10 @@ def test_deepseek_v4_and_v41_attend_as_the_engine_does(replaced, monkeypatch, ra
     assert replaced.calls - before == {("attention", "served", ""): 1}
     assert ours.shape == theirs.shape
     assert relative_error(ours[:, :heads], theirs[:, :heads]) <= (TOLERANCE if q.is_cuda else 0)
+    assert agrees("attention", lambda: backend._forward_attention(*arguments))
 
 
-def test_minimax_m3_prefill_attention(replaced, on_gpu, monkeypatch):
-    """On a GPU, against the engine's kernel too."""
+def test_minimax_m3_prefill_attention(replaced, agrees, on_gpu, monkeypatch):
     from sglang.kernels.ops.attention.minimax_sparse.prefill import flash_with_topk_idx, topk_sparse
 
     options = problems.minimax_options(128, decode=False)
@@ -130,7 +132,12 @@ def test_minimax_m3_prefill_attention(replaced, on_gpu, monkeypatch):
     slots = options["req_to_token"][2, positions[positions <= 880 + 5]]
     wanted = compiled.attention(q[5, None, 16:], keys[slots, 1:], values[slots, 1:], 128**-0.5)[0]
     assert relative_error(ours[5, 16:], wanted[0]) < TOLERANCE
+    if not on_gpu:
+        interpreter.repair(monkeypatch)
+    for module in (flash_with_topk_idx, topk_sparse):
+        without_autotuning(monkeypatch, module)
+    assert agrees("indexer", lambda: flash_with_topk_idx.flash_prefill_with_topk_index(**options))
+    assert agrees("attention", lambda: topk_sparse.flash_prefill_with_gqa_share_sparse(**given))
     if on_gpu:
-        without_autotuning(monkeypatch, topk_sparse)
         with plugin.suspended():
             assert relative_error(ours, topk_sparse.flash_prefill_with_gqa_share_sparse(**given)) < TOLERANCE

@@ -90,7 +90,7 @@ def gather_own_rows(chosen, sizes, output):
     ("method", "share", "forced"),
     [*itertools.product(("PAGED", "RAGGED"), (None, "gathered", "kept"), (0,)), ("PAGED", None, 2)],
 )
-def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, share, forced):
+def test_it_selects_what_the_engine_does(replaced, agrees, on_gpu, monkeypatch, method, share, forced):
     """The engine's method ends in its top-k, which is our `topk` stage: test_against_peers.py compares those two."""
     from sglang.srt.layers.attention.dsa.dsa_indexer import _IndexerTpSplit
 
@@ -113,3 +113,4 @@ def test_it_selects_what_the_engine_does(replaced, on_gpu, monkeypatch, method, 
     assert [key[:2] for key in (replaced.calls - before).elements() if key[0] == "indexer"] == [
         ("indexer", "refused" if forced else "served")
     ]
+    assert forced or agrees("indexer", lambda: indexer._get_topk_ragged(forward, 0, their_q, weights, metadata))
