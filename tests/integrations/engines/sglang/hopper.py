@@ -137,8 +137,7 @@ def _pretend_cuda(patches):
 def pretend():
     """Call it before anything imports SGLang. It cannot be undone."""
     os.environ |= _ENVIRONMENT
-    import torch._dynamo  # noqa
-
+    importlib.import_module("torch._dynamo")  # while it still sees no GPU
     from tests.emulator import interpreter
     from tests.integrations.engines.sglang import compiled
 

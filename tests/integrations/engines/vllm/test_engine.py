@@ -9,7 +9,8 @@ from benchmarks.serving.one_share import take_one_share
 from keysieve.errors import CompileError
 from keysieve.integrations.engines import crossover, plugin
 from keysieve.integrations.engines import vllm as entry
-from keysieve.integrations.engines.vllm import latent
+from keysieve.integrations.engines.vllm import latent, worker
+from keysieve.integrations.engines.vllm.families import family_of
 from keysieve.runtime import device, operation
 from tests.integrations.engines import recorded
 from tests.integrations.engines.vllm.scenario import (
@@ -219,3 +220,16 @@ def free_sms_during_and_after_an_overlap():
 
 def test_the_sms_that_communicate_are_left_free():
     assert forked(free_sms_during_and_after_an_overlap) == (32, 0)
+
+
+def with_the_kernels_alone(*arguments, **options):
+    """As for a cache in host memory, whose own kernels need a GPU. The engine calls the same two methods without it."""
+    with mock.patch.object(worker, "family_of", lambda config, _: family_of(config, cache_on_the_host=True)):
+        return shadowed(*arguments, **options)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_the_kernels_that_read_what_the_engine_has_swapped_in(cache):
+    result = forked(with_the_kernels_alone, "glm-5", (9, 170), kv_cache_dtype=cache, config={"index_n_heads": 4})
+    assert_agrees(result)
+    assert_nothing_fell_back(result)

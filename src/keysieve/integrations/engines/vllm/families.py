@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 from keysieve.integrations.engines.hooks import Hook
 from keysieve.integrations.engines.plugin import Function
 from keysieve.integrations.engines.trial import will_return
-from keysieve.integrations.engines.vllm import blocks, compressed, latent, needs, pools, queries, registry, tokens
+from keysieve.integrations.engines.vllm import (
+    blocks,
+    compressed,
+    host_cache,
+    latent,
+    needs,
+    pools,
+    queries,
+    registry,
+    tokens,
+)
 
 _LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends.mla"
 _TOPK, _INDEXER = f"{_LAYERS}.indexer_topk:SparseIndexerTopk", f"{_LAYERS}.sparse_attn_indexer"
@@ -27,6 +37,12 @@ def _backend(name: str, impl: str) -> Hook:
     )
 
 
+def _kernel(impl: str, method: str, ours: Function, members: str) -> Hook:
+    return Hook(
+        "attention", f"{_BACKENDS}.{impl}.{method}", ours, needs=needs.host_cache(f"{_BACKENDS}.{impl}", members)
+    )
+
+
 def _token_indexer(target: str, ours: Function, **more: Any) -> Hook:
     return Hook("indexer", target, ours, around_theirs=tokens.forgetting_our_slots, **more)
 
@@ -40,15 +56,14 @@ _TOP_K = [
     Hook("topk", f"{_TOPK}.forward", tokens.topk_decode, needs=needs.TOP_K),
     Hook("topk", f"{_TOPK}.forward_prefill", tokens.topk_prefill, needs=needs.TOP_K),
 ]
-_V32 = [
-    _token_indexer(
-        f"{_INDEXER}:sparse_attn_indexer",
-        tokens.sparse_attn_indexer,
-        decorator=_EAGER_BREAK,
-        needs=needs.INDEXER_FUNCTION,
-    ),
-    _backend("FLASH_ATTN_MLA_SPARSE", "flashattn_mla_sparse:FlashAttnMLASparseImpl"),
-    _backend("FLASHMLA_SPARSE", "flashmla_sparse:FlashMLASparseImpl"),
+_FLASH_ATTENTION, _FLASH_MLA = "flashattn_mla_sparse:FlashAttnMLASparseImpl", "flashmla_sparse:FlashMLASparseImpl"
+_INDEXER_FUNCTION = _token_indexer(
+    f"{_INDEXER}:sparse_attn_indexer", tokens.sparse_attn_indexer, decorator=_EAGER_BREAK, needs=needs.INDEXER_FUNCTION
+)
+_V32 = [_backend("FLASH_ATTN_MLA_SPARSE", _FLASH_ATTENTION), _backend("FLASHMLA_SPARSE", _FLASH_MLA)]
+_V32_FROM_THE_HOST = [
+    _kernel(_FLASH_ATTENTION, "_forward_mqa_kernel", host_cache.in_place_of_flash_attention, "scale"),
+    _kernel(_FLASH_MLA, "_fp8_flash_mla_kernel", host_cache.in_place_of_flash_mla, "kv_cache_dtype softmax_scale"),
 ]
 _GLM_FLASH = [_backend("FLASHINFER_MLA_SPARSE_SM90", "flashinfer_mla_sparse_sm90:FlashInferMLASparseSM90Impl")]
 _QUERIES = [
@@ -87,7 +102,8 @@ _MINIMAX = [
         needs=needs.BLOCK_ATTENTION,
     ),
 ]
-HOOKS = [*_TOP_K, *_V32, *_QUERIES, _INDEXER_LAYER, *_V4, *_V41, *_GLM_FLASH, *_QWEN, *_MINIMAX]
+HOOKS = [*_TOP_K, _INDEXER_FUNCTION, *_V32, *_V32_FROM_THE_HOST, *_QUERIES]
+HOOKS += [_INDEXER_LAYER, *_V4, *_V41, *_GLM_FLASH, *_QWEN, *_MINIMAX]
 
 
 class Family(NamedTuple):
@@ -95,7 +111,7 @@ class Family(NamedTuple):
     can_be_invariant: bool = False
 
 
-def family_of(config: Any) -> Family:
+def family_of(config: Any, cache_on_the_host: bool = False) -> Family:
     """For a model's text configuration. Any other with `index_topk` is taken for V3.2, and the check decides."""
     if config.model_type.startswith("minimax_m3"):
         return Family(_MINIMAX)
@@ -105,4 +121,7 @@ def family_of(config: Any) -> Family:
         return Family(_TOP_K + _GLM_FLASH)
     if config.model_type.startswith("deepseek_v4"):
         return Family([*_TOP_K, _INDEXER_LAYER, *(_V41 if config.model_type.startswith("deepseek_v41") else _V4)])
-    return Family(_TOP_K + _V32 + _QUERIES, can_be_invariant=True) if hasattr(config, "index_topk") else Family([])
+    if not hasattr(config, "index_topk"):
+        return Family([])
+    attention = _V32_FROM_THE_HOST if cache_on_the_host else _V32
+    return Family([*_TOP_K, _INDEXER_FUNCTION, *attention, *_QUERIES], can_be_invariant=not cache_on_the_host)

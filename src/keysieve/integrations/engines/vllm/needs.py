@@ -97,3 +97,11 @@ BLOCK_ATTENTION = [
         "use_fp8_kv kv_cache_fp8_dtype num_heads head_size scale block_size",
     ),
 ]
+
+
+def host_cache(impl: str, own: str) -> list[str]:
+    """For a back end's class, and the members of its own."""
+    return [
+        *names(f"{_MLA}.sparse_utils:", "flat_kv_row_view"),
+        *names(impl, f"dcp_world_size kv_lora_rank qk_rope_head_dim {own}"),
+    ]

@@ -6,14 +6,19 @@ from keysieve.integrations.engines.plugin import Plugin
 from keysieve.integrations.engines.vllm import invariance
 
 
+def respect_a_chosen_backend(plugin: Plugin, attention_config: Any) -> None:
+    backends = attention_config.backend, *attention_config.backend_per_kind.values()
+    if chosen := [backend.name for backend in backends if backend]:
+        plugin.give_up("attention", f"the attention back end {chosen[0]} was asked for", faulty=False)
+
+
 def as_backend(name: str, plugin: Plugin, impl: type) -> None:
     """Takes over a built-in name, since the cache's layout and the default choice both go by it."""
     from vllm.config import get_current_vllm_config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    attention = get_current_vllm_config().attention_config
-    if chosen := [backend.name for backend in (attention.backend, *attention.backend_per_kind.values()) if backend]:
-        plugin.give_up("attention", f"the attention back end {chosen[0]} was asked for", faulty=False)
+    respect_a_chosen_backend(plugin, get_current_vllm_config().attention_config)
+    if not plugin.is_on("attention"):
         return
     theirs = AttentionBackendEnum[name].get_class()
     members = {"get_impl_cls": staticmethod(lambda: impl), "__module__": __name__}

@@ -15,7 +15,7 @@ from keysieve.integrations.engines.report import report_of
 from keysieve.integrations.engines.settings import STAGES
 from keysieve.integrations.engines.shadow import Shadow
 from keysieve.integrations.engines.trial import Trial
-from keysieve.integrations.engines.vllm import invariance
+from keysieve.integrations.engines.vllm import invariance, registry
 from keysieve.integrations.engines.vllm.families import family_of
 from keysieve.integrations.engines.vllm.synthetic import Steps
 
@@ -41,11 +41,14 @@ class _Follower:
         self._plugin, self._worker, self._shadow = plugin, wrapper.worker, Shadow(plugin)
         self._trials: dict[str, Trial] = {}  # by phase, while every step is compared
         self._live = True
-        self._family = family_of(wrapper.vllm_config.model_config.hf_text_config)
+        on_the_host = getattr(wrapper.vllm_config.attention_config, "hisparse_config", None) is not None
+        family = family_of(wrapper.vllm_config.model_config.hf_text_config, on_the_host)
+        if on_the_host:
+            registry.respect_a_chosen_backend(plugin, wrapper.vllm_config.attention_config)
         with set_current_vllm_config(wrapper.vllm_config):
-            if self._family.can_be_invariant:
+            if family.can_be_invariant:
                 invariance.offer(plugin, wrapper.vllm_config)
-            install(plugin, self._family.hooks)
+            install(plugin, family.hooks)
         worker = f"{type(wrapper.worker).__module__}:{type(wrapper.worker).__name__}"
         ranks = None
         with or_stepping_back(plugin):
