@@ -219,6 +219,13 @@ def test_start_up_is_followed_once_however_often_the_plugin_loads(engine, caplog
     assert [message.partition(",")[0] for message in caplog.messages] == ["keysieve cannot follow start-up"]
 
 
+def test_strictly_a_start_up_that_cannot_be_followed_is_stopped(engine, monkeypatch):
+    monkeypatch.setenv("KEYSIEVE_STRICT", "1")
+    after(Plugin("toy", "all"), "toy:gone", print, "the free SMs")
+    with pytest.raises(NotServed, match="KEYSIEVE_STRICT is set, and this toy has moved toy:gone"):
+        after(Plugin("toy", "all"), "toy:gone", print)
+
+
 def test_an_unknown_stage_is_refused():
     with pytest.raises(
         ValueError, match="KEYSIEVE_PLUGIN names top-k; it takes off, all, or some of topk,indexer,attention"

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from keysieve.integrations.engines import plugin as plugins
-from keysieve.integrations.engines.plugin import Function, Plugin
+from keysieve.integrations.engines.plugin import Function, NotServed, Plugin
 
-_MARK = "_keysieve_hook"
+_MARK, _START_UP = "_keysieve_hook", "start-up"
 
 
 @dataclass(frozen=True)
@@ -131,14 +131,16 @@ def wrap_once(target: str, wrap: Callable[[Function], Function]) -> None:
 
 
 def follow(plugin: Plugin, target: str, what: str, wrap: Callable[[Function], Function]) -> None:
-    """`wrap_once`, for a target without which the plugin can still serve."""
+    """`wrap_once`, with a warning if the target is gone. Without a way into the start-up, nothing will be served."""
     try:
         wrap_once(target, wrap)
     except Exception as cause:
         plugin.log.warning("keysieve cannot follow %s, as this %s has moved %s: %s", what, plugin.engine, target, cause)
+        if what == _START_UP and plugin.settings.strict:
+            raise NotServed(f"KEYSIEVE_STRICT is set, and this {plugin.engine} has moved {target}") from cause
 
 
-def after(plugin: Plugin, target: str, then: Callable[[Any], object], what: str = "start-up") -> None:
+def after(plugin: Plugin, target: str, then: Callable[[Any], object], what: str = _START_UP) -> None:
     """Calls `then(self)` whenever the method `target` returns."""
 
     def wrap(method: Function) -> Function:

@@ -82,6 +82,8 @@ def pretend():
     patches.setattr("vllm.v1.attention.ops.shardq.direct_cp_enabled", lambda *_: False)  # no symmetric memory
     patches.setattr("vllm.utils.system_utils._maybe_force_spawn", lambda: None)  # workers must inherit all this
     patches.setattr("vllm.model_executor.determinism.batch_invariant.enable_batch_invariant_mode", lambda: None)
+    no_experts = types.SimpleNamespace(support_fault_tolerance=False)
+    patches.setattr("vllm.v1.worker.gpu.model_runner.get_ep_all2all_manager", lambda: no_experts)
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     zeros = torch.zeros
     patches.setattr(torch, "zeros", lambda *sizes, pin_memory=False, **options: zeros(*sizes, **options))

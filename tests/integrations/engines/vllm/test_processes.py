@@ -64,6 +64,10 @@ def test_a_server_says_if_its_workers_lack_the_plugin(for_other_processes, monke
         assert "keysieve is absent from some workers" in "".join(capfd.readouterr())
         assert server.complete(address, 9)["completion_tokens"] == 16
         assert server.scrape(address)["keysieve_absent"] == 1
+    monkeypatch.setenv("KEYSIEVE_STRICT", "1")
+    with pytest.raises(RuntimeError, match="before it was ready"), server.serving(for_other_processes, "all", OPTIONS):
+        pass
+    assert "KEYSIEVE_STRICT is set, and keysieve is absent" in "".join(capfd.readouterr())
 
 
 def variables_for_ray():
@@ -102,6 +106,14 @@ def test_verify_passes_with_two_ranks(for_other_processes):
     ranks, layers, steps = 2, 2, 7
     assert long["decode", "indexer"]["rows"] == ranks * layers * steps
     assert min(one["gain"] for one in long.values()) > 0
+
+
+@pytest.mark.parametrize("flag", ["--pipeline-parallel-size=2", "--data-parallel-size=2"])
+def test_verify_passes_with_other_kinds_of_parallelism(for_other_processes, flag):
+    done = verify(for_other_processes, flag, "--lengths=140", "--json")
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads(done.stdout)
+    assert (found["workers"], found["served"]) == (2, ["attention", "indexer", "queries"])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from keysieve.integrations.engines.hooks import after
-from keysieve.integrations.engines.plugin import Plugin
+from keysieve.integrations.engines.plugin import NotServed, Plugin
 from keysieve.integrations.engines.report import METRICS, samples
 from keysieve.integrations.engines.vllm.worker import REPORT
 
@@ -46,23 +46,23 @@ class Scraper:
     """Keeps the workers' latest reports, and has at most one question under way."""
 
     def __init__(self, plugin: Plugin) -> None:
-        self._log, self._absent = plugin.log, False
+        self._log, self.absent = plugin.log, False
         self._reports: list[dict[str, Any]] = []
         self._asking: asyncio.Task[None] | None = None
 
     async def scrape(self, engine: Any) -> bytes:
-        if engine is not None and not self._absent:  # a server that only renders prompts has no engine
+        if engine is not None and not self.absent:  # a server that only renders prompts has no engine
             if self._asking is None or self._asking.done():
                 self._asking = asyncio.create_task(self._ask(engine))
             await asyncio.wait([self._asking], timeout=_PATIENCE)
-        return _exposition(self._reports, self._absent)
+        return _exposition(self._reports, self.absent)
 
     async def _ask(self, engine: Any) -> None:
         try:
             if self._reports or await is_everywhere(engine):
                 self._reports = await ask_workers(engine, REPORT)
             else:
-                self._absent = True
+                self.absent = True
                 self._log.warning("keysieve is absent from some workers: %s", ON_EVERY_NODE)
         except Exception as error:  # the engine's own metrics must still be served
             self._log.warning("keysieve could not read its workers' counters: %r", error)
@@ -89,6 +89,8 @@ def _add_to(plugin: Plugin, app: Any) -> None:
     async def asking_at_once(app: Any) -> AsyncIterator[Any]:
         """So that the log says if the workers lack the plugin, with or without a scrape."""
         await scraper.scrape(app.state.engine_client)
+        if scraper.absent and plugin.settings.strict:
+            raise NotServed("KEYSIEVE_STRICT is set, and keysieve is absent from some workers")
         async with lifespan(app) as state:
             yield state
 
