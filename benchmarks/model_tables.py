@@ -71,13 +71,14 @@ def tokens() -> str:
     return table(["Family", "Stock, ms", "Ours, ms"], lines)
 
 
-def _served() -> dict[str, dict[str, dict]]:
-    """By model, and then by shape."""
+def _served(timed: bool = True) -> dict[str, dict[str, dict]]:
+    """By model, and then by shape. A model may have only its checks."""
     runs: dict[str, dict[str, dict]] = {}
     for row in read("serving-h100.json"):
-        name = "V3.2, FP8 cache" if row["options"] else SERVED[row["model"]]
+        name = SERVED[row["model"]]
+        name = f"{name.removeprefix('DeepSeek-')}, FP8 cache" if row["options"] else name
         runs.setdefault(name, {})[row["shape"]] = row
-    return runs
+    return {name: run for name, run in runs.items() if len(run) > 1 or not timed}
 
 
 def serving_gains() -> str:
@@ -102,7 +103,7 @@ def serving() -> str:
 
 def agreement() -> str:
     lines = []
-    for name, run in _served().items():
+    for name, run in _served(timed=False).items():
         found, later = run["checks"]["agreement"], run["checks"]["compiled_after_start_up"]
         lines.append(
             [name, f"{found['lists_that_differ']:,} of {found['lists']:,}", f"{found['worst_error']:.4f}", later]

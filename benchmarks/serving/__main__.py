@@ -4,8 +4,10 @@ Starts vLLM twice on one GPU, stock and with the plugin. Rows are printed as the
 """
 
 import contextlib
+import importlib.metadata
 import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -18,8 +20,17 @@ from benchmarks.serving import models, server
 from benchmarks.serving.pair import PARTS, Pair
 from benchmarks.timing import write_rows
 
-SETTINGS = {"max_model_len": 163840, "max_num_seqs": 32, "max_num_batched_tokens": 8192}
+SETTINGS = {"max_model_len": 163840, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def _origin(commit: str | None) -> dict:
+    """What was measured, and on what."""
+    if commit is None:
+        described = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+        commit = subprocess.run(described, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    releases = {name: importlib.metadata.version(name) for name in ("vllm", "torch", "triton")}
+    return {"commit": commit, "releases": releases, "gpu": torch.cuda.get_device_name()}
 
 
 def main(
@@ -28,11 +39,12 @@ def main(
     stages: Annotated[str, typer.Option(help="The value of KEYSIEVE_PLUGIN.")] = "all",
     parts: Annotated[str, typer.Option(help="What to measure.")] = ",".join(PARTS),
     options: Annotated[str, typer.Option(help='More of vLLM\'s, as JSON: {"kv_cache_dtype": "fp8"}')] = "{}",
-    cache_gib: Annotated[int, typer.Option(min=1, help="Each engine's KV cache.")] = 12,
+    cache_gib: Annotated[int, typer.Option(min=1, help="Each engine's KV cache.")] = 24,
     share: Annotated[bool, typer.Option(help="Shard prefill queries as one rank in eight.")] = False,
     serve: Annotated[
         bool, typer.Option(help="Only ask `vllm serve` with the plugin for a completion and our metrics.")
     ] = False,
+    commit: Annotated[str | None, typer.Option(help="For --json, where there is no git.")] = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Add or update its rows here.")
     ] = None,
@@ -45,6 +57,7 @@ def main(
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmarks need an NVIDIA GPU")
     os.environ |= _OFFLINE
+    origin = {} if json_file is None else _origin(commit)
     with tempfile.TemporaryDirectory() as folder:
         path = folder if model in models.MODELS else model
         if model in models.MODELS:
@@ -65,7 +78,7 @@ def main(
             for row in pair.rows(parts.split(",")):
                 rich.print(f"{row['shape']}: {row['stock']:,} stock, {row['keysieve']:,} with keysieve")
                 rows.append(row)
-            rows.append(pair.checks("agreement" in parts.split(",")))
+            rows.append(pair.checks("agreement" in parts.split(",")) | origin)
     rich.print(rows[-1])
     if json_file is not None:
         run = {"model": model, "layers": layers, "options": json.loads(options) | ({"share": True} if share else {})}

@@ -14,7 +14,7 @@ from benchmarks.serving.one_share import take_one_share
 PARTS = ("traffic", "turns", "prompts", "decode", "agreement")
 TURNS = ((0, 256), (0, 1024), (32768, 128), (32768, 512))  # cached and new tokens
 PROMPTS = {4096: 9, 32768: 3, 131072: 1}  # tokens, and how often
-DECODES = ((1, 131072), (1, 32768), (8, 32768), (32, 16384))  # requests and their length
+DECODES = ((1, 131072), (1, 32768), (8, 32768), (32, 16384), (128, 8192), (256, 4096))  # requests, their length
 _TURN_REPEATS = 25
 
 _engine: Engine  # in each of the two processes

@@ -11,10 +11,11 @@ _NEW_TOKENS = 4
 
 def digests_alone_and_among(engine, length, others):
     """Twice {(layer, what): a hash of all the request's rows}. The engine must run eagerly, and cache no prefixes."""
-    from vllm.models.deepseek_v32.attention import DeepseekV32Attention as Layer
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
 
-    attend, prepare, step = Layer._forward_sparse_mqa, Runner.prepare_inputs, {}
+    ours = AttentionBackendEnum.FLASH_ATTN_MLA_SPARSE.get_class().get_impl_cls()
+    attend, prepare, step = ours.forward_mqa, Runner.prepare_inputs, {}
 
     def preparing(*arguments, **keywords):
         batch = prepare(*arguments, **keywords)
@@ -23,16 +24,16 @@ def digests_alone_and_among(engine, length, others):
         step["most"] = max(step.get("most", 0), len(batch.req_ids) * (watched in step["rows"]))
         return batch
 
-    def attending(layer, *arguments):
-        out = attend(layer, *arguments)
+    def attending(impl, q, cache, metadata, layer):
+        out, lse = attend(impl, q, cache, metadata, layer)
         if rows := step["rows"].get(watched):
-            for what, tensor in (("selection", layer.topk_indices_buffer), ("output", out)):
+            for what, tensor in (("selection", impl.topk_indices_buffer), ("output", out)):
                 hashes[layer.layer_name, what].update(tensor[rows].contiguous().view(torch.uint8).cpu().numpy())
-        return out
+        return out, lse
 
     found = []
     with (
-        mock.patch.object(Layer, "_forward_sparse_mqa", attending),
+        mock.patch.object(ours, "forward_mqa", attending),
         mock.patch.object(Runner, "prepare_inputs", preparing),
     ):
         for company in ([], others):
