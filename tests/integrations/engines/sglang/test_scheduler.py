@@ -22,9 +22,7 @@ def test_it_generates_what_stock_does(options):
     assert (ours.tokens, ours.calls, ours.metrics) == (stock(**options), SERVED, {})
 
 
-@pytest.mark.parametrize(
-    ("fault", "stage"), [(faults.wrong_attention, "attention"), (faults.wrong_slots, "indexer")], ids=str
-)
+@pytest.mark.parametrize(("fault", "stage"), [(faults.wrong_attention, "attention"), (faults.wrong_slots, "indexer")])
 def test_a_wrong_stage_steps_back_and_the_results_are_stocks(fault, stage):
     ours = generated("all", fault)
     assert {name: why.partition(":")[0] for name, why in ours.faults.items()} == {stage: "it disagrees with the engine"}
