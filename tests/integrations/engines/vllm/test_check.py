@@ -9,6 +9,7 @@ import pytest
 from keysieve.integrations.engines.plugin import NotServed
 from keysieve.integrations.engines.vllm import worker
 from tests.integrations.engines.vllm import faults
+from tests.integrations.engines.vllm.growing import generated_with_a_growing_cache
 from tests.integrations.engines.vllm.invariance import digests_alone_and_among
 from tests.integrations.engines.vllm.scenario import forked, generated, start, with_caches_compared
 
@@ -89,6 +90,12 @@ def test_where_a_stage_must_be_ours_its_fault_stops_the_start_up(variable, messa
 @pytest.mark.parametrize(("model", "cache"), [("glm-5", "auto"), ("deepseek-v4", "fp8"), ("minimax-m3", "auto")])
 def test_the_check_leaves_the_caches_and_the_requests_as_it_found_them(model, cache):
     assert forked(with_caches_compared, model, kv_cache_dtype=cache) == {"written": True, "same": True, "requests": 0}
+
+
+def test_the_check_maps_its_blocks_of_a_growing_cache_and_gives_them_back():
+    ours, (before, during, after) = forked(generated_with_a_growing_cache, "deepseek-v3.2", "all")
+    assert (ours.tokens, ours.faults, len(ours.calls[0])) == (stock(), [{}], 3)
+    assert before == after < during
 
 
 def invariant_digests(stages):
