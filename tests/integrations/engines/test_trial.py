@@ -117,6 +117,16 @@ def test_a_pinned_method_runs_once_in_each_trial():
     assert (trial.found["indexer"].wrong_calls, vars(layer)) == (0, {})
 
 
+@pytest.mark.parametrize("of_blocks", [False, True])
+def test_the_reference_follows_no_page_past_a_rows_length(monkeypatch, of_blocks):
+    """vLLM maps its cache as it grows, and a table may still name pages that are unmapped."""
+    cache, batch = ks.IndexCache(torch.randn(8, 64, 128).bfloat16()), ks.Batch(ints(1, 0, 7, 6)[None], ints(70))
+    q, read, pages = torch.randn(2, 2, 128).bfloat16(), ks.IndexCache.read, set()
+    monkeypatch.setattr(ks.IndexCache, "read", lambda own, at: pages.update((at // 64).tolist()) or read(own, at))
+    scores = ties.of_blocks(q, cache, batch, 16) if of_blocks else ties.of_tokens(q, torch.ones(2, 2), cache, batch)
+    assert (int(scores(1)[0].isfinite().sum()), pages) == (5 if of_blocks else 70, {0, 1})
+
+
 def test_scores_follow_their_keys_to_slots():
     cache, batch = filled(ks.IndexCache.empty(4, 64)), ks.Batch(ints(2, 0, 3, 1).view(2, 2), ints(70, 66))
     given = torch.randn(2, 4, 128).to(torch.float8_e4m3fn), torch.randn(2, 4), cache, batch

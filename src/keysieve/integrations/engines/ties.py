@@ -11,10 +11,20 @@ from torch import Tensor
 import keysieve as ks
 from keysieve import reference
 from keysieve.integrations.engines.agreement import Scores
+from keysieve.runtime.sizes import ceil_div
 
 
-def _owners(batch: ks.Batch, rows: int, cache: ks.IndexCache) -> Callable[[], list[tuple[int, int]]]:
-    return functools.cache(lambda: reference.rows_of(batch, rows, cache.page_size))
+def _own_pages(
+    batch: ks.Batch, rows: int, cache: ks.IndexCache
+) -> Callable[[int], tuple[Tensor, list[tuple[int, int]]]]:
+    """A row as the reference takes it. Its table ends with its keys, as later entries may name unmapped memory."""
+    owners = functools.cache(lambda: reference.rows_of(batch, rows, cache.page_size))
+
+    def alone(row: int) -> tuple[Tensor, list[tuple[int, int]]]:
+        request, seen = owners()[row]
+        return batch.page_table[request, None, : max(1, ceil_div(seen, cache.page_size))], [(0, seen)]
+
+    return alone
 
 
 def of_logits(logits: Tensor, lengths: Tensor, starts: Tensor | None = None) -> Scores:
@@ -26,10 +36,8 @@ def of_logits(logits: Tensor, lengths: Tensor, starts: Tensor | None = None) -> 
 
 
 def of_tokens(q: Tensor, weights: Tensor, cache: ks.IndexCache, batch: ks.Batch) -> Scores:
-    owners = _owners(batch, len(q), cache)
-    return lambda row: reference.index_scores(
-        q[row, None], weights[row, None], cache, batch.page_table, [owners()[row]]
-    )
+    alone = _own_pages(batch, len(q), cache)
+    return lambda row: reference.index_scores(q[row, None], weights[row, None], cache, *alone(row))
 
 
 def of_candidates(of_keys: Scores, block_size: int) -> Scores:
@@ -37,8 +45,8 @@ def of_candidates(of_keys: Scores, block_size: int) -> Scores:
 
 
 def of_blocks(q: Tensor, cache: ks.IndexCache, batch: ks.Batch, block_size: int, **reduction: Any) -> Scores:
-    owners, table = _owners(batch, len(q), cache), batch.page_table
-    return lambda row: reference.block_scores(q[row, None], cache, table, [owners()[row]], block_size, **reduction)[0]
+    alone = _own_pages(batch, len(q), cache)
+    return lambda row: reference.block_scores(q[row, None], cache, *alone(row), block_size, **reduction)[0]
 
 
 def renamed(by_position: Scores, name: Callable[[int, Tensor], Tensor]) -> Scores:
@@ -54,8 +62,5 @@ def renamed(by_position: Scores, name: Callable[[int, Tensor], Tensor]) -> Score
 
 
 def of_slots(q: Tensor, weights: Tensor, cache: ks.IndexCache, batch: ks.Batch) -> Scores:
-    owners = _owners(batch, len(q), cache)
-    return renamed(
-        of_tokens(q, weights, cache, batch),
-        lambda row, seen: reference.slots_of(batch.page_table[owners()[row][0]], cache.page_size, seen),
-    )
+    alone, by_position = _own_pages(batch, len(q), cache), of_tokens(q, weights, cache, batch)
+    return renamed(by_position, lambda row, seen: reference.slots_of(alone(row)[0][0], cache.page_size, seen))

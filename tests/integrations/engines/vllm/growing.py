@@ -74,5 +74,5 @@ def generated_with_a_growing_cache(model, stages, **options):
             (torch.accelerator, "memory_stats", lambda *_: {}),
             (torch.accelerator, "reset_peak_memory_stats", lambda *_: None),
         ):
-            patches.enter_context(mock.patch.object(owner, name, stand_in))
+            patches.enter_context(mock.patch.object(owner, name, stand_in, create=True))  # 0.35 lacks some
         return generated(model, stages, kv_cache_memory_bytes=None, enable_extensible_kv_cache=True, **options), mapped
