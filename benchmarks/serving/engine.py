@@ -11,7 +11,7 @@ import torch
 from benchmarks.serving import models
 from benchmarks.timing import require
 from keysieve.integrations.engines.agreement import Agreement
-from keysieve.integrations.engines.vllm.worker import COMPARE, REPORT
+from keysieve.integrations.engines.vllm.worker import COMPARE, REPORT, totals
 
 _HEAD_START = 30_000_000  # cycles, in which the host queues a whole step, so that no layer waits for it
 COMPARED = (300, 2500, 5000, 9000, 33000, 131072)
@@ -106,11 +106,7 @@ class Engine:
         for length in lengths:
             self.add(self.prompt(length, length), new_tokens)
         self.finish()
-        totals = collections.defaultdict(Agreement)
-        for phases in self.llm.collective_rpc(COMPARE, args=(False,)):
-            for stage, found in (one for stages in phases.values() for one in stages.items()):
-                totals[stage] += Agreement(**found)
-        return dict(totals)
+        return totals(self.llm.collective_rpc(COMPARE, args=(False,)))
 
     def agreement(self) -> dict:
         found = collections.defaultdict(Agreement, self.compared(COMPARED, 16))

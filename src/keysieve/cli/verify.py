@@ -17,12 +17,12 @@ from rich.table import Table
 from keysieve.cli.report import show
 from keysieve.integrations.engines.agreement import MOST_ERROR
 from keysieve.integrations.engines.settings import Settings
-from keysieve.integrations.engines.vllm.verify import Measured, Verdict, verify
+from keysieve.integrations.engines.vllm.verify import MOST_CHARACTERS_OF_A_TOKEN, Measured, Verdict, verify
 from keysieve.runtime.checks import MAX_KEYS
 from keysieve.testing.outcome import InputError
 from keysieve_plugins import OFF
 
-_MOST_CHARACTERS = 16 * MAX_KEYS
+_MOST_CHARACTERS = MOST_CHARACTERS_OF_A_TOKEN * MAX_KEYS
 
 
 def _text(file: Path | None) -> str:

@@ -16,6 +16,7 @@ from keysieve.integrations.engines.settings import STAGES
 from keysieve.integrations.engines.trial import Trial
 
 ELASTIC = "workers that join an elastic group later could not take it"
+SHORT_PROMPT = 37  # tokens: within any k, and no multiple of a tile
 
 _TOP_K = ("topk", "served", "")
 _MOST_BEYOND = 2048  # tokens past those that a row selects whole

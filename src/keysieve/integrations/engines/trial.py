@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,7 +18,7 @@ from torch import Tensor
 from keysieve.integrations.engines import agreement
 from keysieve.integrations.engines.agreement import Agreement, Scores
 from keysieve.runtime.sizes import ceil_div
-from keysieve.testing.outcome import elapsed
+from keysieve.testing.outcome import elapsed, timed
 
 _MOST_ROWS = 128  # of each output, since copies of a whole prefill's might not fit beside the engine's cache
 _HEAD_START = 3_000_000  # cycles, in which the host queues a whole call, so that the GPU never waits for it
@@ -114,9 +113,7 @@ def _microseconds(call: Callable[[], object]) -> float:
     if torch.cuda.is_initialized():
         torch.cuda._sleep(_HEAD_START)
         return elapsed(call)[1]
-    began = time.perf_counter()
-    call()
-    return (time.perf_counter() - began) * 1e6
+    return timed(call, torch.device("cpu"))[1]
 
 
 @dataclasses.dataclass

@@ -10,8 +10,7 @@ from unittest import mock
 import torch
 
 from keysieve.errors import Unsupported
-
-_SHORT_PROMPT = 37  # tokens: within any k, and no multiple of a tile
+from keysieve.integrations.engines.check import SHORT_PROMPT
 
 
 class Steps:
@@ -27,9 +26,9 @@ class Steps:
             raise Unsupported("the weights are loaded only after the graphs are captured")
         self._scheduler, self._runner, self._eager = scheduler, scheduler.tp_worker.model_runner, eager_runner
         self._engines, self._page_size = post_capture_transient, get_schedule().page_size
-        self._lengths = [length, min(_SHORT_PROMPT, length)][: self._runner.req_to_token_pool.size]
+        self._lengths = [length, min(SHORT_PROMPT, length)][: self._runner.req_to_token_pool.size]
         most = get_schedule().chunked_prefill_size
-        tokens = min(length * 3 // 4, most - _SHORT_PROMPT if most and most > 0 else length)
+        tokens = min(length * 3 // 4, most - SHORT_PROMPT if most and most > 0 else length)
         self._chunk = max(1, tokens // self._page_size) * self._page_size
 
     def fit(self) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from keysieve.errors import Unsupported
-
-_SHORT_PROMPT = 37  # tokens: within any k, and no multiple of a tile
+from keysieve.integrations.engines.check import SHORT_PROMPT
+from keysieve.runtime.sizes import ceil_div
 
 
 class Steps:
@@ -27,7 +27,7 @@ class Steps:
         self._decode_rows = runner.decode_query_len if self._drafts else 1
         reserved = 2 * config.speculative_config.max_num_new_slots_for_drafting if config.speculative_config else 0
         self._chunk = min(runner.max_num_tokens - reserved - 1, length - length // 4)
-        self._prompts = {"keysieve-short": min(_SHORT_PROMPT, self._chunk // 2)} if runner.max_num_reqs > 1 else {}
+        self._prompts = {"keysieve-short": min(SHORT_PROMPT, self._chunk // 2)} if runner.max_num_reqs > 1 else {}
         self._prompts["keysieve-long"] = length
 
         groups, count = runner.kv_cache_config.kv_cache_groups, warmup._warmup_block_counter(runner)
@@ -35,7 +35,7 @@ class Steps:
         self._ends: dict[int, int] = collections.defaultdict(lambda: 1)  # block 0 is the null block
         self._blocks: dict[str, list[list[int]]] = {name: [] for name in self._prompts}
         for name, tokens in self._prompts.items():
-            decoded = self._decode_rows + (name == "keysieve-short") * -(-length // self._chunk)
+            decoded = self._decode_rows + (name == "keysieve-short") * ceil_div(length, self._chunk)
             for pool, group in zip(pools, groups, strict=True):
                 start = self._ends[pool]
                 self._ends[pool] += count(tokens + decoded, group)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from keysieve.integrations.engines.agreement import Agreement
 from keysieve.integrations.engines.vllm.metrics import ON_EVERY_NODE, ask_workers, is_everywhere
-from keysieve.integrations.engines.vllm.worker import COMPARE, PHASES, REPORT
+from keysieve.integrations.engines.vllm.worker import COMPARE, PHASES, REPORT, totals
 from keysieve.testing.outcome import InputError
 
 LENGTHS = (1024, 8192, 32768, 131072)
 NEW_TOKENS = 8
-_MOST_CHARACTERS_OF_A_TOKEN = 16  # on average, in any text
+MOST_CHARACTERS_OF_A_TOKEN = 16  # on average, in any text
 
 
 class Measured(NamedTuple):
@@ -64,17 +64,10 @@ def _config(model: str, flags: Sequence[str]) -> Any:
 
 def _tokens(engine: Any, text: str, most: int) -> list[int]:
     """An engine without a tokenizer gets the text's bytes."""
-    text = text[: most * _MOST_CHARACTERS_OF_A_TOKEN]
+    text = text[: most * MOST_CHARACTERS_OF_A_TOKEN]
     if engine.model_config.skip_tokenizer_init:
         return [byte % engine.model_config.get_vocab_size() for byte in text.encode()]
     return list(engine.get_tokenizer().encode(text))
-
-
-def _lengths(asked: Sequence[int] | None, max_model_len: int) -> list[int]:
-    most = max_model_len - NEW_TOKENS
-    if asked and max(asked) > most:
-        raise InputError(f"--lengths has {max(asked)}; this engine takes prompts of at most {most} tokens")
-    return sorted({min(length, most) for length in asked or LENGTHS})
 
 
 async def _measure(engine: Any, prompt: list[int]) -> list[Measured]:
@@ -85,19 +78,16 @@ async def _measure(engine: Any, prompt: list[int]) -> list[Measured]:
     name = uuid.uuid4().hex  # as its salt, it also keeps the prompt out of any prefix cache
     async for _ in engine.generate({"prompt_token_ids": prompt, "cache_salt": name}, sampling, name):
         pass
-    totals: dict[tuple[str, str], Agreement] = collections.defaultdict(Agreement)
-    for worker, phase in itertools.product(await ask_workers(engine, COMPARE, False), PHASES):
-        for stage, found in worker[phase].items():
-            totals[phase, stage] += Agreement(**found)
-    order = sorted(totals, key=lambda key: (PHASES.index(key[0]), key[1]))
-    return [Measured(len(prompt), *key, totals[key]) for key in order]
+    answers = await ask_workers(engine, COMPARE, False)
+    return [Measured(len(prompt), phase, *one) for phase in PHASES for one in sorted(totals(answers, [phase]).items())]
 
 
 async def _verify(config: Any, text: str, lengths: Sequence[int] | None, progress: Callable[[str], None]) -> Verdict:
     import vllm
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    lengths = _lengths(lengths, config.model_config.max_model_len)
+    if lengths and max(lengths) > (most := config.model_config.max_model_len - NEW_TOKENS):
+        raise InputError(f"--lengths has {max(lengths)}; this engine takes prompts of at most {most} tokens")
     try:
         engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
     except RuntimeError as error:
@@ -105,7 +95,8 @@ async def _verify(config: Any, text: str, lengths: Sequence[int] | None, progres
     try:
         if not await is_everywhere(engine):
             raise InputError(f"the plugin did not load in every worker: {ON_EVERY_NODE}, and see to VLLM_PLUGINS")
-        lengths = sorted({min(one, engine.model_config.max_model_len - NEW_TOKENS) for one in lengths})  # it may shrink
+        most = engine.model_config.max_model_len - NEW_TOKENS  # which may have shrunk as the engine started
+        lengths = sorted({min(one, most) for one in lengths or LENGTHS})
         tokens, measured = _tokens(engine, text, max(lengths)), []
         for number, length in enumerate(lengths, 1):
             progress(f"prompt {number} of {len(lengths)}: {length:,} tokens")

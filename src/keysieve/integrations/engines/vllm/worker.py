@@ -1,12 +1,16 @@
 """The plugin's life in a worker: entering, the start-up check, each step, and what it answers when asked."""
 
+import collections
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keysieve import leave_sms_free
 from keysieve.errors import Unsupported
 from keysieve.integrations.engines import plugin as plugins
+from keysieve.integrations.engines.agreement import Agreement
 from keysieve.integrations.engines.check import ELASTIC, check, or_stepping_back
 from keysieve.integrations.engines.hooks import after, follow, install, wrap_once
 from keysieve.integrations.engines.plugin import Function, Plugin
@@ -24,6 +28,15 @@ REPORT, COMPARE = "keysieve_report", "keysieve_compare"  # methods for the engin
 
 _SM_CONTROL = "vllm.v1.worker.ubatch_utils:SMControlContextManager"
 _DISPATCH = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.dispatch"
+
+
+def totals(answers: Iterable[dict[str, Any]], phases: Sequence[str] = PHASES) -> dict[str, Agreement]:
+    """By stage, over the workers' answers to `COMPARE`."""
+    by_stage: dict[str, Agreement] = collections.defaultdict(Agreement)
+    for answer, phase in itertools.product(answers, phases):
+        for stage, found in answer[phase].items():
+            by_stage[stage] += Agreement(**found)
+    return dict(by_stage)
 
 
 def enter(plugin: Plugin, wrapper: Any) -> None:
