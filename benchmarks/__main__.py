@@ -37,6 +37,7 @@ SUITES = {
     "attention-padding": lambda _: attention.padding_cases(),
     "attention": lambda _: attention.cases(),
     "attention-fp8": lambda _: attention.packed_prefill_cases(),
+    "attention-wide-fp8": lambda _: attention.wide_fp8_cases(),
     "attention-overlap": lambda _: attention.overlapping_cases(),
     "layer": lambda _: layer.cases(),
     "models": lambda _: presets.cases(),

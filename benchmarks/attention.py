@@ -1,5 +1,6 @@
 """`sparse_attention` over the latent caches."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -13,9 +14,11 @@ from benchmarks.timing import (
     Case,
     each,
     filled,
+    in_turn,
     replanned,
     require_within_limits,
     rotation,
+    shuffled_table,
 )
 from keysieve.kernels.sm90.attention_fwd.query_groups import plan as groups
 from keysieve.testing.outcome import Outcome, check_attention
@@ -34,6 +37,8 @@ DECODE = [
 DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
 DECODE_BF16 = [(1, 16), (8, 16), (32, 16), (128, 16), (32, 64), (128, 128)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
+# rows, heads, and the keys that they choose among
+WIDE_FP8 = list(itertools.product((512, 2048, 8192), (32, 64, 128), (8192, 32768, 65536, 131072)))
 PADDING = [(1, 256), (32, 256), (128, 256)]  # rows, live slots
 # rows, heads, k, and the distinct keys of four neighbouring rows as a multiple of k
 OVERLAPPING = [
@@ -225,6 +230,33 @@ def cases() -> Iterator[Case]:
 
 def packed_prefill_cases() -> Iterator[Case]:
     yield from (prefill_case(*shape, 656) for shape in PREFILL)
+
+
+def wide_fp8_case(cache: ks.LatentCache, rows: int, heads: int, length: int, k: int = 2048) -> Case:
+    """One request among others in a cache. The engines widen all its keys first, and here that is timed."""
+    table = shuffled_table(1, len(cache.buffer) * PAGE_SIZE)[:, : length // PAGE_SIZE].contiguous()
+    positions = torch.cat([picks(len(some), length, k, shared=True) for some in torch.arange(rows).split(1024)])
+    positions = positions.sort().values
+    slots = table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    problem = Problem(rows, heads, [[(cache, slots)]], False)
+
+    def flashmla() -> Calls:
+        from vllm._custom_ops import cp_gather_and_upconvert_fp8_kv_cache as widen
+        from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd as attend
+
+        keys, start = torch.empty(length, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+        pages = cache.buffer.view(-1, PAGE_SIZE, 656)
+        return in_turn(
+            [lambda: widen(pages, keys, table, start, 1)],
+            [lambda: attend(problem.q, keys[:, None], positions[:, None], problem.scale)],
+        )
+
+    return problem.case(f"{rows} h={heads} of {length}", None, flashmla=flashmla)
+
+
+def wide_fp8_cases() -> Iterator[Case]:
+    cache = cache_of(1 << 20, 656)
+    yield from (wide_fp8_case(cache, *shape) for shape in WIDE_FP8)
 
 
 def padding_case(rows: int, live: int) -> Case:
