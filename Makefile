@@ -30,7 +30,7 @@ test-oldest: .venv/installed-dev .venv/oldest
 
 # Each engine gets a process of its own, as they register the same torch operators.
 test-engines: $(ENGINES)/installed
-	for engine in vllm sglang; do \
+	for engine in vllm sglang on_hopper; do \
 	  KEYSIEVE_TEST_ENGINES=1 $(ENGINES)/bin/python -m pytest tests/integrations/engines/$$engine || exit; \
 	done
 

@@ -1,5 +1,6 @@
 """Random models for vLLM, with the released attention shapes and small MLPs. Heads are those of one GPU in eight."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -15,6 +16,30 @@ _V4_LAYERS = ("sliding_attention", "compressed_sparse_attention", "heavily_compr
 
 def _heads(count: int) -> dict:
     return {"num_attention_heads": count, "num_key_value_heads": count}
+
+
+def _hybrid(layers: int) -> list[str]:
+    return [("linear_attention", "full_attention")[layer % 2] for layer in range(layers)]
+
+
+def _v41(layers: int) -> dict:
+    """Its layers have a window alone, select, nominate candidates, select among those, and from then on share that."""
+    if layers < 4:
+        raise ValueError(f"deepseek-v4.1 takes 4 layers or more, not {layers}")
+    return (
+        {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "hidden_size": 5120}
+        | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64}
+        | {"q_lora_rank": 1280, "o_lora_rank": 1024, "o_groups": 1, "sliding_window": 128, "rms_norm_eps": 1e-6}
+        | {"max_position_embeddings": 163840, "compress_rope_theta": 1.6e5, "rope_theta": 1e4}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+        | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 512}
+        | {"compress_ratios": [0, 2] + [1] * (layers - 2), "kv_source_layer_ids": [1, 2]}
+        | {"index_source_layer_ids": [1, 2, 3], "candidate_source_layer_id": 2}
+        | {"candidate_topk_blocks": 2048, "candidate_block_size": 8}
+        | {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "hidden_act": "silu", "swiglu_limit": 10.0}
+        | {"n_routed_experts": 16, "n_shared_experts": 1, "num_experts_per_tok": 6, "moe_intermediate_size": 128}
+        | {"norm_topk_prob": True, "topk_method": "noaux_tc", "scoring_func": "sqrtsoftplus"}
+    )
 
 
 # Each takes the number of layers. All else is the default of transformers' configuration class.
@@ -36,6 +61,20 @@ MODELS = {
         "n_routed_experts": 16,
         "moe_intermediate_size": 128,
     },
+    "deepseek-v4.1": _v41,
+    "glm-5.3-flash": lambda layers: (
+        _heads(8)
+        | {"architectures": ["Glm5NextForCausalLM"], "model_type": "glm5_next_text", "indexer_rope_interleave": True}
+        | {"layer_types": _hybrid(layers), "mlp_layer_types": ["dense"] * layers, "intermediate_size": 1024}
+        | {"index_kpool": 4, "linear_num_heads": 8, "mhc": True, "mla_use_nope": True, "num_nextn_predict_layers": 0}
+    ),
+    "qwen3.8": lambda layers: (
+        {"architectures": ["Qwen4ExpForCausalLM"], "model_type": "qwen4_exp_text", "layer_types": _hybrid(layers)}
+        | {"num_attention_heads": 3, "num_key_value_heads": 1, "num_experts": 16, "max_position_embeddings": 163840}
+        | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+        | {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}}
+    ),
     "minimax-m3": lambda layers: {
         "architectures": ["MiniMaxM3SparseForCausalLM"],
         "model_type": "minimax_m3_vl_text",
@@ -51,7 +90,10 @@ MODELS = {
 
 def write_config(folder: Path, model: str, layers: int, **changes: object) -> None:
     settings = _COMMON | MODELS[model](layers) | {"num_hidden_layers": layers} | changes
-    transformers.AutoConfig.for_model(settings.pop("model_type"), **settings).save_pretrained(folder)
+    if settings["model_type"] == "deepseek_v41":  # whose class is vLLM's own
+        (folder / "config.json").write_text(json.dumps(settings))
+    else:
+        transformers.AutoConfig.for_model(settings.pop("model_type"), **settings).save_pretrained(folder)
 
 
 @torch.no_grad()

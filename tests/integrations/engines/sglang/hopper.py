@@ -3,8 +3,7 @@
 Its Triton kernels run in Triton's interpreter. `compiled.py` stands in for those that need a GPU or nvcc.
 """
 
-import importlib.abc
-import importlib.machinery
+import importlib
 import os
 import sys
 import types
@@ -12,7 +11,8 @@ import types
 import pytest
 import torch
 
-_WHEELS = ("sgl_kernel", "deep_gemm", "flash_mla", "sgl_fa3", "flashinfer")
+from tests.integrations.engines.sglang import absent
+
 _ENVIRONMENT = {"TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 _MEMORY = 80 << 30
 
@@ -37,41 +37,6 @@ def _device_of(tensor):
     if sys._getframe(1).f_code.co_name == "_get_topk_ragged":
         return torch.device("cpu", 0)
     return torch._C.TensorBase.device.__get__(tensor)
-
-
-class _Absent(types.ModuleType):
-    """A wheel of GPU code, or a name in one. Calling it says what needs a stand-in."""
-
-    __path__ = ()
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return _Absent(f"{self.__name__}.{name}")
-
-    def __call__(self, *arguments, **keywords):
-        from tests.integrations.engines.sglang import compiled
-
-        return getattr(compiled, self.__name__.rpartition(".")[2])(*arguments, **keywords)
-
-    def __or__(self, other):
-        return object
-
-    __ror__ = __or__
-
-    def __mro_entries__(self, bases):
-        return ()
-
-
-class _AbsentWheels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        return importlib.machinery.ModuleSpec(name, self) if name.partition(".")[0] in _WHEELS else None
-
-    def create_module(self, spec):
-        return _Absent(spec.name)
-
-    def exec_module(self, module):
-        pass
 
 
 class _Stream:
@@ -143,9 +108,9 @@ def pretend():
 
     patches = pytest.MonkeyPatch()
     interpreter.repair(patches)
-    sys.meta_path.insert(0, _AbsentWheels())
+    absent.stand_in(compiled, *absent.WHEELS, "flashinfer")
     _pretend_cuda(patches)
     _CpuForCuda().__enter__()
     for module in ("utils.compile.loader", "utils.compile", "utils"):
-        patches.setattr(f"sglang.kernels.jit.{module}.load_jit", lambda name, *_, **__: _Absent(name))
+        patches.setattr(f"sglang.kernels.jit.{module}.load_jit", lambda name, *_, **__: absent.Absent(name, compiled))
     compiled.install(patches)

@@ -1,4 +1,4 @@
-"""A small DeepSeek-V3.2 in SGLang's own scheduler. Each runs in a new process, which takes the CPU for a GPU."""
+"""A small DeepSeek-V3.2 in SGLang's own scheduler. Each runs in a new process, which it changes for good."""
 
 import array
 import multiprocessing
@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.serving import models
 from keysieve.integrations.engines import plugin
+from tests.integrations.engines.sglang import hopper
 from tests.integrations.engines.vllm.scenario import config_of
 
 OPTIONS = {
@@ -24,7 +25,6 @@ OPTIONS = {
     "max_running_requests": 4,
     "chunked_prefill_size": 192,
     "grammar_backend": "none",
-    # These need a GPU.
     "disable_cuda_graph": True,
     "disable_overlap_schedule": True,
     "sampling_backend": "pytorch",
@@ -45,7 +45,7 @@ def _start(folder, config, options):
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import PortArgs, ServerArgs
 
-    models.write_config(Path(folder), "deepseek-v3.2", **config_of("deepseek-v3.2") | config)
+    models.write_config(Path(folder), "deepseek-v3.2", **config)
     load_plugins()
     arguments = ServerArgs(model_path=folder, **OPTIONS | options)
     arguments.resolve_once()
@@ -84,16 +84,14 @@ def _metrics(folder):
     return {(one.name, *(one.labels.get(label) for label in ("stage", "outcome", "result"))): one.value for one in own}
 
 
-def _generate(variables, fault, config, options):
+def _generate(variables, set_up, fault, config, lengths, options):
     folder = tempfile.TemporaryDirectory()
     os.environ |= variables | {"PROMETHEUS_MULTIPROC_DIR": folder.name}
-    from tests.integrations.engines.sglang import hopper
-
-    hopper.pretend()
+    set_up()
     fault()
     with folder, torch.no_grad(), mock.patch("keysieve.integrations.engines.sglang.scheduler._RECORD_EVERY", 0):
         scheduler = _start(folder.name, config, options)
-        scheduler.process_input_requests([_request(9), _request(300)])
+        scheduler.process_input_requests(list(map(_request, lengths)))
         requests = list(scheduler.waiting_queue)
         while not all(request.finished() for request in requests):  # as its event loop does
             plan = scheduler.get_next_batch_to_run(
@@ -108,7 +106,7 @@ def _generate(variables, fault, config, options):
         return Generated(tokens, {key[:2] for key in +own.calls}, faults, _metrics(folder.name))
 
 
-def generated(stages, fault=bool, config=None, variables=None, **options):
-    variables = {"KEYSIEVE_PLUGIN": stages} | (variables or {})
+def generated(stages, fault=bool, config=None, variables=None, set_up=hopper.pretend, lengths=(9, 300), **options):
+    variables, config = {"KEYSIEVE_PLUGIN": stages} | (variables or {}), config or config_of("deepseek-v3.2")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_generate, variables, fault, config or {}, options).result()
+        return pool.submit(_generate, variables, set_up, fault, config, lengths, options).result()
