@@ -83,6 +83,7 @@ def call_everything():
     ragged.new_slots(2, 64)
     cache, pools = ks.IndexCache.empty(4, format="mxfp4_index"), picks[:, :512]
     cache.write(slots, torch.zeros(2, 128))
+    ks.select_tokens(q[:1].expand(1, 32, 128), sinks.repeat(1, 2), cache, decode, 512, first=4, return_scores=True)
     for level in ("candidates_out", "candidates"):
         ks.select_tokens(q[:1].expand(1, 32, 128), sinks.repeat(1, 2), cache, decode, 512, **{level: pools})
     q, latents = torch.zeros(1, 8, 512).bfloat16(), ks.LatentCache.empty(4, format="fp8_nope")

@@ -46,12 +46,21 @@ class Layer:
         nominated = torch.empty_like(blocks[:, 0])
         ks.select_tokens(index_q, weights, self.index, batch, 8, candidates_out=nominated)
         pools = ks.select_tokens(index_q, weights, self.index, batch, 8, candidates=nominated).positions
+        forced = ks.select_tokens(index_q, weights, self.index, batch, 8, first=1, local=2).slots
         five = ks.block_attention(q, self.latents, batch, pools, scale=0.04, block_size=1, tail="own")
         kept = [(q, self.latents, chosen.slots), (q[..., :64], self.kv, chosen.slots)]
         losses = [
             ks.indexer_loss(index_q, weights, self.index, x, cache, batch, at, scale=0.1) for x, cache, at in kept
         ]
-        tokens = [scores, best.positions, best.scores, chosen.positions.clone(), *merged, self.latents.read(new)]
+        tokens = [
+            forced,
+            scores,
+            best.positions,
+            best.scores,
+            chosen.positions.clone(),
+            *merged,
+            self.latents.read(new),
+        ]
         return [*tokens, block_values, blocks, *three, *four, *five, rotated, folded, *losses]
 
     def through_adapters(self, index_q, weights, q, keys, lengths):

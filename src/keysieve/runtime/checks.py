@@ -146,3 +146,13 @@ def instance(name: str, value: object, *kinds: type) -> None:
     if not isinstance(value, kinds):
         takes = " or ".join(kind.__name__ for kind in kinds)
         raise TypeError(f"{name} is a {type(value).__name__}; it takes a keysieve {takes}")
+
+
+def forced(items: str, first: int, local: int, k: int) -> None:
+    """Of the keys or blocks that a selection always takes."""
+    integer("first", first, 0)
+    integer("local", local, 0)
+    if first + local > k:
+        raise ValueError(
+            f"first + local is {first + local}; the forced {items} count within k, so it takes at most {k}"
+        )

@@ -41,19 +41,24 @@ class FromMatrix(Prepared):
         self._selector = Selector(call, rows)
 
     def plan(self, sizes: Sizes) -> list[Step]:
-        call, inputs, selector = self._call, self.inputs, self._selector
+        call, inputs = self._call, self.inputs
         rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
         (more_bytes, widths), width = self.more_scratch(capacity), scratch_width(capacity)
         step = rows_per_pass(rows, capacity, inputs.row_bytes + more_bytes, call.scratch_bytes)
         steps = self._scratch.steps(step=step, width=width, **widths)
         for offset, count in passes(rows, step):
-            plan = plan_topk(call.gpu, count, capacity, call.k, call.hint is not None)
-            hints = selector.hint_values(sizes.hint_rows, rows, offset, count)
             steps += inputs.steps(offset, count)
             steps.append(self._scorer.step(sizes, offset, count, width=width))
-            steps += selector.steps(plan, offset, count, capacity, width=width, **hints)
+            steps += self.select(sizes.hint_rows, rows, capacity, offset=offset, count=count, width=width)
             steps += self.more_steps(offset, count, widths | {"width": width})
         return steps
+
+    def select(self, hint_rows: int, rows: int, capacity: int, **values: int) -> list[Step]:
+        """From a pass's scores. `values` are its `offset` and `count`, and the scores' `width`."""
+        selector, own = self._selector, self._selector.rows
+        plan = plan_topk(self._call.gpu, values["count"], capacity, own.k, own.hint is not None)
+        hints = selector.hint_values(hint_rows, rows, values["offset"], values["count"])
+        return selector.steps(plan, capacity=capacity, **values, **hints)
 
     def more_scratch(self, capacity: int) -> tuple[int, dict[str, int]]:
         """What a subclass needs for each row: the bytes, and the values that its regions' shapes hold."""
@@ -64,5 +69,5 @@ class FromMatrix(Prepared):
         return []
 
     def variants(self) -> Iterable[Launch]:
-        plans = every_plan(self._call.gpu, self._call.k, self._call.hint is not None)
+        plans = every_plan(self._call.gpu, self._selector.rows.k, self._selector.rows.hint is not None)
         return [*self.inputs.launches, *self._scorer.variants(), *self._selector.variants(plans)]

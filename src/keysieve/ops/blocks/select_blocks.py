@@ -60,10 +60,7 @@ def _check(args: Arguments) -> None:
     check_inputs(args)
     q, *_, k, first, local, scratch_bytes, out = args
     checks.integer("k", k, 0, limit=checks.MAX_K)
-    checks.integer("first", first, 0)
-    checks.integer("local", local, 0)
-    if first + local > k:
-        raise ValueError(f"first + local is {first + local}; the forced blocks count within k, so it takes at most {k}")
+    checks.forced("blocks", first, local, k)
     checks.integer("scratch_bytes", scratch_bytes, 1)
     checks.tensor("out", out, (*q.shape[:2], k), (torch.int32,), q.device)
 

@@ -10,7 +10,7 @@ from keysieve.errors import UnsupportedValue
 from keysieve.kernels.common.passes import DEFAULT_SCRATCH_BYTES
 from keysieve.ops.autograd.refusal import refuse, wanted
 from keysieve.ops.indexer.index_scores import AXES
-from keysieve.ops.indexer.selection import AMONG, NOMINATE, SELECT_TOKENS
+from keysieve.ops.indexer.selection import AMONG, FORCED, NOMINATE, SELECT_TOKENS
 from keysieve.ops.topk.hints import HintBuffer, keep_last_rows
 from keysieve.ops.topk.outputs import complete
 from keysieve.results import Selection
@@ -26,6 +26,8 @@ def select_tokens(
     batch: Batch,
     k: int,
     *,
+    first: int = 0,
+    local: int = 0,
     candidates: Tensor | None = None,
     candidates_out: Tensor | None = None,
     block_size: int = 8,
@@ -41,6 +43,7 @@ def select_tokens(
     The other arguments are those of `index_scores` and `topk`.
 
     Args:
+        first, local: a row always takes so many of its first and of its newest keys, within k.
         candidates: [rows, n], blocks in any order. Only their keys are scored, so the time does not grow with the
             context. -1, repeats and blocks that the row does not see are ignored.
         candidates_out: an int32 [rows, n] buffer. It gets each row's newest block, and the n - 1 others whose best
@@ -58,10 +61,17 @@ def select_tokens(
     )
     if batch is not given and batch.requests != given.requests:
         hint = None  # the table's rows no longer number the requests
+    forces = type(first) is not int or type(local) is not int or first or local
     if candidates is None and candidates_out is None:
         if type(block_size) is not int:
             checks.integer("block_size", block_size, 1)
-        SELECT_TOKENS.run(q, weights, cache, batch, k, scratch_bytes, hint, shifts, shift, out)
+        if forces:
+            FORCED.run(q, weights, cache, batch, k, scratch_bytes, hint, shifts, shift, out, first, local)
+        else:
+            SELECT_TOKENS.run(q, weights, cache, batch, k, scratch_bytes, hint, shifts, shift, out)
+    elif forces:
+        checks.forced("keys", first, local, checks.MAX_K)
+        raise UnsupportedValue("first or local is given with candidates or candidates_out; it takes one or the other")
     elif candidates is None:
         NOMINATE.run(q, weights, cache, batch, k, scratch_bytes, hint, shifts, shift, out, candidates_out, block_size)
     elif candidates_out is None:

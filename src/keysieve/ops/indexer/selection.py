@@ -1,4 +1,4 @@
-"""The three operations behind `select_tokens`: over all keys, nominating blocks as well, and among such candidates."""
+"""The operations behind `select_tokens`: plain, with forced keys, nominating blocks, and among such candidates."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from keysieve.batch import parameter as batches
 from keysieve.batch.reference import rows_of
 from keysieve.caches.index import IndexCache
 from keysieve.kernels.common import candidates
+from keysieve.kernels.common.forced_keys import Forcing, forcing_bytes
 from keysieve.kernels.common.token_scoring import needs_quantizing
 from keysieve.kernels.common.token_selection import FromMatrix, rows_per_pass
 from keysieve.kernels.portable.token_scores import launch as portable
@@ -36,6 +37,11 @@ def _check(args: Arguments) -> None:
     outputs.check(args, args.q, torch.float32)
 
 
+def _check_forced(args: Arguments) -> None:
+    _check(args)
+    checks.forced("keys", args.first, args.local, args.k)
+
+
 def _check_blocks(name: str, dtypes: tuple[torch.dtype, ...], args: Arguments) -> None:
     _check(args)
     blocks = getattr(args, name)
@@ -60,11 +66,13 @@ def _by_reference(args: Arguments) -> None:
     (q, _, cache, batch), nominated = args[:4], getattr(args, "candidates_out", None)
     capacity, row_bytes = batch.capacity(cache.page_size), _query_bytes(q, cache)
     row_bytes += 0 if nominated is None else candidates.maxima_bytes(capacity, args.block_size)
+    first, local = getattr(args, "first", 0), getattr(args, "local", 0)
+    row_bytes += forcing_bytes(first) if first or local else 0
     step = rows_per_pass(len(q), capacity, row_bytes, args.scratch_bytes)
     for some, owners, scores in index_scores.scores_in_passes(args, step):
         requests, seen = torch.tensor(owners, device=q.device).T
         paging = {"page_table": batch.page_table, "page_size": cache.page_size, "requests": requests}
-        outputs.copy_into(args.out, topk(scores, args.k, lengths=seen, **paging), some)
+        outputs.copy_into(args.out, topk(scores, args.k, lengths=seen, first=first, local=local, **paging), some)
         if nominated is not None:
             nominated[some] = nominate(scores, seen.tolist(), nominated.shape[1], args.block_size)
         del scores  # before the next pass allocates
@@ -91,6 +99,13 @@ SELECT_TOKENS = Operation(
     _PARAMETERS,
     _check,
     [fused.BACKEND, sm90.backend(FromMatrix), portable.backend(FromMatrix), reference(_by_reference)],
+    _check_sizes,
+)
+FORCED = Operation(
+    "select_tokens_forced",
+    _PARAMETERS | {"first": Option(int), "local": Option(int)},
+    _check_forced,
+    [sm90.backend(Forcing), portable.backend(Forcing), reference(_by_reference)],
     _check_sizes,
 )
 NOMINATE = Operation(

@@ -18,8 +18,10 @@ def topk(
     page_table: Tensor | None = None,
     page_size: int = 1,
     requests: Tensor | None = None,
+    first: int = 0,
+    local: int = 0,
 ) -> Selection:
-    """The first k entries of a stable descending sort of each row, in position order."""
+    """Each row's best k, in position order: its `first` and its last `local`, then by a stable descending sort."""
     rows, width = scores.shape
     positions = torch.full((rows, k), -1, dtype=torch.int32, device=scores.device)
     slots, chosen = positions.clone(), scores.new_full((rows, k), -math.inf)
@@ -32,7 +34,11 @@ def topk(
         if length:
             live = scores[row, start : start + length]
             ranked = torch.where(live.isnan(), -math.inf, live.float()) + 0.0  # the sum turns -0.0 into 0.0
-            best = ranked.sort(descending=True, stable=True).indices[:k].sort().values
+            order = ranked.sort(descending=True, stable=True).indices
+            if first or local:
+                forced = (order < first) | (order >= length - local)
+                order = torch.cat([order[forced], order[~forced]])
+            best = order[:k].sort().values
             positions[row, : len(best)], chosen[row, : len(best)] = best, live[best]
             if page_table is not None:
                 slots[row, : len(best)] = slots_of(page_table[request], page_size, best)

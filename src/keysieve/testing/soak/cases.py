@@ -75,6 +75,11 @@ def select_tokens(caches: Caches, format: str, step: str) -> Call:
     return lambda: ks.select_tokens(*arguments, K, return_scores=True)._asdict()
 
 
+def select_with_forced_keys(caches: Caches, step: str) -> Call:
+    arguments = _indexer(caches, "bf16", step)
+    return lambda: ks.select_tokens(*arguments, K, first=4, local=300, return_scores=True)._asdict()
+
+
 def select_among_candidates(caches: Caches, step: str) -> Call:
     source, later = _indexer(caches, "mxfp4_index", step), normal(STEPS[step].rows, 64, 128)
 
@@ -200,6 +205,7 @@ CASES = [
     Case(select_tokens, ("fp8_index", "decode"), portable_too=True),
     *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "mixed", "long prompt")),
     *(Case(select_tokens, (format, step)) for format in ("bf16", "mxfp4_index") for step in ("decode", "mixed")),
+    *(Case(select_with_forced_keys, (step,)) for step in ("decode", "mixed")),
     Case(select_among_candidates, ("drafts",)),
     Case(contiguous_scores, portable_too=True),
     Case(topk, (2, 1 << 17), portable_too=True),
