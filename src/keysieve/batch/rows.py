@@ -14,9 +14,9 @@ def owners(
     """Each row's request among at least one, whether that owns it, and how many of the request's rows come after it."""
     row = torch.arange(rows, device=device)
     if query_starts is None:
-        starts = torch.arange(requests + 1, device=device) * (rows // requests)
-    else:
-        starts = query_starts.long().contiguous()
+        each = max(rows // requests, 1)
+        return (row // each).clamp_(max=requests - 1), row < rows // requests * requests, each - 1 - row % each
+    starts = query_starts.long().contiguous()
     found = torch.searchsorted(starts, row, right=True) - 1
     request = found.clamp(0, requests - 1)
     return request, found == request, starts[request + 1] - 1 - row
@@ -27,9 +27,12 @@ def seen_by(batch: Any, rows: int, capacity: int | Tensor) -> tuple[Tensor, Tens
     if not batch.requests:
         return batch.lengths.new_zeros(2, rows, dtype=torch.int64).unbind()  # type: ignore[no-any-return]
     request, owned, later = owners(batch.query_starts, batch.requests, rows, batch.lengths.device)
-    lengths = batch.lengths[request].long().clamp(min=0).clamp(max=(capacity + 1) * batch.compression - 1)
-    seen = (lengths - later) // batch.compression if batch.visible is None else batch.visible.long()
-    return request, torch.where(owned, seen, 0).clamp(min=0).clamp(max=capacity)
+    if batch.visible is None:
+        tokens = batch.lengths[request].long().clamp(min=0).clamp(max=(capacity + 1) * batch.compression - 1) - later
+        seen = tokens if batch.compression == 1 else tokens // batch.compression
+    else:
+        seen = batch.visible.long().clamp(max=capacity)
+    return request, (seen * owned).clamp_(min=0)
 
 
 def slots_in(table: Tensor, page_size: int, request: Tensor, positions: Tensor) -> Tensor:

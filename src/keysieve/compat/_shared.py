@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from keysieve.errors import UnsupportedValue
-from keysieve.ops.autograd.refusal import refuse, wanted
+from keysieve.ops.autograd.refusal import refuse
 from keysieve.ops.topk.api import PEERS_TOPK
 from keysieve.results import Selection
 from keysieve.runtime import checks
@@ -77,8 +77,10 @@ def drop_in(
                     _give(options, own, value, "an argument by position")
                 arguments = arguments[:leading]
             try:
-                if torch.is_grad_enabled() and wanted(*arguments, *options.values()):
-                    return without_gradients(arguments, options)
+                if torch.is_grad_enabled():
+                    for one in (*arguments, *options.values()) if options else arguments:
+                        if one is not None and getattr(one, "requires_grad", False):
+                            return without_gradients(arguments, options)
                 return function(*arguments, **options)
             except (TypeError, ValueError) as error:
                 if core and error.args and isinstance(error.args[0], str):

@@ -166,7 +166,8 @@ def _widened(name: str, values: Tensor, exponents: Tensor) -> tuple[Tensor, Tens
 
 def _queries(q: Queries, weights: Tensor, logits_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     values, exponents = (q, None) if isinstance(q, Tensor) else pair("q", q, "(values, scales or None)")
-    only("logits_dtype", logits_dtype, torch.float32)
+    if logits_dtype is not torch.float32:
+        only("logits_dtype", logits_dtype, torch.float32)
     if exponents is None:
         return checks.is_tensor("q", values), weights
     if checks.is_tensor("q", values).dtype == checks.FP8:
@@ -215,7 +216,8 @@ def fp8_fp4_mqa_logits(
 
     By default the logits are cleaned only without `max_seqlen_k`.
     """
-    checks.integer("max_seqlen_k", max_seqlen_k, 0)
+    if type(max_seqlen_k) is not int or max_seqlen_k < 0:
+        checks.integer("max_seqlen_k", max_seqlen_k, 0)
     values, weights = _queries(q, weights, logits_dtype)
     if not isinstance(q, Tensor) and q[1] is not None:
         kv = _widened("kv", *pair("kv", kv, "(keys, scales)"))

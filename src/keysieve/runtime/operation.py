@@ -71,6 +71,7 @@ class Resolved:
     chooser: Chooser
     index: int | None
     written: list[str]
+    pick_written: Callable[[Sequence[Any]], list[Tensor]]
     pairs: overlap.Pairs
     screen: Staged
 
@@ -161,8 +162,7 @@ class Operation:
         if not observers or observers.get(threading.get_ident(), _launch_it)(planned, frame):
             planned.launch(frame)
             if overwrites.noted:
-                tensors = dict(zip(self.signature.leaves, self.signature.flatten(arguments), strict=True))
-                overwrites.note([tensors[path] for path in planned.resolved.written])
+                overwrites.note(planned.resolved.pick_written(arguments))
 
     def _dispatched(self, *leaves: Any) -> None:
         self.run(*self.signature.unflatten(leaves), dispatched=True)
@@ -200,7 +200,7 @@ class Operation:
 
         idle = all(0 in operands[path].shape for path in written)
         chooser, screen = Chooser(self.name, self.backends, new_call, idle), overlap.screen(operands, written, pairs)
-        return Resolved(self, new_call(), chooser, device.index, written, pairs, screen)
+        return Resolved(self, new_call(), chooser, device.index, written, self.signature.picker(written), pairs, screen)
 
     def _plan(self, arguments: Sequence[Any]) -> Planned:
         try:

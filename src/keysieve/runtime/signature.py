@@ -159,6 +159,11 @@ class Signature:
                 values.append(argument)
         return values
 
+    def picker(self, paths: Sequence[str]) -> Callable[[Sequence[Any]], list[Any]]:
+        """What takes these leaves from a call's arguments, in which no group of theirs is None."""
+        body = f" {', '.join(self.parameters)}, = arguments", f" return [{', '.join(paths)}]"
+        return generate("pick", ["def pick(arguments):", *body])
+
     def unflatten(self, values: Sequence[Any], kind: type | None = None) -> Iterator[Any]:
         """The inverse of `flatten`. With a `kind`, groups are built as that."""
         rest = iter(values)

@@ -104,8 +104,10 @@ def add_at(total: Tensor, tile: Tile, live: Tensor, values: Tensor) -> None:
     (slots, kv_heads, dim), used = total.shape, live.any(1)
     # torch adds one slot's values in turn, so the unused ones' zeros are spread out.
     anywhere = torch.arange(used.numel(), device=used.device).view(used.shape) % slots
-    rows = tile.slots.where(used, anywhere)[..., None] * kv_heads
-    rows = (rows + torch.arange(kv_heads, device=used.device)[tile.kv_heads]).flatten()
+    rows = tile.slots.where(used, anywhere)
+    if kv_heads > 1:
+        rows = rows[..., None] * kv_heads + torch.arange(kv_heads, device=used.device)[tile.kv_heads]
+    rows = rows.flatten()
     values = values.where(used[..., None, None], 0).reshape(-1, dim)
     if total.is_cuda:  # each kind of device uses atomics for the other's call
         total.view(-1, dim).index_put_((rows,), values, accumulate=True)

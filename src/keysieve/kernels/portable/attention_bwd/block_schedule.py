@@ -28,14 +28,15 @@ def _split(begins: Tensor, ends: Tensor, size: int, most: int, trim: bool = Fals
 
     The rest of the `most` are empty. `trim` leaves those out, unless a graph is being captured, as it waits.
     """
-    counts = (ends - begins + size - 1) // size
+    counts = (ends - begins + (size - 1)) // size
     totals = counts.cumsum(0)
     if trim and not (totals.is_meta or (totals.is_cuda and torch.cuda.is_current_stream_capturing())):
         most = int(totals[-1])
     piece = torch.arange(most, device=totals.device)
     owner = torch.searchsorted(totals, piece, right=True).clamp_(max=len(totals) - 1)
-    begin = (begins[owner] + (piece - (totals - counts)[owner]) * size).minimum(ends[owner])
-    return owner, begin, (begin + size).minimum(ends[owner])
+    end = ends[owner]
+    begin = begins.add(counts - totals, alpha=size)[owner].add_(piece, alpha=size).minimum(end)
+    return owner, begin, (begin + size).minimum(end)
 
 
 def _words(*columns: Tensor) -> Tensor:
@@ -94,8 +95,9 @@ class Sorter(NamedTuple):
 
     def ranges_for_dkv(self, shape: Shape, window: int) -> Items:
         (least, ranks, order), (request, first) = self._by_length(), self._tiles(shape.keys)
-        lengths = (one.clamp(max=self.capacity) for one in (first, first + shape.keys - 1 + window))
-        entries = [torch.searchsorted(ranks, least[request] + one, right=True) for one in lengths]
+        lengths = (one.clamp(max=self.capacity) for one in (first, first + (shape.keys - 1 + window)))
+        least = least[request]
+        entries = [torch.searchsorted(ranks, least + one, right=True) for one in lengths]
         pairs = len(order) * shape.kv_heads * (ceil_div(window, shape.keys) + 1)
         return self._dkv(shape, order, entries, (request, first, first + shape.keys), pairs)
 
@@ -114,7 +116,9 @@ class Sorter(NamedTuple):
         request, first = self._tiles(size)
         limit = first + size
         least = (request * shape.kv_heads + kv_heads) * span + first
-        entries = [torch.searchsorted(ranks, one).repeat_interleave(parts, 1) for one in (least, least + size)]
-        first = first[:, None] + self._count(parts) * shape.keys
-        tiles = [one.expand_as(first).flatten() for one in (request[:, None], first, limit[:, None])]
+        entries, tiles = [torch.searchsorted(ranks, one) for one in (least, least + size)], [request, first, limit]
+        if parts > 1:  # of each block
+            entries = [one.repeat_interleave(parts, 1) for one in entries]
+            first = first[:, None] + self._count(parts) * shape.keys
+            tiles = [one.expand_as(first).flatten() for one in (request[:, None], first, limit[:, None])]
         return self._dkv(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts), picks
