@@ -60,6 +60,7 @@ MODELS = {
         "mlp_layer_types": ["moe"] * layers,
         "n_routed_experts": 16,
         "moe_intermediate_size": 128,
+        "topk_method": "noaux_tc",
     },
     "deepseek-v4.1": _v41,
     "glm-5.3-flash": lambda layers: (
@@ -100,6 +101,8 @@ def write_config(folder: Path, model: str, layers: int, **changes: object) -> No
 def randomise(model: torch.nn.Module) -> None:
     """Every projection keeps unit variance. The engine's own dummy weights are so small that all keys would tie."""
     for number, (name, weight) in enumerate(model.named_parameters()):
+        if weight.is_meta:  # of a vision tower that is left out
+            continue
         generator = torch.Generator(weight.device).manual_seed(number)
         if not weight.is_floating_point():
             weight.zero_()

@@ -26,6 +26,7 @@ OPTIONS = {
 _SERVER = {
     "worker_extension_cls": "tests.integrations.engines.on_hopper.extension.Nothing",
     "compilation_config": {"cudagraph_capture_sizes": [1, 3, 32]},
+    "kernel_config": {"enable_jit_warmup": False, "enable_cutedsl_warmup": False},  # for sizes that never come here
 }
 _FP8 = {"kv_cache_dtype": "fp8"}
 _DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
@@ -96,16 +97,17 @@ def test_a_scrape_shows_our_counters_move(tmp_path, monkeypatch):
 
 
 def _digests(folder):
-    engine = Engine(folder, **OPTIONS, enforce_eager=True, enable_prefix_caching=False)
+    engine = Engine(folder, **OPTIONS, moe_backend="triton", enforce_eager=True, enable_prefix_caching=False)
     return digests_alone_and_among(engine, 9000, [2500, *(30 + n * (n % 3) for n in range(30))])
 
 
-def test_a_request_has_the_same_bits_alone_and_among_31_others(tmp_path, monkeypatch):
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5"])
+def test_a_request_has_the_same_bits_alone_and_among_31_others(tmp_path, monkeypatch, model):
     for name, value in {"KEYSIEVE_PLUGIN": "all", "VLLM_BATCH_INVARIANT": "1"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    models.write_config(tmp_path, "deepseek-v3.2", 3)
+    models.write_config(tmp_path, model, 3, first_k_dense_replace=1, n_routed_experts=16, moe_intermediate_size=128)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         alone, among = pool.submit(_digests, str(tmp_path)).result()
     assert len(alone) == 2 * 3
-    assert alone == among
+    assert [what for what in alone if alone[what] != among[what]] == []

@@ -5,7 +5,7 @@ from typing import Any
 from keysieve.integrations.engines import plugin as plugins
 from keysieve.integrations.engines.plugin import NotServed, Plugin
 
-_MODE = "VLLM_BATCH_INVARIANT"
+_MODE, _PROJECTION = "VLLM_BATCH_INVARIANT", "DeepSeekV2FusedQkvAProjLinear"
 
 
 def is_on() -> bool:
@@ -32,3 +32,13 @@ def offer(plugin: Plugin, config: Any) -> None:
             raise NotServed(f"keysieve cannot serve {_MODE}, as this vLLM's attention_config lacks {name}")
         setattr(config.attention_config, name, value)
     declare(DeepseekV32IndexerBackend)
+    _project_every_step_alike()
+
+
+def _project_every_step_alike() -> None:
+    """Even in this mode, V3.2's first projection has a kernel of its own for up to 16 rows. Its base class has not."""
+    from vllm.model_executor.models import deepseek_v2
+
+    if (projection := getattr(deepseek_v2, _PROJECTION, None)) is None:
+        raise NotServed(f"keysieve cannot serve {_MODE}, as this vLLM lacks {_PROJECTION}")
+    projection.forward = projection.__base__.forward
