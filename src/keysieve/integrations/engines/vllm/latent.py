@@ -74,8 +74,10 @@ def forward_mqa(
     invariant = invariance.is_on()
     attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale, batch_invariant=invariant)
     rehearse(lambda: _every_kind(self, layer, attend, q))
-    if widens_keys and not invariant and loses_to_prefill_kernels(rows, heads):
-        raise EnginesTurn(f"its prefill kernel is the faster at {heads} heads")
+    if widens_keys and not invariant:
+        keys = (attn_metadata.num_decodes + attn_metadata.num_prefills) * attn_metadata.max_seq_len
+        if loses_to_prefill_kernels(rows, heads, keys):
+            raise EnginesTurn(f"its prefill kernel is the faster for some steps at {heads} heads")
     return attend(q, q_rope=rope, slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
 
 

@@ -40,7 +40,7 @@ def latent(impl: str) -> list[str]:
         *names(f"{_LAYERS}.attention.mla_attention:MLAAttention", "use_shardq indexer"),
         *names(
             f"{_LAYERS}.attention.sparse_mla_attention:SparseMLACommonMetadata",
-            "topk_start block_table block_size req_id_per_token num_decode_tokens",
+            "topk_start block_table block_size req_id_per_token num_decode_tokens num_decodes num_prefills max_seq_len",
         ),
         *names(
             impl,
