@@ -1,28 +1,27 @@
 """The commands and their arguments."""
 
-import contextlib
 import io
 import platform
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import triton
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 import keysieve
+from keysieve.cli import dense
+from keysieve.cli.common import OnCpu, device_for, one_line_errors, progress_bars
 from keysieve.cli.engines import engine_sections
 from keysieve.cli.presets import DECODE_STEPS, run_preset
 from keysieve.cli.report import plain, print_json, print_text, show
 from keysieve.cli.soak import run_soak
-from keysieve.cli.targets import check_targets, replacing, save_results
+from keysieve.cli.targets import check_targets, save_results
 from keysieve.cli.trace import run_trace
 from keysieve.runtime import checks, compiler
 from keysieve.runtime.device import describe
+from keysieve.runtime.files import replacing
 from keysieve.runtime.gpu import Gpu
 from keysieve.testing.outcome import InputError
 from keysieve.testing.presets import PRESETS, decode_kernels
@@ -32,7 +31,6 @@ app = typer.Typer(help=keysieve.__doc__, add_completion=False, no_args_is_help=T
 
 DEFAULT_MODEL = "deepseek-v3.2"
 DEFAULT_K = 2048
-_LAYER_TOO_LARGE = "this layer does not fit in the device's memory; try fewer tokens or requests"
 LEAST_ROOM = 256  # the tokens of the largest page
 
 
@@ -41,36 +39,6 @@ def _escape_what_the_terminal_lacks() -> None:
     """A file's name may hold any character."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-@contextlib.contextmanager
-def _one_line_errors(out_of_memory: str = _LAYER_TOO_LARGE) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError, keysieve.Unsupported) as error:
-        typer.echo(plain(f"error: {error}"), err=True)
-        raise typer.Exit(2) from error
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        typer.echo(f"error: {out_of_memory}", err=True)
-        raise typer.Exit(2) from error
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
-
-
-def _device(on_cpu: bool) -> torch.device:
-    if on_cpu or not torch.cuda.is_available():
-        return torch.device("cpu")
-    device = torch.device("cuda", torch.cuda.current_device())
-    try:
-        describe(device)
-    except keysieve.Unsupported as error:
-        raise InputError(f"{error}; `keysieve run --cpu` runs the reference") from error
-    return device
 
 
 @app.command()
@@ -92,10 +60,10 @@ def run(
     plot: Annotated[Path | None, typer.Option(help="Draw which keys each query chose, as a picture.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write positions, out and lse, as .safetensors.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
+    cpu: OnCpu = False,
 ) -> None:
     """Run one sparse-attention layer, time its stages and check it against the reference."""
-    with _one_line_errors():
+    with one_line_errors():
         if file is None and k is not None:
             raise InputError("--k goes with a FILE; a preset has its own k")
         if file is not None and (model or context or batch):
@@ -105,9 +73,9 @@ def run(
                 f"--batch × --context is too large; it takes at most 2**30 tokens, in pages of {LEAST_ROOM}"
             )
         check_targets(file, plot, save)
-        device = _device(cpu)
+        device = device_for(cpu)
         trace = None if file is None else load_trace(file, device)
-        with _progress() as progress:
+        with progress_bars() as progress:
             if file is not None and trace is not None:
                 outcome = run_trace(file.name, trace, k or DEFAULT_K, progress)
             else:
@@ -132,11 +100,11 @@ def soak(
     streams: Annotated[int, typer.Option(min=1, max=32, help="Streams that run our kernels at once.")] = 12,
 ) -> None:
     """Run every kernel again and again on a busy GPU, and compare each result's bits with a quiet run's."""
-    with _one_line_errors("the soak does not fit in the GPU's memory; try fewer --streams"):
-        device = _device(on_cpu=False)
+    with one_line_errors("the soak does not fit in the GPU's memory; try fewer --streams"):
+        device = device_for(on_cpu=False)
         if device.type != "cuda":
             raise InputError("the soak takes a CUDA GPU, and torch finds none")
-        with _progress() as progress:
+        with progress_bars() as progress:
             faults, summary = run_soak(seconds, streams, device, progress)
     typer.echo("\n".join([*faults, summary]))
     raise typer.Exit(int(bool(faults)))
@@ -155,15 +123,19 @@ def verify(
     """Start vLLM with the plugin, run text through it, and compare and time each stage beside the engine's own code."""
     from keysieve.cli import verify as verifying
 
-    with _one_line_errors("the comparison does not fit in the GPU's memory; try a lower --gpu-memory-utilization"):
+    with one_line_errors("the comparison does not fit in the GPU's memory; try a lower --gpu-memory-utilization"):
         if model.startswith("-"):
             raise InputError(f"the model must come before the engine's flags, such as {model}")
         verdict = verifying.run_verify(model, context.args, text, lengths)
-        device = describe(_device(on_cpu=False))
+        device = describe(device_for(on_cpu=False))
     (verifying.print_json if as_json else verifying.print_text)(verdict, device)
     for failure in verdict.failures():
         typer.echo(plain(f"error: {failure}"), err=True)
     raise typer.Exit(int(bool(verdict.failures())))
+
+
+for command in (dense.retrofit, dense.evaluate, dense.trace):
+    app.command()(command)
 
 
 @app.command()
@@ -171,12 +143,12 @@ def info(
     gpu: Annotated[str | None, typer.Option(help="Show the kernels of another architecture, such as sm_80.")] = None,
 ) -> None:
     """Print versions, the GPU, the kernels that it would get, and the engines with their hook points."""
-    with _one_line_errors():
+    with one_line_errors():
         try:
             card = None if gpu is None else Gpu.named(gpu)
         except ValueError as error:
             raise InputError(f"--{error}") from error
-        device = _device(on_cpu=card is not None)
+        device = device_for(on_cpu=card is not None)
     try:
         nvrtc = compiler.nvrtc_version()
     except (ImportError, RuntimeError, OSError):

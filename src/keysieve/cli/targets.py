@@ -1,19 +1,18 @@
-"""The files that `keysieve run` writes. It replaces only its own results and pictures, and only once they are whole."""
+"""The files that the commands write. They replace only their own results and pictures, and only once they are whole."""
 
-import contextlib
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from keysieve.runtime.files import replacing
 from keysieve.testing.outcome import InputError
 
 RESULTS_FORMAT = {"format": "keysieve-results", "version": "1"}
+TRACE_FORMAT = "keysieve-trace"
 _PICTURES = (".png", ".svg", ".pdf", ".jpg")
 
 
@@ -35,6 +34,11 @@ def _check_writable(flag: str, target: Path) -> None:
         raise InputError(f"{flag} is {target}; it takes a file in a folder that exists and can be written") from None
 
 
+def _check_replaceable(flag: str, target: Path, format: str | None) -> None:
+    if target.stat().st_size and _format_of(target) != format:
+        raise InputError(f"{flag} is {target}, which holds other data; it takes a new name, or its earlier output")
+
+
 def check_targets(source: Path | None, plot: Path | None, results: Path | None) -> None:
     if plot is not None and plot.suffix.lower() not in _PICTURES:
         raise InputError(f"--plot is {plot}; it takes a name that ends in {', '.join(_PICTURES)}")
@@ -48,20 +52,13 @@ def check_targets(source: Path | None, plot: Path | None, results: Path | None) 
             continue
         if source is not None and source.exists() and target.samefile(source):
             raise InputError(f"{flag} is {target}, the input file; it takes another name")
-        if target.stat().st_size and _format_of(target) != replaceable:
-            raise InputError(f"{flag} is {target}, which holds other data; it takes a new name, or its earlier output")
+        _check_replaceable(flag, target, replaceable)
 
 
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path of the same name to write. The target is replaced by it at once, if the block ends well."""
-    final = target.resolve()
-    with tempfile.TemporaryDirectory(prefix=".keysieve-", dir=final.parent) as folder:
-        draft = Path(folder, target.name)
-        yield draft
-        if final.exists():
-            shutil.copymode(final, draft)
-        draft.replace(final)
+def check_trace_target(target: Path) -> None:
+    _check_writable("--out", target)
+    if target.exists():
+        _check_replaceable("--out", target, TRACE_FORMAT)
 
 
 def save_results(tensors: dict[str, Tensor], target: Path) -> None:

@@ -22,6 +22,9 @@ from keysieve.runtime.refusal import refusal
 # We use the parts of these modules, and never call them as a whole.
 _BYPASSED = ("indexer", "compressor", "scorer")
 
+LINEAR = "linear_attention"
+STEP = "keysieve_step"  # a keyword for the layers, where the step cannot go as their mask
+
 # Takes a run of the new tokens. Returns the layer's output for them, and their selection if the layer has one.
 Attend = Callable[[slice], tuple[Tensor, Tensor | None]]
 
@@ -29,7 +32,8 @@ Attend = Callable[[slice], tuple[Tensor, Tensor | None]]
 class Forward(ABC):
     """Stands in for the `forward` of one stock attention module, whose weights and submodules it uses."""
 
-    stock_name: ClassVar[str]
+    stock_name: ClassVar[str | None]  # None takes any of transformers' own
+    kept_kind: ClassVar[str] = LINEAR  # of the layers that stay as they are
     model_types: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
     has_indexer_loss: ClassVar[bool] = True
@@ -44,6 +48,22 @@ class Forward(ABC):
     @classmethod
     @abstractmethod
     def check_config(cls, config: Any, fp8: bool) -> None: ...
+
+    @classmethod
+    def masks(cls, decoder: Any, step: Step, cache: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that bring the layers their step. A decoder builds no mask when it is given a dict of them."""
+        masks: dict[str, Any] = dict.fromkeys(decoder.config.layer_types, step)
+        if LINEAR in masks:
+            masks[LINEAR] = None if arguments.get("attention_mask") is None else step.positions >= 0
+        return {"attention_mask": masks}
+
+    def enter(self) -> None:  # noqa: B027
+        """Called as it takes the module's place, and `leave` as it gives that up."""
+
+    def leave(self) -> None: ...  # noqa: B027
+
+    def parts(self, step: Step) -> list[slice]:
+        return step.parts()
 
     @abstractmethod
     def store(self, call: Call) -> Attend:
@@ -68,7 +88,7 @@ class Forward(ABC):
             kind, bypassed = type(module), name.rpartition(".")[2] in _BYPASSED
             # peft's wrapper hands us the active copy's attributes, unless its hooks choose a copy for each sequence.
             is_copy = kind.__name__ == "ModulesToSaveWrapper" and not module._forward_pre_hooks
-            if bypassed and not is_copy and not kind.__module__.startswith("transformers.models."):
+            if bypassed and not is_copy and not kind.__module__.startswith(("transformers.models.", "keysieve.")):
                 raise UnsupportedType(f"layer {self.index}'s {name} is a {kind.__name__}; keysieve takes the stock one")
             variants = vars(module).get("lora_variant", {}).values()
             if any(type(variant).__name__.startswith("ALora") for variant in variants):
@@ -107,7 +127,7 @@ class Forward(ABC):
     def __call__(
         self, hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **arguments: Any
     ) -> tuple[Tensor | None, ...]:
-        step = arguments.get("attention_mask")
+        step = arguments.pop(STEP, None) or arguments.get("attention_mask")
         step = next(iter(step.values()), None) if isinstance(step, dict) else step
         if not isinstance(step, Step):
             raise RuntimeError("with keysieve enabled, attention runs only inside a call of the whole model")
@@ -149,7 +169,7 @@ class Forward(ABC):
         attend, outs, kept = self.store(call), [], []
         # Outside training a backward pass seldom follows, so it recomputes, and memory stays as without gradients.
         recomputes = torch.is_grad_enabled() and not call.step.is_training
-        for part in call.step.parts():
+        for part in self.parts(call.step):
             out, chosen = checkpoint(attend, part, use_reentrant=False) if recomputes else attend(part)
             outs.append(out)
             if chosen is not None and (self.selections is not None or self.passes_selection_on()):
@@ -159,6 +179,11 @@ class Forward(ABC):
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def forward_name(module: Any) -> str:
+    """accelerate's `forward` moves tensors between devices and then calls `_old_forward`."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def is_sharded(weight: Tensor) -> bool:

@@ -67,9 +67,22 @@ class TokenIndex:
         seen = self._call.step.positions[:, part] + 1
         return seen if self._size == 1 else seen // self._size
 
-    def select(self, part: slice, q: Tensor, weights: Tensor, k: int) -> Tensor:
-        """[batch, tokens, k]. The models scale every score by one positive constant, which changes no ranking."""
+    def select(
+        self,
+        part: slice,
+        q: Tensor,
+        weights: Tensor,
+        k: int,
+        first: int = 0,
+        local: int = 0,
+        skipped: Tensor | None = None,
+    ) -> Tensor:
+        """[batch, tokens, k], with no keys for `skipped` rows.
+
+        The models scale every score by one positive constant, which changes no ranking.
+        """
         call, every, sequences = self._call, self._seen(part), self._call.step.sequences(part)
+        every = every if skipped is None else every * ~skipped
 
         def by_scores(some: slice) -> Tensor:
             seen = every[:, some]
@@ -78,7 +91,9 @@ class TokenIndex:
             positions = torch.empty(*seen.shape, k, dtype=torch.int32, device=q.device)
             queries, out = q[:, some].flatten(0, 1).to(call.dtype), Selection(positions.flatten(0, 1))
             batch = self._pages.batch(seen, None if sequences is None else sequences[:, some])
-            select_tokens(queries, weights[:, some].flatten(0, 1), self._cache, batch, k, out=out)
+            select_tokens(
+                queries, weights[:, some].flatten(0, 1), self._cache, batch, k, first=first, local=local, out=out
+            )
             return positions
 
         return call.selection(part, by_scores)

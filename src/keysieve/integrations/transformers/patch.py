@@ -14,14 +14,17 @@ from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.integrations.transformers.blocks import MiniMaxM3
 from keysieve.integrations.transformers.cache import Format, PagedLayer
 from keysieve.integrations.transformers.compressed import DeepseekV4
-from keysieve.integrations.transformers.forward import Forward, is_sharded
+from keysieve.integrations.transformers.dense.attention import Retrofitted
+from keysieve.integrations.transformers.dense.decoder import layer_kinds
+from keysieve.integrations.transformers.dense.prefill import Prefill, prompt_rows
+from keysieve.integrations.transformers.forward import LINEAR, Forward, forward_name, is_sharded
 from keysieve.integrations.transformers.latent import AxK2, DeepseekV32, Glm5, Hunyuan4
 from keysieve.integrations.transformers.layers import begin_update, layers_for, static_room
 from keysieve.integrations.transformers.losses import NOT_TRAINING, Losses, Stage, WithIndexerLoss
 from keysieve.integrations.transformers.packing import RESTART, PackedCache, find_packing
 from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
 from keysieve.integrations.transformers.replayed import for_call
-from keysieve.integrations.transformers.step import Step, check_call, setting, step_of
+from keysieve.integrations.transformers.step import Step, check_call, in_graph, setting, step_of
 from keysieve.integrations.transformers.trainer import follow_trainers, leave_to_trainer
 from keysieve.runtime import device as devices
 from keysieve.runtime.refusal import refusal
@@ -36,7 +39,6 @@ FAMILIES: dict[str, type[Forward]] = {
     "HYV4Model": Hunyuan4,
     "AXK2Model": AxK2,
 }
-_LINEAR = "linear_attention"  # such layers stay as they are
 ATTRIBUTE = "_keysieve"
 
 
@@ -44,6 +46,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     indexer_loss: Stage | None = None
     indexer_weight: float = 1.0
+    prefill: Prefill = "sparse"
 
 
 def is_stock(module: nn.Module, names: Container[str]) -> bool:
@@ -53,11 +56,6 @@ def is_stock(module: nn.Module, names: Container[str]) -> bool:
 @torch.compiler.assume_constant_result
 def _on_gpu(device: torch.device) -> bool:
     return devices.gpu_of(device) is not None
-
-
-def _forward_name(module: nn.Module) -> str:
-    """accelerate's `forward` moves tensors between devices and then calls `_old_forward`."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def _mapped(output: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -80,19 +78,24 @@ class _Patch:
     _loss_functions: Sequence[tuple[Any, Any]] = ()  # each generator's own, if it had one
 
     def __init__(self, decoder: Any, fp8: bool, generators: Sequence[Any], options: Options) -> None:
-        self.decoder, self.fp8, self.family = decoder, fp8, FAMILIES[type(decoder).__name__]
-        self.generators, self.options, kinds = generators, options, decoder.config.layer_types
+        self.decoder, self.fp8, self.family = decoder, fp8, FAMILIES.get(type(decoder).__name__, Retrofitted)
+        self.generators, self.options, kinds = generators, options, layer_kinds(decoder.config)
         self.forwards = [
-            self.family(layer, index) for index, layer in enumerate(decoder.layers) if kinds[index] != _LINEAR
+            self.family(layer, index)
+            for index, layer in enumerate(decoder.layers)
+            if kinds[index] != self.family.kept_kind
         ]
+        if options.prefill == "dense" and self.family is not Retrofitted:
+            got = f"prefill is 'dense', but a {type(decoder).__name__} was trained with sparse prompts"
+            raise UnsupportedValue(f"{got}; it takes 'sparse'")
         if not self.forwards:
             raise UnsupportedValue("config.layer_types has only linear attention; keysieve takes sparse layers")
         self.parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
         loaded = not all(weight.is_meta for weight in decoder.parameters())
         for forward in self.forwards:
-            if not is_stock(forward.module, [self.family.stock_name]):
+            if not is_stock(forward.module, [self.family.stock_name or type(forward.module).__name__]):
                 got = f"layer {forward.index}'s attention is a {type(forward.module).__name__}"
-                raise UnsupportedType(f"{got}; keysieve takes transformers' own {self.family.stock_name}")
+                raise UnsupportedType(f"{got}; keysieve takes transformers' own {self.family.stock_name or 'class'}")
             for name, weight in forward.module.named_parameters():
                 if is_sharded(weight):
                     raise UnsupportedType(f"layer {forward.index}'s {name} is sharded; keysieve takes it whole")
@@ -134,9 +137,10 @@ class _Patch:
             forward.probe(sequences, weight.dtype, weight.device, continues)
 
     def apply(self) -> None:
-        self.replaced = [vars(one.module).get(_forward_name(one.module)) for one in self.forwards]
+        self.replaced = [vars(one.module).get(forward_name(one.module)) for one in self.forwards]
         for forward in self.forwards:
-            setattr(forward.module, _forward_name(forward.module), forward)
+            setattr(forward.module, forward_name(forward.module), forward)
+            forward.enter()
         self.hooks = [self.decoder.register_forward_pre_hook(self._before_call, with_kwargs=True)]
         for generator in self.generators:
             generator.create_masks_for_generate = self._mask_for_generate
@@ -150,7 +154,8 @@ class _Patch:
 
     def remove(self) -> None:
         for forward, replaced in zip(self.forwards, self.replaced, strict=True):
-            module, name = forward.module, _forward_name(forward.module)
+            module, name = forward.module, forward_name(forward.module)
+            forward.leave()
             if replaced is None and name == "forward":
                 del module.forward
             else:
@@ -187,7 +192,7 @@ class _Patch:
     def _before_call(
         self, decoder: Any, positional: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """Hands the layers a `Step` as their mask. The decoder builds no mask when it is given a dict of them."""
+        """Hands the layers a `Step` in place of their mask."""
         arguments = dict(zip(self.parameters, positional, strict=False)) | keywords
         given = [arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None]
         if len(given) != 1:
@@ -201,7 +206,7 @@ class _Patch:
         check_call(decoder, arguments)
         filled_by = Format(type(decoder).__name__, self._dtype(), self.fp8)
         packing = find_packing(arguments, inputs, cache is not None, wants_cache, decoder.training)
-        if packing is not None and _LINEAR in decoder.config.layer_types:
+        if packing is not None and LINEAR in layer_kinds(decoder.config):
             raise UnsupportedValue(f"{RESTART}; with linear attention keysieve takes one sequence in each row")
         if wants_cache:
             cache = DynamicCache() if packing is None else PackedCache()
@@ -221,10 +226,7 @@ class _Patch:
             step = replace(step, layers=layers)
         if self.family.needs_own_position_ids and arguments.get("position_ids") is None:
             arguments["position_ids"] = step.positions.clamp(min=0).long()
-        masks: dict[str, Any] = dict.fromkeys(decoder.config.layer_types, step)
-        if _LINEAR in masks:
-            masks[_LINEAR] = None if mask is None else step.positions >= 0
-        return (), arguments | {cache_name: cache, "attention_mask": masks}
+        return (), arguments | {cache_name: cache} | self.family.masks(decoder, step, cache, arguments)
 
     def _after_call(self, decoder: Any, _: Any, output: Any) -> Any:
         return self._tied(output) if torch.is_grad_enabled() else None
@@ -250,6 +252,8 @@ class _Patch:
         is_training = self.decoder.training and torch.is_grad_enabled()
         if is_training and why is not None:
             raise RuntimeError(f"the model is in training mode, and {why}, or call model.eval()")
+        if self.family is Retrofitted:
+            step = self._with_prompts(step, is_training)
         stage = self.options.indexer_loss if is_training else None
         if self.options.indexer_loss is not None:
             self._losses = Losses(step.positions >= 0, step.sequences(), self.options.indexer_weight)
@@ -262,13 +266,21 @@ class _Patch:
             losses=self._losses if stage else None,
         )
 
+    def _with_prompts(self, step: Step, is_training: bool) -> Step:
+        dense, whole = self.options.prefill == "dense", not step.continues and step.packing is None
+        if dense and is_training and self.replayed is None and self.options.indexer_loss != "warm-up":
+            got = "the model is in training mode with prefill='dense', so nothing would be sparse"
+            raise ValueError(f"{got}; load or enable it with prefill='sparse', or replay a record")
+        is_plain = whole and not in_graph(step.positions) and bool((step.positions >= 0).all())
+        return replace(step, may_be_dense=dense, prompts=dense and prompt_rows(step), is_plain=is_plain)
+
     @torch.compiler.disable(reason="replay() checks the selections on the host, so it cannot take fullgraph=True")
     def _replaying(self, step: Step, selections: dict[int, Tensor], layer: PagedLayer | None) -> Step:
         if step.stage == "warm-up":
             raise ValueError('the model replays selections, but under indexer_loss="warm-up" it attends to all keys')
         start, real = 0 if layer is None else int(layer.get_seq_length()), step.positions >= 0
         replayed = {
-            one.index: for_call(one.index, selections[one.index], start, one.selectable(step), real)
+            one.index: for_call(one.index, selections[one.index], start, one.selectable(step), real, step.may_be_dense)
             for one in self.forwards
             if one.index in selections
         }

@@ -16,7 +16,7 @@ def checked_record(selections: object, layers: list[int]) -> dict[int, Tensor]:
     return {layer: checks.is_tensor(f"selections[{layer}]", chosen) for layer, chosen in selections.items()}
 
 
-def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tensor) -> Tensor:
+def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tensor, may_be_empty: bool) -> Tensor:
     """The columns of `chosen` for the tokens from `start`, which can each select from `counts` [batch, tokens, ...].
 
     They stay on their device. The last token's may be missing, since `generate` never runs its last.
@@ -30,7 +30,7 @@ def for_call(layer: int, chosen: Tensor, start: int, counts: Tensor, real: Tenso
     chosen = chosen[:, start : start + tokens]
     real = real[:, : chosen.shape[1]]
     ordered, counts = chosen.to(counts.device).sort(-1).values[real], counts[:, : chosen.shape[1]][real]
-    if ((counts > 0) & ~(ordered >= 0).any(-1)).any():
+    if not may_be_empty and ((counts > 0) & ~(ordered >= 0).any(-1)).any():
         got = f"{name} has no key for a real token that sees some, as if the record had padding there"
         raise ValueError(f"{got}; it takes selections that line up with the input's tokens")
     if ((ordered < -1) | (ordered >= counts[..., None])).any():

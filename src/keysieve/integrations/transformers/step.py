@@ -42,6 +42,9 @@ class Step:
     layers: dict[int, PagedLayer] | None = None
     packing: Packing | None = None
     batch_invariant: bool = False
+    may_be_dense: bool = False  # whether prompts are, and so a replayed row without keys
+    prompts: Tensor | bool = False  # the rows that then attend to every key, as dense/prefill.py finds them
+    is_plain: bool = False  # whether it is known that each line is a whole sequence, with no padding
     why_no_gradients: str | None = None
     is_training: bool = False  # in training mode, with gradients
     stage: Stage | None = None  # of the indexer's loss

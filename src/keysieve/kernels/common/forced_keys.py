@@ -31,8 +31,8 @@ class Forcing(FromMatrix):
         self._selector = Selector(call, rows._replace(k=call.k - call.local, lengths=ranked, hint=None))
         restores = call.first and rows.out[2] is not None
         first_scores = self._scratch.take(torch.float32, STEP, call.first) if restores else None
-        shared = {"first_scores": first_scores, "selected_scores": rows.out[2], "WIDTH": _KEYS_AT_ONCE}
-        shared |= {"first": Value(str(call.first))}
+        first = Value(str(call.first))
+        shared = {"first_scores": first_scores, "selected_scores": rows.out[2], "first": first, "WIDTH": _KEYS_AT_ONCE}
         arguments = {name: getattr(rows, name) for name in ("scores", "lengths", "requests", "table")}
         arguments |= {"ranked": ranked, "positions": rows.out[0], "slots": rows.out[1], "PAGE_SIZE": rows.page_size}
         arguments |= {"k": Value(str(call.k)), "local": Value(str(call.local))}

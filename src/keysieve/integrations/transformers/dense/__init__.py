@@ -1,0 +1,1 @@
+"""Dense models with grouped-query attention, such as Llama and Qwen3, that are given indexers."""

@@ -1,0 +1,82 @@
+"""The indexer that a dense layer is given. It has DeepSeek's form, with biases, and the model's own RoPE frequencies.
+
+score(t, j) = Σ_h w[t, h] · relu(q[t, h] · key[j]) / √(heads · dim)
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from keysieve.runtime import checks
+
+MOST_HEADS = 64
+UNROTATED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A row takes `k` keys, among them its `first` and its `local` ones. Only `layers` have an indexer."""
+
+    k: int
+    first: int
+    local: int
+    heads: int
+    dim: int
+    layers: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        checks.integer("k", self.k, 1, limit=checks.MAX_K)
+        checks.forced("keys", self.first, self.local, self.k)
+        checks.integer("heads", self.heads, 1, limit=MOST_HEADS)
+        checks.integer("dim", self.dim, 4, limit=checks.MAX_HEAD_DIM)
+        if self.dim % 2:
+            raise ValueError(f"dim is {self.dim}; RoPE turns pairs, so it takes an even number")
+
+    def is_ranked(self, rows: Tensor, tokens: int) -> Tensor:
+        """[rows, tokens], whether the row at each of these positions sees a key and is free to leave it out."""
+        key = torch.arange(tokens, device=rows.device)
+        return (key >= self.first) & (key <= rows[:, None] - self.local)
+
+
+class Indexer(nn.Module):
+    """Dims i and i + dim / 2 turn by the angle in column `columns[i]` of the model's cos and sin, or not at all."""
+
+    columns: Tensor
+
+    def __init__(self, recipe: Recipe, hidden_size: int, angles: int, device: torch.device, dtype: torch.dtype) -> None:
+        """The model's cos and sin have `angles` columns."""
+        super().__init__()
+        self.recipe, pairs = recipe, recipe.dim // 2
+        self.wq = nn.Linear(hidden_size, recipe.heads * recipe.dim, device=device, dtype=dtype)
+        self.wk = nn.Linear(hidden_size, recipe.dim, device=device, dtype=dtype)
+        self.weights_proj = nn.Linear(hidden_size, recipe.heads, device=device, dtype=dtype)
+        columns = torch.arange(pairs, device=device) * (angles // 2) // pairs
+        columns[-1] = UNROTATED
+        self.register_buffer("columns", columns)
+
+    @property
+    def scale(self) -> float:
+        return float((self.recipe.heads * self.recipe.dim) ** -0.5)
+
+    def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """`x` is [..., tokens, heads, dim], and the others [..., tokens, angles]."""
+        turns = self.columns != UNROTATED
+        cos = cos[..., self.columns].where(turns, 1)[..., None, :].to(x.dtype)
+        sin = sin[..., self.columns].where(turns, 0)[..., None, :].to(x.dtype)
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def keys(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self._rotated(self.wk(hidden)[..., None, :], cos, sin)[..., 0, :]
+
+    def queries(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """And their weights, without `scale`."""
+        q = torch.unflatten(self.wq(hidden), -1, (self.recipe.heads, self.recipe.dim))
+        return self._rotated(q, cos, sin), self.weights_proj(hidden)
+
+    def scores(self, hidden: Tensor, cos: Tensor, sin: Tensor, rows: Tensor) -> Tensor:
+        """fp32 [rows, tokens], for some rows of one sequence and with no mask. It has gradients."""
+        q, weights = self.queries(hidden[rows], cos[rows], sin[rows])
+        products = (q.float() @ self.keys(hidden, cos, sin).float().T).relu()
+        return (self.scale * weights.float()[:, None] @ products)[:, 0]
