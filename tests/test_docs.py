@@ -13,6 +13,7 @@ EXAMPLES = {
     page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in report.PAGES
 }
 EXAMPLES |= {program.name: program.read_text("utf-8") for program in sorted((report.ROOT / "examples").glob("*.py"))}
+LONG = ("fine_tune.py", "retrofit.py")  # each has a shorter test
 
 
 def anchor_of(heading):
@@ -20,7 +21,7 @@ def anchor_of(heading):
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
 
 
-@pytest.mark.parametrize("name", [name for name, code in EXAMPLES.items() if code and name != "fine_tune.py"])
+@pytest.mark.parametrize("name", [name for name, code in EXAMPLES.items() if code and name not in LONG])
 def test_the_examples_run(name):
     assert forked(exec, EXAMPLES[name], {"__name__": "__main__"}).exception() is None
 

@@ -69,9 +69,9 @@ class Inputs(NamedTuple):
         return text
 
     def load(self, processes: int = 1) -> Any:
-        """One process spreads a model over the GPUs if it must. Several each hold a whole one."""
+        """One process spreads a model over the GPUs. Several each hold a whole one."""
         on_gpu = self.device.type == "cuda"
-        placed = "sequential" if on_gpu and processes == 1 else {"": self.device}
+        placed = "auto" if on_gpu and processes == 1 else {"": self.device}
         options = {"dtype": torch.bfloat16 if on_gpu else torch.float32, "device_map": placed}
         transformers.logging.disable_progress_bar()  # which would fight with ours
         task = self.progress.add_task("Loading the model", total=None)
@@ -117,6 +117,8 @@ def run_retrofit(inputs: Inputs, out: Path, k: int, tokens: int, heads: int | No
         raise InputError(f"--out is {out}, which has indexers already; it takes another folder")
     processes, context = PartialState(cpu=inputs.device.type == "cpu"), inputs.context_for(k)
     inputs = inputs._replace(device=processes.device)
+    if not processes.is_main_process:
+        inputs.progress.stop()
     text = inputs.read(2 * context, max(tokens, 2 * context) + _HELD_OUT_WINDOWS * context)
     held = context * max(1, min(_HELD_OUT_WINDOWS, len(text.tokens) // context // 8))
     with _as_bad_input():
