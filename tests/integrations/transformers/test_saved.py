@@ -111,3 +111,17 @@ def test_a_failed_save_keeps_the_earlier_file(folder):
     with pytest.raises(ValueError, match="layer 1's indexer holds NaN"):
         save_indexers(model, folder)
     assert (folder / FILE).read_bytes() == Path(before).read_bytes()
+
+
+def patterned(model):
+    """Weights that depend on no generator, and so on no release."""
+    for name, weight in model.named_parameters():
+        weight.copy_((torch.arange(weight.numel()) * (len(name) + 0.5)).sin().view(weight.shape) / 4)
+    return model
+
+
+def test_a_file_of_version_1_selects_what_it_did():
+    model = load_indexers(patterned(build("llama")), Path(__file__).with_name("indexers-1"))
+    with record(model) as chosen:
+        model(torch.arange(2, 26)[None])
+    assert chosen[1][0, -2:].tolist() == [[0, 3, 9, 15, 16, 22], [0, 1, 7, 13, 20, 23]]
