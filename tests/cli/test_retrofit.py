@@ -1,5 +1,6 @@
 """`keysieve retrofit`, `evaluate` and `trace`, on small random models and on a real one."""
 
+import gzip
 import json
 import os
 import socket
@@ -164,12 +165,13 @@ def test_files_as_people_save_them_give_the_same_text(tokenizer, tmp_path):
     lines = [json.dumps({"id": 1, "text": one}, ensure_ascii=False) for one in (documents[0], None, "", documents[1])]
     (tmp_path / "a [1].TXT").write_bytes(("\ufeff" + "".join(documents).replace("\n", "\r\n")).encode())
     (tmp_path / "b*.jsonl").write_bytes(("\ufeff" + "\r\n".join(lines) + "\r\n\r\n").encode())
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     pyarrow.parquet.write_table(pyarrow.table({"text": documents}), tmp_path / "c.parquet")
-    assert [read(tokenizer, path) for path in sorted(tmp_path.iterdir())] == ["".join(documents)] * 3
+    assert [read(tokenizer, path) for path in sorted(tmp_path.iterdir())] == ["".join(documents)] * 4
     for name, content in {"empty.md": b"", ".hidden.txt": b"x", "picture.png": b"\xff", "settings.json": b"{}"}.items():
         (tmp_path / name).write_bytes(content)
-    assert read(tokenizer, tmp_path) == "".join(documents) * 3
-    assert read(tokenizer, tmp_path, most=3) == "Zwö"[:2] + "\ufffd"
+    assert read(tokenizer, tmp_path) == "".join(documents) * 4
+    assert read(tokenizer, tmp_path, most=3) == "Zw\ufffd"
 
 
 def test_what_cannot_be_read_is_named(tokenizer, tmp_path, monkeypatch):

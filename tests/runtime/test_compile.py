@@ -103,7 +103,7 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 def test_the_triton_kernels_compile_and_fit(capability):
     one_in = 1 if EVERYTHING else 4 if capability == (9, 0) else 99
     compiled = forked(compile_all, capability, one_in, TRITON_DISABLE_LINE_INFO="1").result()
-    assert len({kernel["name"] for kernel in compiled}) == (26 if capability == (9, 0) else 25)
+    assert len({kernel["name"] for kernel in compiled}) == (28 if capability == (9, 0) else 27)
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from keysieve.testing.outcome import InputError
 
-_TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".csv": "csv"}
-_NOT_IN_FOLDERS = (".json", ".csv")  # which there are seldom tables of text
+_TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+_NOT_IN_FOLDERS = (".json", ".csv", ".tsv")  # which there seldom hold documents
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _MORE_TEXT = {".md", ".mdx", ".rst", ".adoc", ".tex", ".go", ".rs", ".ts", ".toml", ".yaml", ".yml"}
 _MOST_CHARACTERS_OF_A_TOKEN = 16  # on average
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -45,11 +46,15 @@ def with_repeat(window: Tensor, first: int, second: int, length: int, rng: rando
     return window
 
 
+def _kind(path: Path) -> str:
+    """Its suffix, before that of any compression."""
+    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower()
+
+
 def _is_text(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    if suffix in _TABLES:
-        return suffix not in _NOT_IN_FOLDERS
-    return suffix in _MORE_TEXT or (mimetypes.guess_type(path.name)[0] or "").startswith("text/")
+    kind = _kind(path)
+    is_known = kind in _TABLES or kind in _MORE_TEXT or (mimetypes.guess_type(f"a{kind}")[0] or "").startswith("text/")
+    return is_known and kind not in _NOT_IN_FOLDERS
 
 
 def _files(source: Path) -> list[Path]:
@@ -66,14 +71,14 @@ def _rows(source: Path | str) -> Any:
         repository, _, subset = source.partition(":")
         splits = datasets.load_dataset(repository, subset or None, streaming=True)
         return splits["train" if "train" in splits else next(iter(splits))]
-    builder = _TABLES.get(source.suffix.lower(), "text")
+    builder = _TABLES.get(_kind(source), "text")
     options: dict[str, str] = {"sample_by": "document", "encoding": "utf-8-sig"} if builder == "text" else {}
     pattern = glob.escape(str(source.absolute()))
     return datasets.load_dataset(builder, data_files=pattern, split="train", streaming=True, **options)
 
 
 def _documents(source: Path | str, column: str) -> Iterator[str]:
-    if isinstance(source, Path) and source.suffix.lower() not in _TABLES:
+    if isinstance(source, Path) and _kind(source) not in _TABLES:
         column = "text"
     try:
         for row in _rows(source) if isinstance(source, str) or source.stat().st_size else ():
