@@ -38,7 +38,7 @@ DECODE_V4 = [(1, 8, 512), (32, 8, 512), (128, 16, 1024), (128, 64, 512)]
 DECODE_BF16 = [(1, 16), (8, 16), (32, 16), (128, 16), (32, 64), (128, 128)]
 PREFILL = [(4096, 16, 2048), (4096, 64, 2048), (4096, 128, 2048)]
 # rows, heads, and the keys that they choose among
-WIDE_FP8 = list(itertools.product((512, 1024, 2048, 8192), (32, 64, 128), (8192, 32768, 131072)))
+WIDE_FP8 = list(itertools.product((512, 2048, 8192), (32, 64, 128), (8192, 32768, 65536, 131072)))
 PADDING = [(1, 256), (32, 256), (128, 256)]  # rows, live slots
 # rows, heads, k, and the distinct keys of four neighbouring rows as a multiple of k
 OVERLAPPING = [

@@ -100,6 +100,14 @@ def by_input() -> str:
     return table(["Scores", *normal], [["normal, in µs", *normal.values()], *ratios])
 
 
+def wide_fp8() -> str:
+    speeds: dict[str, dict[str, str]] = {}
+    for row in rows_of("attention-wide-fp8"):
+        shape, keys = row["shape"].split(" of ")
+        speeds.setdefault(shape, {})[f"{int(keys) >> 10}K keys"] = f"{speed(row):.2f}×"
+    return table(["Rows", *next(iter(speeds.values()))], [[shape, *own.values()] for shape, own in speeds.items()])
+
+
 def gradients() -> str:
     def line(row: dict) -> list[object]:
         rate, peer = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", ""]
@@ -126,6 +134,7 @@ def tables() -> dict[str, str]:
             flashinfer="FlashInfer",
             flashinfer_scores="FlashInfer, scoring alone",
         ),
+        "wide-fp8": wide_fp8(),
         "eager": eager(),
         "warm-up": warm_up(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},
