@@ -129,15 +129,16 @@ def test_beams_and_drafts(name):
     assert torch.equal(model.generate(**inputs, **options, assistant_model=build("llama")), greedy)
 
 
-@some_models
+@pytest.mark.parametrize(("name", "count"), [("llama", 1), ("qwen2", 2)])
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_gradients")
-def test_compiled_generation_is_one_graph(name):
+def test_compiled_generation_takes_as_many_graphs_as_the_stock_model(name, count):
+    """A stock layer with a window counts its tokens on the host, which takes a second graph."""
     model, graphs, inputs = ours(name, prefill="dense"), [], prompts(40, 10)
     config = compiled(lambda graph, _: graphs.append(graph) or graph)
     got = generate(model, inputs, cache_implementation="static", compile_config=config)
     assert_same_logits(got, generate(model, inputs))
-    assert len(graphs) == 1
+    assert len(graphs) == count
 
 
 @some_models
