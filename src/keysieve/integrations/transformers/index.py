@@ -15,6 +15,7 @@ from keysieve.integrations.transformers.forward import require
 from keysieve.integrations.transformers.recent import Pools
 from keysieve.ops.indexer.select_tokens import select_tokens
 from keysieve.ops.indexer_loss.api import indexer_loss
+from keysieve.ops.topk.api import topk
 from keysieve.results import Selection
 from keysieve.runtime import checks
 
@@ -31,6 +32,18 @@ def all_of(count: Tensor, k: int) -> Tensor:
     """The selection of the first `count` [...] items, as [..., k]."""
     every = torch.arange(k, dtype=torch.int32, device=count.device)
     return torch.where(every < count[..., None], every, -1)
+
+
+def _with_first(positions: Tensor, scores: Tensor, first: int) -> Tensor:
+    """Each row's selection, in which its `first` keys replace the worst.
+
+    `select_tokens` does that in one call, with kernels that have yet to pass the soak.
+    """
+    count, among = (positions >= 0).sum(1), ((positions >= 0) & (positions < first)).sum(1)
+    places = topk(scores, positions.shape[1] - first, lengths=count - among, starts=among).positions
+    assert places is not None
+    others = positions.gather(1, (places + among[:, None]).clamp(min=0)).where(places >= 0, -1)
+    return torch.cat([all_of(count, first), others], 1)
 
 
 class Taught(NamedTuple):
@@ -82,19 +95,27 @@ class TokenIndex:
         The models scale every score by one positive constant, which changes no ranking.
         """
         call, every, sequences = self._call, self._seen(part), self._call.step.sequences(part)
-        every = every if skipped is None else every * ~skipped
+        every, cache = every if skipped is None else every * ~skipped, IndexCache(self._pages.buffer.detach())
 
         def by_scores(some: slice) -> Tensor:
             seen = every[:, some]
             if k > checks.MAX_K:
                 return all_of(seen, k)
-            positions = torch.empty(*seen.shape, k, dtype=torch.int32, device=q.device)
-            queries, out = q[:, some].flatten(0, 1).to(call.dtype), Selection(positions.flatten(0, 1))
-            batch = self._pages.batch(seen, None if sequences is None else sequences[:, some])
+            ranked = (seen - local).maximum(seen.clamp(max=k - local)) if local else seen
+            queries, own = q[:, some].flatten(0, 1).to(call.dtype), weights[:, some].flatten(0, 1)
+            batch = self._pages.batch(ranked, None if sequences is None else sequences[:, some])
+            positions = torch.empty(len(queries), k - local, dtype=torch.int32, device=q.device)
+            scores = torch.empty_like(positions, dtype=torch.float32) if first else None
             select_tokens(
-                queries, weights[:, some].flatten(0, 1), self._cache, batch, k, first=first, local=local, out=out
+                queries.detach(), own.detach(), cache, batch, k - local, out=Selection(positions, None, scores)
             )
-            return positions
+            if scores is not None:
+                positions = _with_first(positions, scores, first)
+            chosen = torch.unflatten(positions, 0, seen.shape)
+            if not local:
+                return chosen
+            newest = all_of(seen - ranked, local)
+            return torch.cat([chosen, (newest + ranked[..., None].int()).where(newest >= 0, -1)], 2)
 
         return call.selection(part, by_scores)
 
