@@ -21,6 +21,7 @@ from keysieve.integrations.transformers.retrofit.evaluate import METHODS, Report
 from keysieve.integrations.transformers.retrofit.text import Text, read_text
 from keysieve.integrations.transformers.retrofit.trace import trace_of
 from keysieve.integrations.transformers.retrofit.train import CHECKPOINT, Training
+from keysieve.runtime.checks import MAX_KEYS
 from keysieve.runtime.files import replacing
 from keysieve.testing.outcome import InputError
 
@@ -50,7 +51,7 @@ class Inputs(NamedTuple):
     def context_for(self, k: int) -> int:
         with self._loading():
             config = transformers.AutoConfig.from_pretrained(self.model, trust_remote_code=False).get_text_config()
-        most = getattr(config, "max_position_embeddings", None) or 1 << 22
+        most = getattr(config, "max_position_embeddings", None) or MAX_KEYS
         context, least = self.context or min(max(_CONTEXT_PER_K * k, _LEAST_CONTEXT), most), max(k + 2, _LEAST_CONTEXT)
         if least > most:
             raise InputError(f"k is {k:,}, but {self.model} takes only {most:,} tokens; give a smaller --k")

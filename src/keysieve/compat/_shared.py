@@ -77,7 +77,7 @@ def drop_in(
                     _give(options, own, value, "an argument by position")
                 arguments = arguments[:leading]
             try:
-                if torch.is_grad_enabled():
+                if torch.is_grad_enabled():  # `wanted`, without the cost of a call
                     for one in (*arguments, *options.values()) if options else arguments:
                         if one is not None and getattr(one, "requires_grad", False):
                             return without_gradients(arguments, options)

@@ -95,7 +95,7 @@ class TokenIndex:
         The models scale every score by one positive constant, which changes no ranking.
         """
         call, every, sequences = self._call, self._seen(part), self._call.step.sequences(part)
-        every, cache = every if skipped is None else every * ~skipped, IndexCache(self._pages.buffer.detach())
+        every = every if skipped is None else every * ~skipped
 
         def by_scores(some: slice) -> Tensor:
             seen = every[:, some]
@@ -106,9 +106,8 @@ class TokenIndex:
             batch = self._pages.batch(ranked, None if sequences is None else sequences[:, some])
             positions = torch.empty(len(queries), k - local, dtype=torch.int32, device=q.device)
             scores = torch.empty_like(positions, dtype=torch.float32) if first else None
-            select_tokens(
-                queries.detach(), own.detach(), cache, batch, k - local, out=Selection(positions, None, scores)
-            )
+            with torch.no_grad():  # the scores only rank
+                select_tokens(queries, own, self._cache, batch, k - local, out=Selection(positions, None, scores))
             if scores is not None:
                 positions = _with_first(positions, scores, first)
             chosen = torch.unflatten(positions, 0, seen.shape)

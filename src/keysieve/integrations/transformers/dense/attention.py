@@ -115,8 +115,7 @@ class Retrofitted(Forward):
             slots = pages.slots(chosen, step.sequences(part))
             out, lse = sparse_attention(q.flatten(0, 1), cache, slots, **options)
             if step.stage is not None:  # the indexer has no say in the forced keys
-                is_ranked = (chosen >= recipe.first) & (chosen <= position - recipe.local)
-                ranked = slots.where(is_ranked.flatten(0, 1), -1)
+                ranked = slots.where(recipe.ranks(chosen, position).flatten(0, 1), -1)
                 index.teach(part, *student, Taught(q.flatten(0, 1), cache, ranked, scale, lse))
             if step.may_be_dense and self.index in step.replayed:
                 skipped = (chosen < 0).all(2)

@@ -33,10 +33,13 @@ class Recipe:
         if self.dim % 2:
             raise ValueError(f"dim is {self.dim}; RoPE turns pairs, so it takes an even number")
 
+    def ranks(self, keys: Tensor, rows: Tensor) -> Tensor:
+        """For positions of each, whether the row sees the key and is free to leave it out."""
+        return (keys >= self.first) & (keys <= rows - self.local)
+
     def is_ranked(self, rows: Tensor, tokens: int) -> Tensor:
-        """[rows, tokens], whether the row at each of these positions sees a key and is free to leave it out."""
-        key = torch.arange(tokens, device=rows.device)
-        return (key >= self.first) & (key <= rows[:, None] - self.local)
+        """The same for every key, as [rows, tokens]."""
+        return self.ranks(torch.arange(tokens, device=rows.device), rows[:, None])
 
 
 class Indexer(nn.Module):

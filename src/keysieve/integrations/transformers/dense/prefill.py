@@ -14,9 +14,9 @@ MOST_DECODED = 32  # A sequence that gets more real tokens in one call is given 
 
 def prompt_rows(step: Step) -> Tensor | bool:
     """[batch, tokens], or a bool where it is known that all real tokens are alike."""
-    real, sequences = step.positions >= 0, step.sequences()
-    if real.shape[1] <= MOST_DECODED:
+    if step.positions.shape[1] <= MOST_DECODED:
         return False
+    real, sequences = step.positions >= 0, step.sequences()
     if step.packing is None:
         counts = real.sum(1, keepdim=True)
     else:

@@ -75,8 +75,10 @@ def _masked(method: str, visit: Visit) -> Tensor:
     return visit.run(attention)
 
 
-def _noting_mass(masses: dict[tuple[str, int], list[float]], visit: Visit) -> Tensor:
-    """The layer's dense output."""
+def _dense(masses: dict[tuple[str, int], list[float]] | None, visit: Visit) -> Tensor:
+    """The layer's dense output. Any `masses` get what each other method would keep."""
+    if masses is None:
+        return visit.run(causal_sdpa)
 
     def note(teachers: list[Teacher]) -> None:
         (teacher,), indexer, found = teachers, visit.module.indexer, collections.defaultdict(list)
@@ -92,7 +94,7 @@ def _noting_mass(masses: dict[tuple[str, int], list[float]], visit: Visit) -> Te
 
 
 @contextlib.contextmanager
-def _attending(method: str, model: Any, masses: dict[tuple[str, int], list[float]]) -> Iterator[None]:
+def _attending(method: str, model: Any, masses: dict[tuple[str, int], list[float]] | None = None) -> Iterator[None]:
     decoder = decoder_of(disable(model))
     if method == OURS:
         enable(model, prefill="sparse")
@@ -101,7 +103,7 @@ def _attending(method: str, model: Any, masses: dict[tuple[str, int], list[float
         finally:
             disable(model)
     else:
-        visit = (lambda one: _noting_mass(masses, one)) if method == DENSE else (lambda one: _masked(method, one))
+        visit = (lambda one: _dense(masses, one)) if method == DENSE else (lambda one: _masked(method, one))
         with watching(decoder, recipe_of(decoder).layers, visit):
             yield
 
@@ -127,7 +129,7 @@ def evaluate(model: Any, windows: Sequence[Tensor], progress: Callable[[], objec
         for number, window in enumerate(windows):
             with _attending(method, model, masses):
                 losses.append(float(torch.nn.functional.cross_entropy(*_predicted(model, window, past_k))))
-            with _attending(method, model, collections.defaultdict(list)):
+            with _attending(method, model):
                 repeating = with_repeat(window, first, second, passage, random.Random(number))
                 logits, wanted = _predicted(model, repeating, torch.arange(second + 1, context))
                 copied.append(float((logits.argmax(1) == wanted).float().mean()))
