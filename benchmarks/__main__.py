@@ -32,6 +32,7 @@ SUITES = {
     "topk-hints": topk_inputs.hint_cases,
     # Last, since the short kernels above measure slower just after these long ones.
     "gqa": lambda _: gqa.cases(),
+    "gqa-tokens": lambda _: gqa.token_cases(),
     "blocks": lambda _: blocks.cases(),
     "blocks-fp8": lambda _: blocks.fp8_cases(),
     "attention-padding": lambda _: attention.padding_cases(),
@@ -47,6 +48,7 @@ SUITES = {
     "indexer-trace": indexer.trace_cases,
     "indexer-gating": indexer.gating_cases,
     "training": lambda _: training.cases(),
+    "warm-up-loss": lambda _: training.warm_up_cases(),
     "adapters": lambda _: adapters.cases(),
     "adapters-memory": lambda _: adapters.memory_cases(),
 }

@@ -72,9 +72,8 @@ def picks(rows: int, length: int, k: int, shared: bool = False) -> torch.Tensor:
     return (chosen if shared else chosen + length * torch.arange(rows)[:, None]).int()
 
 
-def drifting_picks(rows: int, length: int, k: int, union: float) -> torch.Tensor:
-    """Each row replaces a random share of the last one's keys, so that four in a row choose about `union` × k."""
-    changed = round(k * (union - 1) / 3)
+def drifting_picks(rows: int, length: int, k: int, changed: int) -> torch.Tensor:
+    """Each row replaces so many of the last one's keys, at random."""
     dropped = torch.rand(rows, k).topk(changed).indices
     added = k + torch.rand(rows, length - k).topk(changed).indices
     order, chosen = torch.randperm(length, dtype=torch.int32), torch.empty(rows, k, dtype=torch.int32)
@@ -203,8 +202,9 @@ def prefill_case(rows: int, heads: int, k: int, width: int = 576) -> Case:
 
 
 def overlapping_case(rows: int, heads: int, k: int, union: float | None, width: int = 576) -> Case:
-    """Beside it, our time for the same rows one by one."""
-    slots = picks(rows, 32768, k, shared=True) if union is None else drifting_picks(rows, 32768, k, union)
+    """Four rows in a row choose about `union` × k keys. Beside it, our time for the same rows one by one."""
+    changed = union and round(k * (union - 1) / 3)
+    slots = picks(rows, 32768, k, shared=True) if changed is None else drifting_picks(rows, 32768, k, changed)
     problem = Problem(rows, heads, [[(cache_of(32768, width), slots)]], False)
 
     def row_by_row() -> None:

@@ -1,13 +1,15 @@
-"""`block_attention` and `paged_attention` over bf16 keys and values."""
+"""Attention over bf16 keys and values."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 
 import keysieve as ks
+from benchmarks.attention import drifting_picks, picks
 from benchmarks.blocks import DIM, K, sglang_prefill, sglang_requests
 from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, full_batch, require_within_limits, rotation
-from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_paged_attention
+from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_attention, check_paged_attention
 
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
 BLOCK_PREFILL = [
@@ -17,6 +19,8 @@ BLOCK_PREFILL = [
     (900000, 1000, 8),
 ]  # cached tokens, new tokens, heads
 DENSE_DECODE = [(1, 8192), (1, 131072), (32, 8192)]  # requests, length
+TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, NEIGHBOURS = 4096, 32768, 2048, 16
+TOKEN_SHAPE = (32, 8, 128)  # Qwen3-8B's
 BLOCK_SHAPE, DENSE_SHAPE = (16, 1, DIM), (64, 8, 64)  # heads, KV heads, dim
 
 
@@ -87,6 +91,38 @@ def dense_case(requests: int, length: int) -> Case:
     bytes_read = requests * length * 4 * DENSE_SHAPE[1] * DENSE_SHAPE[2]
     problem = Problem(full_batch(requests, length, BLOCK_SIZE), requests, DENSE_SHAPE, rotation(bytes_read))
     return problem.case(f"dense decode {requests}x{length}", bytes_read / BYTES, torch_sdpa=problem.torch_sdpa)
+
+
+def token_prefill_case(union: float | None) -> Case:
+    """Neighbouring rows choose `union` × k distinct keys on average, or choose independently. SDPA attends to all."""
+    (heads, kv_heads, dim), others = TOKEN_SHAPE, TOKEN_LENGTH - TOKEN_K
+    q, k, v = (torch.randn(*shape, dim).bfloat16() for shape in ((TOKEN_ROWS, heads), *[(TOKEN_LENGTH, kv_heads)] * 2))
+    if union is None:
+        slots = picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, shared=True).sort().values
+    else:
+        never_chosen = 1 - (union - 1) * TOKEN_K / others
+        changed = math.ceil(others * (1 - never_chosen ** (1 / (NEIGHBOURS - 1))))
+        slots = drifting_picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, changed)
+    cache, scale = ks.KVCache(*(one.unflatten(0, (-1, 64)) for one in (k, v))), dim**-0.5
+
+    def run() -> torch.Tensor:
+        return ks.sparse_attention(q, cache, slots, scale=scale).out
+
+    def check() -> None:
+        found = Outcome("")
+        check_attention(found, q, [(cache, slots)], scale, None, run())
+        require_within_limits(found)
+
+    def torch_sdpa() -> Calls:
+        theirs = [one.transpose(0, 1)[None] for one in (q, k, v)]
+        return [lambda: torch.nn.functional.scaled_dot_product_attention(*theirs, enable_gqa=True)]
+
+    name = f"token prefill {TOKEN_ROWS} h={heads}/{kv_heads} " + (f"union={union}k" if union else "independent")
+    return Case(name, [run], check, 4 * q.numel() * TOKEN_K / BF16_FLOP, {"torch_sdpa": torch_sdpa})
+
+
+def token_cases() -> Iterator[Case]:
+    return map(token_prefill_case, (2, 4, 5.5, 8, None))
 
 
 def cases() -> Iterator[Case]:

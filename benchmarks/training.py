@@ -132,12 +132,19 @@ def dense_case(tokens: int) -> Case:
     return case
 
 
-def loss_case(tokens: int, heads: int, k: int | None = K) -> Case:
-    """The loss and then its gradients, over k random keys or all before a row. The floor counts each product once."""
-    inputs, scale = _leaves((tokens, INDEX_HEADS, DIM), (tokens, INDEX_HEADS), (tokens, 1, DIM)), 576**-0.5
-    inputs[1].detach().mul_((INDEX_HEADS * DIM) ** -0.5)
-    q, keys = (one.detach() for one in _leaves((tokens, heads, 576), (tokens, 1, 576)))
-    batch, cache = ks.Batch.packed(torch.tensor([0, tokens])), ks.LatentCache(keys)
+def loss_case(tokens: int, heads: int, k: int | None = K, kv_heads: int = 0, index_heads: int = INDEX_HEADS) -> Case:
+    """The loss and then its gradients, over k random keys or all before a row. The floor counts each product once.
+
+    The cache holds latents, unless it has `kv_heads`.
+    """
+    inputs, dim = _leaves((tokens, index_heads, DIM), (tokens, index_heads), (tokens, 1, DIM)), DIM if kv_heads else 576
+    inputs[1].detach().mul_((index_heads * DIM) ** -0.5)
+    q, keys = (one.detach() for one in _leaves((tokens, heads, dim), (tokens, 1, kv_heads or 1, dim)))
+
+    def cache_of(keys: Tensor) -> ks.KVCache | ks.LatentCache:
+        return ks.KVCache(keys, keys) if kv_heads else ks.LatentCache(keys[:, 0])
+
+    batch, cache, scale = ks.Batch.packed(torch.tensor([0, tokens])), cache_of(keys), dim**-0.5
     slots = None if k is None else _random_lists(tokens, k)
     lse = (
         ks.paged_attention(q, cache, batch, scale=scale)
@@ -150,16 +157,24 @@ def loss_case(tokens: int, heads: int, k: int | None = K) -> Case:
 
     def one_row(row: int, index_q: Tensor, weights: Tensor, index: Tensor) -> Tensor:
         own = torch.arange(row + 1) if slots is None else slots[row].cpu()
-        teacher = q[row].cpu(), ks.LatentCache(keys.cpu())
+        teacher = q[row].cpu(), cache_of(keys.cpu())
         return reference.indexer_loss(index_q, weights, ks.IndexCache(index), *teacher, own, scale)
 
-    flop = tokens * (tokens + 1 if k is None else 2 * k) * (heads * 576 + 3 * INDEX_HEADS * DIM)
-    case = _case(f"loss {tokens} h={heads} k={k or 'all'}", loss(), inputs, one_row, flop, by_row=2)
+    flop = tokens * (tokens + 1 if k is None else 2 * k) * (heads * dim + 3 * index_heads * DIM)
+    shape = f"loss {tokens} h={heads}{f'/{kv_heads} index={index_heads}' * bool(kv_heads)} k={k or 'all'}"
+    case = _case(shape, loss(), inputs, one_row, flop, by_row=2)
     case.calls = [lambda: torch.autograd.grad(loss().mean(), inputs)]
     return case
+
+
+def warm_up_cases() -> Iterator[Case]:
+    """The grouped-query shape is Qwen3-8B's, with the indexer that `add_indexers` gives it."""
+    yield from (loss_case(tokens, 64, None) for tokens in TOKENS)
+    yield loss_case(16384, 128, None)
+    yield from (loss_case(tokens, 32, None, 8, 16) for tokens in (8192, 32768))
 
 
 def cases() -> Iterator[Case]:
     yield from (latent_case(tokens, heads) for tokens in TOKENS for heads in HEADS)
     yield from (make(tokens) for make in (block_case, dense_case) for tokens in TOKENS)
-    yield from (loss_case(tokens, 64, k) for k in (K, None) for tokens in TOKENS)
+    yield from (loss_case(tokens, 64) for tokens in TOKENS)

@@ -22,6 +22,7 @@ from keysieve.kernels.sm90.block_scores import plan as block_scoring
 from keysieve.kernels.sm90.block_scores.launch import block_score_kernel
 from keysieve.kernels.sm90.fused_select.fallback import fallback_kernel
 from keysieve.kernels.sm90.fused_select.plan import AMONG_SAMPLES
+from keysieve.kernels.sm90.indexer_loss.launch import target_kernel
 from keysieve.kernels.sm90.token_scores import plan as scoring
 from keysieve.kernels.sm90.token_scores.launch import Variant, score_kernel
 from keysieve.kernels.sm90.token_scores.plan import Keys
@@ -140,6 +141,15 @@ def test_leftover_rows(entries, heads, q_group):
     assert_sound(attention_kernel(tiling, lookup, torch.bfloat16, 1))
 
 
+@pytest.mark.parametrize(("atoms", "group"), [(2, 4), (1, 3), (2, 16)])
+def test_query_groups_of_a_kv_cache(atoms, group):
+    grouping = plan_groups(group, 2048, latent=False)
+    assert_sound(union_kernel(grouping, "int"))
+    tiling = plan_hopper(H100, Entries(atoms, atoms, dense_heads=True), 4096, 8 * group, 8, 2048).tiling
+    lookup = Lookup("slots", 64, q_group=grouping.size, remainder=True)
+    assert_sound(attention_kernel(tiling, lookup, torch.bfloat16, 1))
+
+
 def test_dequantising():
     assert_sound(dequant_kernel(V4, Lookup("slots", 64, 2)))
 
@@ -153,6 +163,11 @@ def test_attention_by_block():
 def test_gradients(heads, dim):
     for kernel in backward.gradient_kernels(backward.Shape(heads, dim)).values():
         assert " 0 bytes stack frame" in assert_sound(kernel)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(16, 576), (64, 576), (128, 576), (64, 512)])
+def test_gradients_target(heads, dim):
+    assert " 0 bytes stack frame" in assert_sound(target_kernel(heads, dim, 64))
 
 
 def test_gradients_by_key():

@@ -9,7 +9,7 @@ import keysieve as ks
 from keysieve.compat import flash_mla
 from keysieve.kernels.sm90.attention_fwd.query_groups import plan
 from keysieve.runtime.observe import observing
-from tests.helpers import captured, same_bits
+from tests.helpers import captured, filled, same_bits
 from tests.ops.attention.checks import TOLERANCE, assert_each_head_is_close
 from tests.ops.attention.test_sparse import attend, checked, problem
 
@@ -54,6 +54,51 @@ def test_a_neighbours_nan_or_infinity_stays_with_it(tuned, two_blocks):
     assert grouped == [False, False]
     clean = torch.arange(16) % 8 != 7
     assert_each_head_is_close(*(ks.AttentionState(*(part[clean] for part in state)) for state in (got, wanted)))
+
+
+def kv_problem(rows, heads, kv_heads, dim, pages, dtype=torch.bfloat16):
+    cache = filled(ks.KVCache.empty(pages, 64, kv_heads, dim, dtype=dtype))
+    return torch.randn(rows, heads, dim).to(dtype), cache
+
+
+@pytest.mark.parametrize(("heads", "size"), [(6, 16), (16, 8), (20, 4)])
+def test_a_kv_caches_groups(tuned, two_blocks, heads, size):
+    """The second repeats a slot, one KV head of the third meets a neighbour's NaN, and the last is not whole."""
+    rows = 3 * size + 1
+    (q, cache), slots = kv_problem(rows, heads, 2, 64, pages=3), from_pools(rows, size, 45, 52, 190)
+    slots[2], slots[3, 3:40], slots[size, 5] = -1, 192, slots[size, 6]
+    wanted, grouped = with_statuses(lambda: checked(q, cache, slots, sinks=torch.ones(heads), num_splits=1), 4)
+    assert grouped == [True, False, True, False]
+    cache.v[2, 63, 1, 7], slots[2 * size, 0] = math.nan, 191
+    got, grouped = with_statuses(lambda: attend(q, cache, slots, sinks=torch.ones(heads), num_splits=1), 4)
+    assert grouped == [True, False, False, False]
+    clean = torch.arange(rows) != 2 * size
+    assert_each_head_is_close(*(ks.AttentionState(*(part[clean] for part in state)) for state in (got, wanted)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "k", "dtype"),
+    [
+        (32, 8, 128, 2048, torch.bfloat16),
+        (9, 3, 64, 512, torch.float16),
+        (2, 2, 128, 4096, torch.bfloat16),
+        (32, 4, 64, 1000, torch.bfloat16),
+        (32, 2, 128, 2048, torch.bfloat16),
+    ],
+)
+def test_a_kv_caches_graph_follows_the_overlap(hopper, heads, kv_heads, dim, k, dtype):
+    rows, size = 4099, plan.plan_groups(heads // kv_heads, k, latent=False).size
+    (q, cache), slots = kv_problem(rows, heads, kv_heads, dim, 1024, dtype), torch.zeros(rows, k, dtype=torch.int32)
+    graph, got = captured(lambda: ks.sparse_attention(q, cache, slots, scale=dim**-0.5))
+    for pool, least, most in ((k, 0.99, 1), (2 * k, 0.99, 1), (65536, 0, 0), (6 * k + 64, 0, 1)):
+        slots.copy_(from_pools(rows, size, k, pool, 65536))
+        slots[torch.arange(k) >= torch.arange(rows)[:, None] * 8] = -1
+        graph.replay()
+        again, grouped = with_statuses(lambda: attend(q, cache, slots), -(-rows // size))
+        full = grouped[k // 8 // size :]
+        assert least <= sum(full) / len(full) <= most
+        assert all(map(same_bits, got, again))
+        assert_each_head_is_close(got, attend(q, cache, slots, batch_invariant=True, num_splits=1))
 
 
 def test_batch_invariant_rows_are_never_grouped(tuned):

@@ -48,7 +48,7 @@ def assert_same_gradients(ours, definition, inputs):
 def assert_as_in_torch(monkeypatch, attend, inputs):
     """For a test that is `on_the_kernels`."""
     _, d_results, got = gradients_of(attend, inputs)
-    withhold(monkeypatch, "sm90", "portable by block", "portable")
+    withhold(monkeypatch, "sm90", "portable by block", "portable by tile", "portable")
     wanted = gradients_of(attend, inputs, d_results)[2]
     for name in inputs:
         assert relative_error(got[name], wanted[name]) < TOLERANCE, name

@@ -48,17 +48,27 @@ class Student(NamedTuple):
     add: Callable[[Tensor, Sums], None]
 
 
-def _extend(divergence: Tensor, target_total: Tensor, student_total: Tensor, target: Tensor, scores: Tensor) -> None:
-    """Updates the first three with n more keys. The earlier keys count as one, whose own divergence is added to."""
-    sides = []
-    for total, more in ((target_total, target), (student_total, scores)):
-        both = torch.cat([total[..., None], more], -1)
-        total.copy_(both.logsumexp(-1))
-        sides.append(both.log_softmax(-1))
-    shares, ratios = sides[0].exp(), sides[0] - sides[1]
-    ratios[..., 0] += divergence
+def join(divergences: Tensor, target: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The divergence over parts of a row's keys, and the logsumexp of each side, from those of the parts [..., n].
+
+    The parts that `divergences` leaves out at its end are single keys, which have none of their own.
+    """
+    target_total, logarithms = target.logsumexp(-1), target.log_softmax(-1)
+    shares, ratios = logarithms.exp(), logarithms - scores.log_softmax(-1)
+    ratios[..., : divergences.shape[-1]] += divergences
     counts = (shares != 0) & (target_total != -math.inf)[..., None]
-    divergence.copy_((shares * ratios).where(counts, 0).sum(-1))
+    return (shares * ratios).where(counts, 0).sum(-1), target_total, scores.logsumexp(-1)
+
+
+def _extend(divergence: Tensor, target_total: Tensor, student_total: Tensor, target: Tensor, scores: Tensor) -> None:
+    """Updates the first three with n more keys."""
+    sides = (
+        torch.cat([total[..., None], more], -1) for total, more in ((target_total, target), (student_total, scores))
+    )
+    for total, joined in zip(
+        (divergence, target_total, student_total), join(divergence[..., None], *sides), strict=True
+    ):
+        total.copy_(joined)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,3 +26,10 @@ def flash_mla_lse(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
     """Without the sink, and +inf for no keys."""
     lse = row_max + tl.log(row_sum)
     return tl.where(lse == float("-inf"), float("inf"), lse)
+
+
+@triton.jit
+def logsumexp(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    top = tl.max(x, AXIS)
+    top = tl.where(tl.abs(top) == float("inf"), 0.0, top)
+    return top + tl.log(tl.sum(tl.exp(x - tl.expand_dims(top, AXIS)), AXIS))

@@ -12,8 +12,10 @@ from keysieve.caches.latent import LatentCache
 from keysieve.caches.write import key_cache
 from keysieve.kernels.common.gradients import precision
 from keysieve.kernels.common.indexer_loss import Results
-from keysieve.kernels.portable.indexer_loss import launch as portable
+from keysieve.kernels.portable.indexer_loss import lists as by_list
+from keysieve.kernels.portable.indexer_loss import ranges as by_tile
 from keysieve.kernels.pytorch.indexer_loss import InTorch
+from keysieve.kernels.sm90.indexer_loss import launch as sm90
 from keysieve.ops.autograd.differentiable import Differentiable
 from keysieve.ops.autograd.refusal import refuse_if_written
 from keysieve.ops.indexer_loss.checks import check
@@ -91,9 +93,10 @@ def _loss(name: str, cache: Group) -> Differentiable:
         "block_size": Option(int, optional=True),
         "out": Group(Results, {"loss": Array("rows", written=True), **totals}),
     }
-    forward = Operation(name, parameters, None, [portable.FORWARD, *in_torch(InTorch.run_forward)], operator=False)
-    backward = [portable.BACKWARD, *in_torch(InTorch.run_backward)]
-    return Differentiable(forward, _allocate, ("index_q", "weights", "index_cache"), backward)
+    forward = [sm90.FORWARD, by_tile.FORWARD, by_list.FORWARD, *in_torch(InTorch.run_forward)]
+    backward = [sm90.BACKWARD, by_tile.BACKWARD, by_list.BACKWARD, *in_torch(InTorch.run_backward)]
+    operation = Operation(name, parameters, None, forward, operator=False)
+    return Differentiable(operation, _allocate, ("index_q", "weights", "index_cache"), backward)
 
 
 _LATENT, _KV = _loss("indexer_loss_latent", key_cache(LatentCache)), _loss("indexer_loss_kv", kv_cache())

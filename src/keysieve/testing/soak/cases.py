@@ -130,6 +130,13 @@ def sparse_attention(caches: Caches, format: str, rows: int, heads: int, keys: i
     return lambda: ks.sparse_attention(q, cache, listed, scale=SCALE, **more if format == "fp8_v4" else {})._asdict()
 
 
+def grouped_query_attention(caches: Caches, keys: int) -> Call:
+    """The last rows have little in common."""
+    listed = torch.cat([slots(512, K, keys), torch.rand(100, SLOTS).topk(K).indices.int()])
+    arguments = normal(len(listed), 8, 128), caches.kv(BF16), listed
+    return lambda: ks.sparse_attention(*arguments, scale=SCALE)._asdict()
+
+
 def pooled_attention(caches: Caches, step: str) -> Call:
     cache, batch, rows = caches.latents("fp8_nope"), STEPS[step].batch(), STEPS[step].rows
     arguments = normal(rows, 8, cache.dim), cache, batch, blocks(batch, rows, 1, 512, 4)
@@ -185,10 +192,11 @@ def kv_gradients(_: Caches, reach: str, dtype: torch.dtype) -> Call:
     return _with_gradients(lambda q, k, v: attend(q, ks.KVCache(k, v), *keys[reach], scale=SCALE).out, q=q, k=k, v=v)
 
 
-def indexer_loss(_: Caches) -> Call:
+def indexer_loss(_: Caches, reach: str) -> Call:
     rows, keys = 128, 4096
     batch = ks.Batch(torch.arange(keys)[None], torch.full((1,), keys))
-    teacher = normal(rows, 16, 576), ks.LatentCache(normal(keys, 1, 576)), batch, slots(rows, 512, keys)
+    listed = slots(rows, 512, keys) if reach == "sparse" else None
+    teacher = normal(rows, 16, 576), ks.LatentCache(normal(keys, 1, 576)), batch, listed
     return _with_gradients(
         lambda q, weights, keys: ks.indexer_loss(q, weights, ks.IndexCache(keys), *teacher, scale=SCALE),
         q=normal(rows, 64, 128),
@@ -227,6 +235,7 @@ CASES = [
     Case(sparse_attention, ("bf16", 8, 64)),
     Case(sparse_attention, ("bf16", 200, 128)),  # persistent CTAs
     Case(sparse_attention, ("bf16", 640, 8, 4096)),
+    Case(grouped_query_attention, (8192,)),
     Case(pooled_attention, ("drafts",)),
     Case(block_attention, (BF16, "decode"), portable_too=True),
     Case(block_attention, (FP8, "wide decode")),
@@ -239,5 +248,6 @@ CASES = [
     Case(kv_gradients, ("block", BF16)),
     Case(kv_gradients, ("paged", BF16)),
     Case(kv_gradients, ("sparse", torch.float16)),
-    Case(indexer_loss),
+    Case(indexer_loss, ("sparse",)),
+    Case(indexer_loss, ("warm-up",), portable_too=True),
 ]

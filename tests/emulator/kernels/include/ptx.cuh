@@ -32,7 +32,8 @@ inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) 
 inline unsigned atomicInc(unsigned* to, unsigned) { return (*to)++; }
 inline unsigned atomicMax(unsigned* to, unsigned value) { return std::exchange(*to, max(*to, value)); }
 inline unsigned atomicOr(unsigned* to, unsigned value) { return std::exchange(*to, *to | value); }
-inline unsigned atomicCAS(unsigned* to, unsigned old, unsigned value) {
+template <class T>
+T atomicCAS(T* to, T old, T value) {
   return std::exchange(*to, *to == old ? value : +*to);
 }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

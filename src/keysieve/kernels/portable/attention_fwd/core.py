@@ -133,11 +133,13 @@ def attend_tile(
     LAYOUT: tl.constexpr,
     SHAPE: tl.constexpr,
     CAREFUL: tl.constexpr = False,
+    UNSCALED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Adds the `live` keys of a tile, which alone are read. `scale` makes the logits base 2.
 
     `allowed` [head_block, keys] says which of them each query sees, or is None if every query sees them all.
     A value that is not finite spoils every query, as 0 × NaN is NaN. If CAREFUL, it spoils those that see it, whole.
+    UNSCALED promises that the values' scale is 1, which spares a second accumulator.
     """
     row_max, row_sum, main_acc, tail_acc = state
     q_main, q_tail = query
@@ -176,7 +178,10 @@ def attend_tile(
     else:
         if not CAREFUL:
             tile = _load_values(values, page, token, kv_head, live, SHAPE)
-        main_acc = main_acc * alpha[:, None] + tl.dot(rounded, tile.to(q_main.dtype)) * values[5]
+        if UNSCALED:
+            main_acc = tl.dot(rounded, tile, main_acc * alpha[:, None])
+        else:
+            main_acc = main_acc * alpha[:, None] + tl.dot(rounded, tile.to(q_main.dtype)) * values[5]
     if SHAPE.tail_is_value:
         tail_acc = tl.dot(rounded, tail, tail_acc * alpha[:, None])
     return row_max, row_sum, main_acc, tail_acc

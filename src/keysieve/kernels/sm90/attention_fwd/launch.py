@@ -224,6 +224,11 @@ class HopperAttention(Prepared):
         )
         return plans.plan_hopper(call.gpu, entries or self._entries, rows, self._heads, self._kv_heads, keys, *options)
 
+    def _heads_in(self, tiling: Tiling) -> tuple[int, int, int]:
+        """The KV heads as its CTAs count them, and the heads and the CTAs of each."""
+        kv_heads = self._kv_heads // tiling.cta_kv_heads
+        return kv_heads, self._heads // kv_heads, ceil_div(self._heads // kv_heads, tiling.tile_m)
+
     def _bind(
         self,
         tiling: Tiling,
@@ -233,9 +238,7 @@ class HopperAttention(Prepared):
         stage: str = "attend",
         more: dict[str, Any] | None = None,
     ) -> Launch:
-        kv_heads = self._kv_heads // tiling.cta_kv_heads
-        group = self._heads // kv_heads
-        head_blocks = ceil_div(group, tiling.tile_m)
+        kv_heads, group, head_blocks = self._heads_in(tiling)
         sizes = {"kv_heads": kv_heads, "group": group, "head_blocks": head_blocks}
         slots = PARAMS.slots(self._fields | sizes | self._reduction.targets(in_parts)._asdict() | (more or {}))
         kernel = attention_kernel(tiling, lookup or self._lookup, self._call.q.dtype, cluster)
@@ -247,7 +250,8 @@ class HopperAttention(Prepared):
 
     def _remainder(self, launch: Launch, plan: HopperPlan, rows: int, **values: int) -> Step:
         """For a launch whose lookup says `remainder`."""
-        ctas = plans.remainder_ctas(self._call.gpu, plan.tiling, rows * ceil_div(self._heads, plan.tiling.tile_m))
+        kv_heads, _, head_blocks = self._heads_in(plan.tiling)
+        ctas = plans.remainder_ctas(self._call.gpu, plan.tiling, rows * kv_heads * head_blocks)
         return launch.bind(offset=0, count=rows, at_once=0, splits=1, ctas=ctas, **values), launch, plan
 
     def plan(self, sizes: Sizes) -> list[Step] | str:

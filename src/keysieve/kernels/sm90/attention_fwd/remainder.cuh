@@ -11,15 +11,15 @@ KS_INLINE void list_remainder(const Params& p) {
     work_tiles = *p.dequantized ? 0 : p.rows * p.head_blocks;
     for (int n = warp::lane(); n < KS_ROWS_PER_CTA; n += 32) left[n] = blockIdx.x + n * gridDim.x;
   } else {
-    const u32 q_groups = (p.rows + Q_GROUP - 1) / Q_GROUP, each = Q_GROUP * p.head_blocks;
+    const u32 of_row = (KS_LATENT ? 1 : p.kv_heads) * p.head_blocks;
+    const u32 q_groups = (p.rows + Q_GROUP - 1) / Q_GROUP, each = Q_GROUP * of_row;
     const auto is_left = [](const GroupStatus& status) { return !status.done(); };
     const auto take = [&](int q_group, u32 rank, const GroupStatus&) {
 #pragma unroll 1
       for (u32 own = (blockIdx.x + gridDim.x - rank * each % gridDim.x) % gridDim.x; own < each; own += gridDim.x)
         left[(rank * each + own) / gridDim.x] = q_group * each + own;
     };
-    const u32 missing =
-        q_groups * each - p.rows * p.head_blocks;  // from the last query group, which is then always left
+    const u32 missing = q_groups * each - p.rows * of_row;  // from the last query group, which is then always left
     work_tiles = each * each_ranked(p.statuses, q_groups, is_left, take) - missing;
   }
   __syncwarp();

@@ -8,15 +8,19 @@
 using Integer = KS_INTEGER;
 constexpr int Q_GROUP = KS_Q_GROUP, THREADS = KS_THREADS, WARPS = THREADS / 32;
 constexpr int PER_THREAD = KS_PER_THREAD, RUN = THREADS * PER_THREAD;  // entries of one row that are inserted at once
-constexpr int MASKS = 8;                                               // of a tile: one for each 8 of its rows
+constexpr int MASKS = KS_MASKS;                                        // of a tile, each for an equal share of its rows
+constexpr int TRIAL_ROWS = Q_GROUP > 8 ? 4 : 2;                        // after which independent rows are given up on
 constexpr u32 ROOM = KS_ROOM, CELLS = KS_CELLS;
-static_assert(CELLS >= 2 * ROOM && ROOM % KEYS == 0, "a probe must always find an empty cell");
+static_assert(3 * CELLS >= 4 * ROOM && ROOM % KEYS == 0, "a probe must soon find an empty cell");
+
+using Cell = KS_CELL;  // a slot, above a bit for each row that lists it; or 0
+constexpr u32 CELL_VECTORS = CELLS * sizeof(Cell) / sizeof(uint4);
 
 KS_HOST_STRUCT(Params, UNION);
 
 struct SharedStorage {
-  alignas(16) u32 cells[CELLS];  // a slot, above a bit for each row that lists it; or 0
-  u16 order[ROOM];               // the cells of the union's entries
+  alignas(16) Cell cells[CELLS];
+  u16 order[ROOM];  // the cells of the union's entries
   uint2 counts[WARPS];
 };
 
@@ -50,16 +54,16 @@ struct Probe {
 
 // One run's way into the table. Atomics on shared memory are slow, so only the few entries that collide take one.
 struct Insertion {
-  u32 marked[PER_THREAD];  // as a cell holds them; 0 for padding
+  Cell marked[PER_THREAD];  // as a cell holds them; 0 for padding
   Probe probes[PER_THREAD];
-  u32 held[PER_THREAD];
+  Cell held[PER_THREAD];
 
   // Finds each slot's cell, or the first empty one, while the table does not change.
   KS_INLINE Insertion(const Params& p, const Entries& entries, int member) {
 #pragma unroll
     for (int n = 0; n < PER_THREAD; ++n) {
       const u32 slot = entries.slots[n];
-      marked[n] = is_below(entries.slots[n], p.slots) ? slot << Q_GROUP | 1u << member : 0, probes[n] = slot;
+      marked[n] = is_below(entries.slots[n], p.slots) ? Cell(slot) << Q_GROUP | 1u << member : 0, probes[n] = slot;
       held[n] = marked[n] ? smem().cells[probes[n].cell] : 0;
     }
 #pragma unroll 1
@@ -72,7 +76,7 @@ struct Insertion {
     }
   }
 
-  KS_INLINE bool is_anothers(u32 cell, int n) const { return cell && (cell ^ marked[n]) >> Q_GROUP; }
+  KS_INLINE bool is_anothers(Cell cell, int n) const { return cell && (cell ^ marked[n]) >> Q_GROUP; }
   KS_INLINE bool is_new(int n) const { return marked[n] && !held[n]; }
 
   // Of the new slots that chose one cell, any may stay there.
@@ -85,8 +89,8 @@ struct Insertion {
 
   // The others go on to the next empty cell.
   KS_INLINE u32 settle(int n) {
-    for (u32 found = smem().cells[probes[n].cell]; is_anothers(found, n);)
-      probes[n].advance(), found = atomicCAS(smem().cells + probes[n].cell, 0u, marked[n]);
+    for (Cell found = smem().cells[probes[n].cell]; is_anothers(found, n);)
+      probes[n].advance(), found = atomicCAS(smem().cells + probes[n].cell, Cell(0), marked[n]);
     return probes[n].cell;
   }
 };
@@ -110,7 +114,7 @@ struct Union {
     u32 fresh = 0, live = 0, place;
 #pragma unroll
     for (int n = 0; n < PER_THREAD; ++n) {
-      const bool too_large = insertion.marked[n] && u32(entries.slots[n]) >> (32 - Q_GROUP);
+      const bool too_large = insertion.marked[n] && Cell(u32(entries.slots[n])) >> (8 * sizeof(Cell) - Q_GROUP);
       fresh += too_large ? ROOM + 1 : insertion.is_new(n), live += insertion.marked[n] != 0;
     }
     const uint2 all = sum(fresh, live, place);
@@ -131,10 +135,10 @@ struct Union {
     constexpr u32 MEMBERS = (1u << Q_GROUP) - 1;
     u32 bits = 0, unused;
 #pragma unroll
-    for (u32 at = 0; at < CELLS / 4; at += THREADS) {
+    for (u32 at = 0; at < CELL_VECTORS; at += THREADS) {
       const uint4 v = reinterpret_cast<const uint4*>(smem().cells)[at + threadIdx.x];
-      bits +=
-          __popc(__byte_perm(__byte_perm(v.x, v.y, 0x40), __byte_perm(v.z, v.w, 0x40), 0x5410) & MEMBERS * 0x01010101);
+      const u32 low_bytes = __byte_perm(__byte_perm(v.x, v.y, 0x40), __byte_perm(v.z, v.w, 0x40), 0x5410);
+      bits += __popc(Q_GROUP == 16 ? __byte_perm(v.x, v.z, 0x5410) : low_bytes & MEMBERS * 0x01010101);
     }
     return sum(bits, 0, unused).x != listed;
   }
@@ -147,7 +151,7 @@ struct Union {
       const int owner = member;
       if ((start += RUN) >= p.k) start = 0, ++member;
       next = Entries(p, member, start);
-      if (!add(p, entries, owner, member == 2 && start == 0)) return false;
+      if (!add(p, entries, owner, member == TRIAL_ROWS && start == 0)) return false;
     }
     return !has_repeats();
   }
@@ -155,7 +159,7 @@ struct Union {
   KS_INLINE void write(const Params& p, u32 tiles) const {
 #pragma unroll 2
     for (u32 place = threadIdx.x; place < tiles * KEYS; place += THREADS) {
-      const u32 entry = place < size ? smem().cells[smem().order[place]] : 0;
+      const Cell entry = place < size ? smem().cells[smem().order[place]] : 0;
       p.unions.row_ptr(blockIdx.x)[place] = entry ? int(entry >> Q_GROUP) : -1;
       u32 mask = 0;
 #pragma unroll
@@ -172,7 +176,7 @@ struct Union {
 extern "C" __global__ void __launch_bounds__(THREADS, KS_CTAS_PER_SM)
     keysieve_index_union(const __grid_constant__ Params p) {
 #pragma unroll
-  for (u32 at = 0; at < CELLS / 4; at += THREADS) reinterpret_cast<uint4*>(smem().cells)[at + threadIdx.x] = {};
+  for (u32 at = 0; at < CELL_VECTORS; at += THREADS) reinterpret_cast<uint4*>(smem().cells)[at + threadIdx.x] = {};
   __syncthreads();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -181,6 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_CTAS_PER_SM)
   const bool whole = (blockIdx.x + 1) * Q_GROUP <= u32(p.rows) && all.build(p);
   const u32 worth = all.listed * KS_WORTH_PERCENT / 100;
   const u32 tiles = whole && all.size <= worth ? (all.size + KEYS - 1) / KEYS : 0;
-  if (threadIdx.x == 0) p.statuses[blockIdx.x] = {int(tiles * KEYS), all.listed};
+  if (threadIdx.x == 0)
+    p.statuses[blockIdx.x] = {int(tiles * KEYS), all.listed, !KS_LATENT && tiles ? GroupStatus::DONE : 0};
   all.write(p, tiles);
 }

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 
 import torch
 
-from keysieve.kernels.common.sources import sources_of
+from keysieve.kernels.common.sources import Source, sources_of
+from keysieve.kernels.portable.attention_fwd.operands import shape_of, target_arguments, tensors_of
 from keysieve.kernels.sm90.attention_fwd.dequant.launch import Dequantizer
 from keysieve.kernels.sm90.attention_fwd.dequant.plan import GROUPED_READS
 from keysieve.kernels.sm90.attention_fwd.launch import (
     NEEDS,
     HopperAttention,
+    Lookup,
     declines_sharing,
     entries_of,
     source_fields,
@@ -18,29 +20,33 @@ from keysieve.kernels.sm90.attention_fwd.launch import (
 from keysieve.kernels.sm90.attention_fwd.plan import (
     GROUPS_PER_CTA,
     ONLY_PROMPTS,
+    WIDE,
     Tiling,
     persistent_tiling,
     rows_at_once,
 )
 from keysieve.kernels.sm90.attention_fwd.query_groups import plan as plans
+from keysieve.kernels.sm90.attention_fwd.query_groups.kv_kernel import attention_by_group_kernel
 from keysieve.kernels.sm90.attention_fwd.query_groups.plan import Grouping
 from keysieve.runtime import params
 from keysieve.runtime.backends import Backend, Call
 from keysieve.runtime.compiler import CudaKernel, Program
+from keysieve.runtime.gpu import HOPPER_SHARED_BYTES
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.params import WORD
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.symbols import Operand, Sizes, given
+from keysieve.runtime.triton_kernels import strided, triton_launch
 
-_GROUPS = given("q_groups")
+_GROUPS, _STAGE = given("q_groups"), "attend by group"
 
 PARAMS = params.Struct(
     "UNION",
     list=params.integers(2),
     lengths=params.integers(1),
     unions=params.matrix("int"),  # a row for each query group, padded with -1 to whole tiles
-    masks=params.matrix("u32"),  # for each of those tiles and each 8 tile rows, a bit for each key
+    masks=params.matrix("u32"),  # for each of those tiles and each of its masks, a bit for each key
     statuses=params.pointer("GroupStatus"),
     rows=WORD,
     k=WORD,
@@ -57,8 +63,11 @@ def union_kernel(grouping: Grouping, integer: str) -> CudaKernel:
         "PER_THREAD": grouping.per_thread,
         "ROOM": grouping.room,
         "CELLS": grouping.cells,
+        "CELL": f"u{8 * grouping.cell_bytes}",
+        "MASKS": grouping.masks,
+        "LATENT": grouping.latent,
         "THREADS": plans.THREADS,
-        "CTAS_PER_SM": 3,
+        "CTAS_PER_SM": min(3, HOPPER_SHARED_BYTES // grouping.shared_bytes),
         "WORTH_PERCENT": plans.WORTH_PERCENT,
         "SHARED_BYTES": grouping.shared_bytes,
     }
@@ -68,7 +77,9 @@ def union_kernel(grouping: Grouping, integer: str) -> CudaKernel:
 
 def _declines(call: Call) -> str | None:
     source, *more = sources_of(call)
-    return declines_sharing(call) or plans.declines(entries_of(source).latent and not more, call.q.shape[1], source.k)
+    if more:
+        return "it takes one cache"
+    return declines_sharing(call) or plans.declines(entries_of(source), call.q.shape[1] // source.kv_heads, source.k)
 
 
 class GroupedAttention(HopperAttention):
@@ -77,7 +88,7 @@ class GroupedAttention(HopperAttention):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         (source,) = sources_of(call)
-        self._grouping = grouping = plans.plan_groups(self._heads, source.k)
+        self._grouping = grouping = plans.plan_groups(self._heads // self._kv_heads, source.k, self._entries.latent)
         self._scratch = scratch = Scratch(call.device)
         unions = scratch.take(torch.int32, _GROUPS, grouping.room)
         shared = {
@@ -93,14 +104,40 @@ class GroupedAttention(HopperAttention):
         by_row = lookup._replace(remainder=True)
         self._by_row = functools.cache(lambda tiling: self._bind(tiling, 1, False, by_row, more=shared))
 
-        source, lookup = source._replace(listed=unions, lengths=None), lookup._replace(integer="int")
-        of_unions, self._dequantizer = {"sources": [source_fields(source)]}, None
+        self._dequantizer: Dequantizer | None = None
+        sizes_of_unions = Operand(torch.int32, shared["statuses"].address, (_GROUPS,), (plans.STATUS_BYTES // 4,))
+        source = source._replace(listed=unions, lengths=sizes_of_unions)
+        if self._entries.latent:
+            self._grouped = self._over_latents(source, lookup._replace(integer="int"), shared)
+        else:
+            self._grouped = self._over_kv_heads(source, shared["masks"])
+
+    def _over_latents(self, unions: Source, lookup: Lookup, shared: dict[str, Operand]) -> Launch:
+        fields = {"sources": [source_fields(unions._replace(lengths=None))]}
         if self._entries.layout:
-            keys = Operand(torch.int32, shared["statuses"].address, (_GROUPS,), (plans.STATUS_BYTES // 4,))
-            self._dequantizer = Dequantizer(call, scratch, [source._replace(lengths=keys)], unions)
-            of_unions, lookup = self._dequantizer.fields, self._dequantizer.lookup(lookup)
+            assert unions.listed is not None
+            self._dequantizer = Dequantizer(self._call, self._scratch, [unions], unions.listed)
+            fields, lookup = self._dequantizer.fields, self._dequantizer.lookup(lookup)
         wide = persistent_tiling(self._entries._replace(layout=None))
-        self._grouped = self._bind(wide, 1, False, lookup, "attend by group", of_unions | shared)
+        return self._bind(wide, 1, False, lookup, _STAGE, fields | shared)
+
+    def _over_kv_heads(self, unions: Source, masks: Operand) -> Launch:
+        call, grouping = self._call, self._grouping
+        assert unions.listed is not None
+        arguments = dict(zip(("keys", "values"), tensors_of(unions), strict=True)) | {
+            **target_arguments(self._reduction.targets(False)),
+            "q": self._fields["q"],
+            "unions": strided(unions.listed, 1),
+            "masks": strided(masks, 1),
+            "statuses": unions.lengths,
+            "scale": call.scale,
+            "SHAPE": shape_of(call.gpu, unions, self._heads, WIDE, plans.KV_KEYS),
+            "PAGE_SIZE": unions.page_size,
+            "Q_GROUP": grouping.size,
+            "MASKS": grouping.masks,
+        }
+        grid = _GROUPS, self._kv_heads
+        return triton_launch(call, _STAGE, attention_by_group_kernel, grid, arguments, num_stages=plans.KV_STAGES)
 
     def _narrow(self, rows: int) -> Tiling | None:
         plan = self._plan(rows, 0)

@@ -5,9 +5,13 @@
 struct alignas(16) GroupStatus {
   int keys;    // of the rows' union, in whole tiles, or 0 if they are better taken one by one
   u32 listed;  // by the rows, in all
-  u64 finite;  // a byte from each summing warp: 1 if it has stored finite sums
+  // For a latent, a byte from each summing warp: 1 if it has stored finite sums. For a KV cache it starts as DONE, and
+  // any KV head whose sums are not finite clears a part.
+  u64 finite;
 
-  KS_INLINE bool done() const { return finite == 0x0101010101010101; }
+  static constexpr u64 DONE = 0x0101010101010101;
+
+  KS_INLINE bool done() const { return finite == DONE; }
 };
 
 // A warp calls `visit(q_group, rank, status)` for the query groups that are `wanted`, and returns their count.

@@ -18,6 +18,7 @@ from keysieve.kernels.portable.attention_bwd.sparse_kernels import (
     own_tile,
     stored_at,
 )
+from keysieve.kernels.portable.softmax import logsumexp
 
 
 @triton.jit
@@ -47,13 +48,6 @@ def _store_for_tile(out: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> N
 
 
 @triton.jit
-def _logsumexp(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    top = tl.max(x, AXIS)
-    top = tl.where(tl.abs(top) == float("inf"), 0.0, top)
-    return top + tl.log(tl.sum(tl.exp(x - tl.expand_dims(top, AXIS)), AXIS))
-
-
-@triton.jit
 def kl_target_kernel(
     q: tl.tensor,
     keys: tl.tuple,
@@ -67,10 +61,10 @@ def kl_target_kernel(
     row_head, index, _, live, products = _multiply(q, keys, slots, SHAPE)
     counts = live[:, None] & (tl.arange(0, SHAPE.heads) < SHAPE.group)[None, :]
     if totals is None:
-        _store_for_tile(out, _logsumexp(tl.where(counts, products * scale, float("-inf")), 0), SHAPE)
+        _store_for_tile(out, logsumexp(tl.where(counts, products * scale, float("-inf")), 0), SHAPE)
     else:
         logarithms = tl.where(counts, products * scale - _of_heads(totals, row_head, SHAPE), float("-inf"))
-        tl.store(out + row_head * slots[3] + index, _logsumexp(logarithms, 1), index < slots[3])
+        tl.store(out + row_head * slots[3] + index, logsumexp(logarithms, 1), index < slots[3])
 
 
 @triton.jit

@@ -1,6 +1,7 @@
-"""The products of the indexer's loss, on the Triton kernels.
+"""The products of the indexer's loss, on the Triton kernels for lists.
 
-A range of keys goes as a list for each row. Every tensor but the caches, the slots and `d_q` is contiguous.
+A range of keys that ranges.py declines goes as a list for each row. Every tensor but the caches, the slots and `d_q` is
+contiguous.
 """
 
 import functools
@@ -16,7 +17,7 @@ from keysieve.kernels.portable.attention_bwd import fixed_point as passes
 from keysieve.kernels.portable.attention_bwd import sparse as portable
 from keysieve.kernels.portable.attention_bwd.fixed_point import Target
 from keysieve.kernels.portable.attention_bwd.sparse_launch import KEYS, ListLaunches, bounds_of, max_abs_of
-from keysieve.kernels.portable.indexer_loss import kernels
+from keysieve.kernels.portable.indexer_loss import list_kernels as kernels
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, HostFunction
 from keysieve.runtime.operation import launcher
 from keysieve.runtime.signature import Array, Group, Leaf, Option, Pages
@@ -114,7 +115,7 @@ class OnKernels(Loss):
         return Student(torch.unflatten(scores, 0, live.shape[:2]), add)
 
 
-def _declines(call: Call) -> str | None:
+def declines(call: Call) -> str | None:
     """In fp16 the scores' gradients would underflow."""
     if call.index_cache.format != "bf16" or call.index_q.shape[1] > passes.MOST_HEADS:
         return f"it takes bf16 index keys, and at most {passes.MOST_HEADS} index heads"
@@ -122,6 +123,6 @@ def _declines(call: Call) -> str | None:
 
 
 FORWARD, BACKWARD = (
-    Backend("portable", functools.partial(HostFunction, run, launches=True), _declines)
+    Backend("portable", functools.partial(HostFunction, run, launches=True), declines)
     for run in (OnKernels.run_forward, OnKernels.run_backward)
 )

@@ -1,0 +1,194 @@
+"""The indexer's loss over all the keys that rows see, where a request's rows share each read of them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from keysieve.batch.rows import seen_by, slots_in
+from keysieve.kernels.common import tiles
+from keysieve.kernels.common.gradients import gradient_buffer, store_gradients
+from keysieve.kernels.common.indexer_loss import join
+from keysieve.kernels.common.tiles import Tile
+from keysieve.kernels.portable.indexer_loss import lists
+from keysieve.kernels.portable.indexer_loss import range_launch as launch
+from keysieve.kernels.portable.indexer_loss import range_plan as plan
+from keysieve.kernels.portable.indexer_loss.range_plan import PADDING, padded
+from keysieve.runtime.backends import Backend, Call, HostFunction
+from keysieve.runtime.signature import Arguments
+from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.symbols import Sizes
+
+
+class Pass(NamedTuple):
+    """Some rows, and their requests' keys as one list. range_kernels.py describes the tensors. A dead slot is -1."""
+
+    rows: slice
+    ranges: Tensor
+    slots: Tensor
+    index_keys: Tensor
+    biases: Tensor
+
+    def new_matrix(self, dtype: torch.dtype) -> Tensor:
+        return self.ranges.new_empty(len(self.ranges), len(self.slots), dtype=dtype)
+
+    def new_parts(self, each: int) -> Tensor:
+        """[rows, tiles of keys, each], for what a row has in a tile. They start as the logarithms of no mass."""
+        return self.biases.new_full((len(self.ranges), len(self.slots) // PADDING, each), -math.inf)
+
+
+class Side(NamedTuple):
+    """One of a row's divergences: the heads that it has of attention, of the cache and of the indexer."""
+
+    heads: slice
+    kv_heads: slice
+    index_heads: slice
+
+
+def _by_tile_row(values: Tensor, has_keys: Tensor) -> Tensor:
+    """[rows, heads, n] with both leading axes padded, and zeros in rows without keys, whose NaN would reach dK."""
+    rows, heads, width = values.shape
+    out = values.new_empty(padded(rows), power_of_two_above(heads), width)
+    out[rows:], out[:, heads:] = 0, 0
+    torch.where(has_keys[..., None], values, values.new_zeros(()), out=out[:rows, :heads])
+    return out
+
+
+class OverRanges:
+    """One call's. A subclass may have a kernel of its own for the target."""
+
+    target_kernel = staticmethod(launch.TARGET)
+
+    def __init__(self, args: Arguments) -> None:
+        self.args, (rows, heads, dim), buffer = args, args.index_q.shape, args.cache.buffers[0]
+        self._keys = buffer[:, :, None] if buffer.dim() == 3 else buffer
+        self._relu, self._weights = args.weights is not None, args.weights
+        self._sides = [Side(slice(None), slice(None), slice(None))]
+        if args.weights is None:
+            group, self._weights = args.q.shape[1] // heads, args.out.loss.new_full((rows, heads), dim**-0.5)
+            self._sides = [Side(slice(n * group, (n + 1) * group), *[slice(n, n + 1)] * 2) for n in range(heads)]
+
+    def _passes(self) -> Iterator[Pass]:
+        """It waits for the lengths, unless one pass takes any. `explain` gets equal requests that fill the table."""
+        batch, rows = self.args.batch, len(self.args.q)
+        capacity = batch.capacity(self.args.cache.page_size)
+        request, seen = seen_by(batch, rows, capacity)
+        passes: Iterable[tuple[slice, int]] = [(slice(0, rows), batch.requests * capacity)]
+        if not plan.fits(rows, batch.requests * capacity):
+            if seen.is_meta:
+                owners = torch.arange(rows, device="cpu") * batch.requests // rows
+                passes = plan.passes(owners, torch.full_like(owners, capacity))
+            else:
+                passes = plan.passes(*torch.stack([request, seen]).cpu())
+        return (self._pass(some, request[some], seen[some], keys) for some, keys in passes)
+
+    def _pass(self, rows: slice, request: Tensor, seen: Tensor, keys: int) -> Pass:
+        batch, cache, index_cache = self.args.batch, self.args.cache, self.args.index_cache
+        longest = seen.new_zeros(batch.requests).scatter_reduce_(0, request, seen, "amax")
+        ends, column = longest.cumsum(0), torch.arange(padded(max(keys, 1)), device=seen.device)
+        starts, owner = ends - longest, torch.searchsorted(ends[:-1], column, right=True)
+        positions = (column - starts[owner]).where(column < ends[-1], -1)
+        slots = slots_in(batch.page_table, cache.page_size, owner, positions[:, None]).T
+        live = Tile(slots).live(cache, index_cache)[0, 0]
+        slots, first = slots[0].where(live, -1), starts[request] * (seen > 0)
+        ranges = pad(torch.stack([first, first + seen], 1).int(), (0, 0, 0, -len(seen) % PADDING))
+        index_keys = index_cache.read(slots).bfloat16()
+        biases = (index_keys * 0).sum(1, dtype=torch.float32).where(live, -math.inf)
+        return Pass(rows, ranges, slots.int(), index_keys.nan_to_num(0, 0, 0), biases)
+
+    def _teacher(self, own: Pass, side: Side) -> tuple[Tensor | float, ...]:
+        return (
+            self.args.q[own.rows, side.heads],
+            own.ranges,
+            self._keys[:, :, side.kv_heads],
+            own.slots,
+            self.args.scale,
+        )
+
+    def _score(self, own: Pass, side: Side, stats: Tensor | None, out: Tensor) -> None:
+        target, heads = own.new_matrix(torch.float32), (own.rows, side.index_heads)
+        self.target_kernel(*self._teacher(own, side), self.args.out.heads[own.rows, side.heads], target)
+        student = self.args.index_q[heads], self._weights[heads], own.ranges, own.index_keys, self._relu
+        launch.SCORES(*student, own.biases, target, stats, out)
+
+    def _gradients(
+        self, own: Pass, side: Side, stats: Tensor, d_q: Tensor, d_weights: Tensor, d_keys: Tensor | None
+    ) -> None:
+        """It writes the pass' part of the first two, and adds to the third."""
+        d_scores, heads = own.new_matrix(torch.bfloat16), (own.rows, side.index_heads)
+        self._score(own, side, stats, d_scores)
+        has_keys = stats[:, 2:] != -math.inf
+        q, weights = (
+            _by_tile_row(one, has_keys) for one in (self.args.index_q[heads], self._weights[heads][..., None].float())
+        )
+        chunks = ceil_div(len(own.ranges), plan.CHUNK)
+        parts = None if d_keys is None else d_keys.new_empty(chunks, *own.index_keys.shape)
+        launch.GRADIENTS(
+            q, weights[:, :, 0], own.ranges, own.index_keys, self._relu, d_scores, d_q[heads], d_weights[heads], parts
+        )
+        if d_keys is not None and parts is not None:  # requests may share pages
+            slots = own.slots.long()[None]
+            tiles.add_at(d_keys, Tile(slots), slots[None] >= 0, parts.sum(0)[None, :, None])
+
+    @classmethod
+    def run_forward(cls, args: Arguments) -> None:
+        self, totals = cls(args), args.out
+        divergences = torch.empty_like(totals.target)
+        if args.lse is not None:
+            totals.heads.copy_(args.lse)
+        for own in self._passes():
+            for n, side in enumerate(self._sides):
+                lse = totals.heads[own.rows, side.heads]
+                if args.lse is None:
+                    parts = own.new_parts(lse.shape[1])
+                    launch.TARGET(*self._teacher(own, side), None, parts.flatten(1))
+                    lse.copy_(parts[: len(lse)].logsumexp(1))
+                parts = own.new_parts(3)
+                self._score(own, side, None, parts.flatten(1))
+                found = join(*parts[: len(lse)].unbind(2))
+                divergences[own.rows, n], totals.target[own.rows, n], totals.student[own.rows, n] = found
+        totals.loss.copy_(divergences.mean(1))
+
+    @classmethod
+    def run_backward(cls, args: Arguments) -> None:
+        self, totals, cache = cls(args), args.out, args.index_cache
+        d_q, d_keys = gradient_buffer(args, "index_q"), None
+        found = {"weights": totals.loss.new_empty(d_q.shape[:2])}
+        if args.grads.index_cache_buffer is not None:
+            d_keys = found["index_cache_buffer"] = totals.loss.new_zeros(
+                len(cache.buffer) * cache.page_size, 1, cache.dim
+            )
+        factors = args.d_out.loss[:, None].expand_as(totals.target) / len(self._sides)
+        stats = torch.stack([factors, totals.target, totals.student], 2)
+        for own in self._passes():
+            for n, side in enumerate(self._sides):
+                self._gradients(own, side, stats[own.rows, n], d_q, found["weights"], d_keys)
+        store_gradients(args, **found)
+
+
+def declines(call: Call) -> str | None:
+    return lists.declines(call) if call.slots is None else "it takes all the keys that a row sees, and slots are given"
+
+
+def _declines_sizes(call: Call, sizes: Sizes) -> str | None:
+    least = plan.LEAST_ROWS_PER_REQUEST
+    if (
+        0 < sizes.requests <= sizes.rows // least
+        and 0 < sizes.columns * call.index_cache.buffer.shape[1] <= plan.MOST_KEYS
+    ):
+        return None
+    return f"it takes {least} rows or more for each request, and a capacity of 1 to {plan.MOST_KEYS:,} keys"
+
+
+def prepare(run: Callable[[Arguments], None], call: Call) -> HostFunction:
+    return HostFunction(run, call, True, _declines_sizes)
+
+
+FORWARD, BACKWARD = (
+    Backend("portable by tile", functools.partial(prepare, run), declines)
+    for run in (OverRanges.run_forward, OverRanges.run_backward)
+)

@@ -1,0 +1,1 @@
+"""The target of the indexer's loss, for latents on Hopper."""
