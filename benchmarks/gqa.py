@@ -93,16 +93,20 @@ def dense_case(requests: int, length: int) -> Case:
     return problem.case(f"dense decode {requests}x{length}", bytes_read / BYTES, torch_sdpa=problem.torch_sdpa)
 
 
-def token_prefill_case(union: float | None) -> Case:
-    """Neighbouring rows choose `union` × k distinct keys on average, or choose independently. SDPA attends to all."""
-    (heads, kv_heads, dim), others = TOKEN_SHAPE, TOKEN_LENGTH - TOKEN_K
-    q, k, v = (torch.randn(*shape, dim).bfloat16() for shape in ((TOKEN_ROWS, heads), *[(TOKEN_LENGTH, kv_heads)] * 2))
+def token_picks(union: float | None) -> torch.Tensor:
+    """Neighbouring rows choose `union` × k distinct keys on average, or choose independently."""
     if union is None:
-        slots = picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, shared=True).sort().values
-    else:
-        never_chosen = 1 - (union - 1) * TOKEN_K / others
-        changed = math.ceil(others * (1 - never_chosen ** (1 / (NEIGHBOURS - 1))))
-        slots = drifting_picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, changed)
+        return picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, shared=True).sort().values
+    others = TOKEN_LENGTH - TOKEN_K
+    never_chosen = 1 - (union - 1) * TOKEN_K / others
+    changed = math.ceil(others * (1 - never_chosen ** (1 / (NEIGHBOURS - 1))))
+    return drifting_picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, changed)
+
+
+def token_prefill_case(union: float | None) -> Case:
+    """SDPA attends to every key."""
+    (heads, kv_heads, dim), slots = TOKEN_SHAPE, token_picks(union)
+    q, k, v = (torch.randn(*shape, dim).bfloat16() for shape in ((TOKEN_ROWS, heads), *[(TOKEN_LENGTH, kv_heads)] * 2))
     cache, scale = ks.KVCache(*(one.unflatten(0, (-1, 64)) for one in (k, v))), dim**-0.5
 
     def run() -> torch.Tensor:

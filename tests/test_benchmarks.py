@@ -1,9 +1,10 @@
 """The benchmark cases check their results, on shapes small enough for any device."""
 
 import pytest
+import torch
 
 import keysieve as ks
-from benchmarks import adapters, attention, blocks, gqa, models, presets, queries, timing, training
+from benchmarks import adapters, attention, blocks, dense_model, gqa, models, presets, queries, timing, training
 from benchmarks.serving.engine import layer_microseconds
 from keysieve.runtime.operation import OPERATIONS, forget
 from keysieve.testing.outcome import Outcome
@@ -72,6 +73,7 @@ def test_so_does_a_newer_models_layer(real_device, model):
         (training.dense_case, (128,)),
         (training.loss_case, (12, 2, 5)),
         (training.loss_case, (12, 2, None)),
+        (training.loss_case, (20, 4, None, 2, 3)),
     ],
 )
 def test_so_does_a_backward_pass(real_device, monkeypatch, make, sizes):
@@ -90,9 +92,26 @@ def test_so_does_a_backward_pass(real_device, monkeypatch, make, sizes):
 
 
 def test_drifting_rows_choose_as_many_distinct_keys_as_they_should():
-    slots = attention.drifting_picks(8, 32768, 2048, 2)
+    slots = attention.drifting_picks(8, 32768, 2048, 683)
     assert {len(line.unique()) for line in slots} == {2048}
     assert [len(four.unique()) for four in slots.view(2, -1)] == [pytest.approx(4096, rel=0.02)] * 2
+
+
+def test_neighbours_of_a_kv_cache_choose_as_many_as_they_should(monkeypatch):
+    monkeypatch.setattr(gqa, "TOKEN_ROWS", 4 * gqa.NEIGHBOURS)
+    unions = [len(group.unique()) for group in gqa.token_picks(4).view(4, -1)]
+    assert unions == [pytest.approx(4 * gqa.TOKEN_K, rel=0.02)] * 4
+
+
+@pytest.mark.parametrize("side", ["keysieve", "stock_eager"])
+def test_a_dense_models_token_is_timed_after_its_whole_prompt(monkeypatch, side):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50, "head_dim": 8}
+    model, widths = dense_model.build("cpu", num_attention_heads=2, num_key_value_heads=1, **sizes), []
+    monkeypatch.setattr(dense_model, "TIMED_TOKENS", 3)
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: widths.append(ids[0].shape[1]))
+    with torch.no_grad():
+        assert dense_model.token_ms(model, side, 2, 40) > 0
+    assert widths == [40] * (side == "keysieve") + [1] * (dense_model.WARM_TOKENS + 3)
 
 
 def test_a_check_that_compared_nothing_fails():

@@ -45,6 +45,14 @@ def train(batch, picks):
     (out.sum() + loss.sum() + blocks.sum()).backward()
 
 
+def warm_up_indexers():
+    rows, batch = 16, ks.Batch(torch.arange(16)[None], torch.tensor([16]))
+    for heads, dim, lse in ((16, 128, torch.zeros(rows, 2)), (100, 256, None)):
+        q, keys = (torch.zeros(rows, count, dim).bfloat16().requires_grad_() for count in (heads, 1))
+        teacher = q[:, :2], ks.KVCache(keys[:, None], keys[:, None]), batch
+        ks.indexer_loss(q, torch.zeros(rows, heads), ks.IndexCache(keys), *teacher, scale=0.1, lse=lse).sum().backward()
+
+
 def call_everything():
     table, lengths, slots = torch.zeros(1, 64, dtype=torch.int32), torch.ones(1, dtype=torch.int32), torch.arange(2)
     cache = ks.IndexCache.empty(4)
@@ -93,6 +101,9 @@ def call_everything():
     with pytest.MonkeyPatch.context() as patch:
         withhold(patch, "sm90")
         train(decode, picks)
+    warm_up_indexers()
+    q, cache = torch.zeros(1, 4, 128).bfloat16().expand(600, -1, -1), ks.KVCache.empty(4, 64, 1, 128)
+    ks.sparse_attention(q, cache, picks.expand(600, -1), scale=0.1, num_splits=1)
 
     # A fixed integer argument that equals 1 becomes a constant, which is a program of its own.
     one, cache = torch.zeros(1, 1, 1).bfloat16(), ks.IndexCache.empty(1, 1, 1, dtype=torch.bfloat16)

@@ -52,7 +52,8 @@ def target_shape(gpu: Gpu, heads: int, kv_heads: int, dim: int, page_size: int) 
 
 
 def scores_shape(gpu: Gpu, heads: int, dim: int, relu: bool) -> Shape:
-    return Shape(heads, dim, _dim_block(dim), 64, PADDING, 4, 3 if gpu.large_smem and dim <= 128 else 2, relu=relu)
+    stages = 3 - (dim > 128) - (not gpu.large_smem)
+    return Shape(heads, dim, _dim_block(dim), 64, PADDING, 4 if gpu.large_smem and dim <= 128 else 8, stages, relu=relu)
 
 
 def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, Shape]:
