@@ -123,6 +123,13 @@ def loss(index=torch.bfloat16, keys=torch.bfloat16, trained=True, listed=True):
     return partial(ks.indexer_loss, *student, *teacher, batch, slots, scale=0.1)
 
 
+def warm_up(kv):
+    student = leaf(16, 4, 16), leaf(16, 4), ks.IndexCache(leaf(16, 1, 16))
+    cache = ks.KVCache(*leaf(2, 16, 1, 1, 64, trained=False)) if kv else ks.LatentCache(leaf(16, 1, 576))
+    batch = ks.Batch(torch.arange(16)[None], ints(16))
+    return partial(ks.indexer_loss, *student, leaf(16, 16, cache.dim), cache, batch, scale=0.1)
+
+
 # The back end of the backward pass on an H100, and a word of why the one before it declines.
 TRAINING = {
     "latents": (latents, "sm90", ""),
@@ -143,6 +150,8 @@ TRAINING = {
     "merging": (lambda: partial(ks.merge_states, leaf(2, 2, 2, 8), torch.zeros(2, 2, 2)), "torch", ""),
     "the loss": (loss, "portable", ""),
     "the loss over all keys": (lambda: loss(listed=False), "portable", ""),
+    "the loss by tile": (lambda: warm_up(kv=True), "portable by tile", "bf16 latents"),
+    "the loss on latents by tile": (lambda: warm_up(kv=False), "sm90", ""),
     "the loss on frozen index keys": (lambda: loss(trained=False), "portable", ""),
     "the loss in fp16": (lambda: loss(index=torch.half), "torch", "bf16 index keys"),
     "the loss on FP8 keys": (lambda: loss(keys=FP8), "torch", "format e4m3"),

@@ -20,10 +20,10 @@ def gradient_buffer(args: Arguments, name: str) -> Tensor:
     return buffer
 
 
-def store_gradients(args: Arguments, **found: Tensor) -> None:
+def store_gradients(args: Arguments, **found: Tensor | None) -> None:
     """Those that are asked for. They may have any dtype, and any shape with their arguments' order."""
     for name, values in found.items():
-        if (flat := getattr(args.grads, name)) is not None:
+        if values is not None and (flat := getattr(args.grads, name)) is not None:
             flat.view(values.shape).copy_(values)
 
 

@@ -49,6 +49,14 @@ class Side(NamedTuple):
     index_heads: slice
 
 
+class Gradients(NamedTuple):
+    """A pass writes its rows of the first two, and adds to the index keys' [slots, 1, dim] if those are asked for."""
+
+    q: Tensor
+    weights: Tensor
+    keys: Tensor | None
+
+
 def _by_tile_row(values: Tensor, has_keys: Tensor) -> Tensor:
     """[rows, heads, n] with both leading axes padded, and zeros in rows without keys, whose NaN would reach dK."""
     rows, heads, width = values.shape
@@ -101,13 +109,8 @@ class OverRanges:
         return Pass(rows, ranges, slots.int(), index_keys.nan_to_num(0, 0, 0), biases)
 
     def _teacher(self, own: Pass, side: Side) -> tuple[Tensor | float, ...]:
-        return (
-            self.args.q[own.rows, side.heads],
-            own.ranges,
-            self._keys[:, :, side.kv_heads],
-            own.slots,
-            self.args.scale,
-        )
+        q, keys = self.args.q[own.rows, side.heads], self._keys[:, :, side.kv_heads]
+        return q, own.ranges, keys, own.slots, self.args.scale
 
     def _score(self, own: Pass, side: Side, stats: Tensor | None, out: Tensor) -> None:
         target, heads = own.new_matrix(torch.float32), (own.rows, side.index_heads)
@@ -115,24 +118,19 @@ class OverRanges:
         student = self.args.index_q[heads], self._weights[heads], own.ranges, own.index_keys, self._relu
         launch.SCORES(*student, own.biases, target, stats, out)
 
-    def _gradients(
-        self, own: Pass, side: Side, stats: Tensor, d_q: Tensor, d_weights: Tensor, d_keys: Tensor | None
-    ) -> None:
-        """It writes the pass' part of the first two, and adds to the third."""
+    def _gradients(self, own: Pass, side: Side, stats: Tensor, found: Gradients) -> None:
         d_scores, heads = own.new_matrix(torch.bfloat16), (own.rows, side.index_heads)
         self._score(own, side, stats, d_scores)
         has_keys = stats[:, 2:] != -math.inf
-        q, weights = (
-            _by_tile_row(one, has_keys) for one in (self.args.index_q[heads], self._weights[heads][..., None].float())
-        )
+        q = _by_tile_row(self.args.index_q[heads], has_keys)
+        weights = _by_tile_row(self._weights[heads][..., None].float(), has_keys)[..., 0]
         chunks = ceil_div(len(own.ranges), plan.CHUNK)
-        parts = None if d_keys is None else d_keys.new_empty(chunks, *own.index_keys.shape)
-        launch.GRADIENTS(
-            q, weights[:, :, 0], own.ranges, own.index_keys, self._relu, d_scores, d_q[heads], d_weights[heads], parts
-        )
-        if d_keys is not None and parts is not None:  # requests may share pages
+        parts = None if found.keys is None else found.keys.new_empty(chunks, *own.index_keys.shape)
+        outputs = found.q[heads], found.weights[heads], parts
+        launch.GRADIENTS(q, weights, own.ranges, own.index_keys, self._relu, d_scores, *outputs)
+        if found.keys is not None and parts is not None:  # requests may share pages
             slots = own.slots.long()[None]
-            tiles.add_at(d_keys, Tile(slots), slots[None] >= 0, parts.sum(0)[None, :, None])
+            tiles.add_at(found.keys, Tile(slots), slots[None] >= 0, parts.sum(0)[None, :, None])
 
     @classmethod
     def run_forward(cls, args: Arguments) -> None:
@@ -156,18 +154,15 @@ class OverRanges:
     @classmethod
     def run_backward(cls, args: Arguments) -> None:
         self, totals, cache = cls(args), args.out, args.index_cache
-        d_q, d_keys = gradient_buffer(args, "index_q"), None
-        found = {"weights": totals.loss.new_empty(d_q.shape[:2])}
-        if args.grads.index_cache_buffer is not None:
-            d_keys = found["index_cache_buffer"] = totals.loss.new_zeros(
-                len(cache.buffer) * cache.page_size, 1, cache.dim
-            )
+        d_q, slots = gradient_buffer(args, "index_q"), len(cache.buffer) * cache.page_size
+        d_keys = None if args.grads.index_cache_buffer is None else totals.loss.new_zeros(slots, 1, cache.dim)
+        found = Gradients(d_q, totals.loss.new_empty(d_q.shape[:2]), d_keys)
         factors = args.d_out.loss[:, None].expand_as(totals.target) / len(self._sides)
         stats = torch.stack([factors, totals.target, totals.student], 2)
         for own in self._passes():
             for n, side in enumerate(self._sides):
-                self._gradients(own, side, stats[own.rows, n], d_q, found["weights"], d_keys)
-        store_gradients(args, **found)
+                self._gradients(own, side, stats[own.rows, n], found)
+        store_gradients(args, weights=found.weights, index_cache_buffer=found.keys)
 
 
 def declines(call: Call) -> str | None:
@@ -175,11 +170,8 @@ def declines(call: Call) -> str | None:
 
 
 def _declines_sizes(call: Call, sizes: Sizes) -> str | None:
-    least = plan.LEAST_ROWS_PER_REQUEST
-    if (
-        0 < sizes.requests <= sizes.rows // least
-        and 0 < sizes.columns * call.index_cache.buffer.shape[1] <= plan.MOST_KEYS
-    ):
+    least, capacity = plan.LEAST_ROWS_PER_REQUEST, sizes.columns * call.index_cache.buffer.shape[1]
+    if 0 < sizes.requests <= sizes.rows // least and 0 < capacity <= plan.MOST_KEYS:
         return None
     return f"it takes {least} rows or more for each request, and a capacity of 1 to {plan.MOST_KEYS:,} keys"
 
