@@ -15,7 +15,6 @@ from keysieve.integrations.transformers.forward import require
 from keysieve.integrations.transformers.recent import Pools
 from keysieve.ops.indexer.select_tokens import select_tokens
 from keysieve.ops.indexer_loss.api import indexer_loss
-from keysieve.ops.topk.api import topk
 from keysieve.results import Selection
 from keysieve.runtime import checks
 
@@ -32,18 +31,6 @@ def all_of(count: Tensor, k: int) -> Tensor:
     """The selection of the first `count` [...] items, as [..., k]."""
     every = torch.arange(k, dtype=torch.int32, device=count.device)
     return torch.where(every < count[..., None], every, -1)
-
-
-def _with_first(positions: Tensor, scores: Tensor, first: int) -> Tensor:
-    """Each row's selection, in which its `first` keys replace the worst.
-
-    `select_tokens` does that in one call, with kernels that have yet to pass the soak.
-    """
-    count, among = (positions >= 0).sum(1), ((positions >= 0) & (positions < first)).sum(1)
-    places = topk(scores, positions.shape[1] - first, lengths=count - among, starts=among).positions
-    assert places is not None
-    others = positions.gather(1, (places + among[:, None]).clamp(min=0)).where(places >= 0, -1)
-    return torch.cat([all_of(count, first), others], 1)
 
 
 class Taught(NamedTuple):
@@ -101,20 +88,13 @@ class TokenIndex:
             seen = every[:, some]
             if k > checks.MAX_K:
                 return all_of(seen, k)
-            ranked = (seen - local).maximum(seen.clamp(max=k - local)) if local else seen
-            queries, own = q[:, some].flatten(0, 1).to(call.dtype), weights[:, some].flatten(0, 1)
-            batch = self._pages.batch(ranked, None if sequences is None else sequences[:, some])
-            positions = torch.empty(len(queries), k - local, dtype=torch.int32, device=q.device)
-            scores = torch.empty_like(positions, dtype=torch.float32) if first else None
-            with torch.no_grad():  # the scores only rank
-                select_tokens(queries, own, self._cache, batch, k - local, out=Selection(positions, None, scores))
-            if scores is not None:
-                positions = _with_first(positions, scores, first)
-            chosen = torch.unflatten(positions, 0, seen.shape)
-            if not local:
-                return chosen
-            newest = all_of(seen - ranked, local)
-            return torch.cat([chosen, (newest + ranked[..., None].int()).where(newest >= 0, -1)], 2)
+            positions = torch.empty(*seen.shape, k, dtype=torch.int32, device=q.device)
+            queries, out = q[:, some].flatten(0, 1).to(call.dtype), Selection(positions.flatten(0, 1))
+            batch = self._pages.batch(seen, None if sequences is None else sequences[:, some])
+            select_tokens(
+                queries, weights[:, some].flatten(0, 1), self._cache, batch, k, first=first, local=local, out=out
+            )
+            return positions
 
         return call.selection(part, by_scores)
 
