@@ -36,6 +36,10 @@ def get_num_sms():
     return _deep_gemm.get_num_sms()
 
 
+def set_num_sms(count):
+    _deep_gemm.set_num_sms(count)
+
+
 def get_paged_mqa_logits_metadata(lengths, page_size, sms, **_):
     return _deep_gemm.get_paged_mqa_logits_metadata(lengths.view(len(lengths), -1), page_size, sms)
 
@@ -74,3 +78,17 @@ def flash_attn_with_kvcache(q, k_cache, v_cache, qv, page_table, cache_seqlens, 
     kept = {name: options[name] for name in ("cu_seqlens_q", "max_seqlen_q", "softmax_scale", "causal")}
     pages = {"block_table": page_table, "seqused_k": cache_seqlens, "max_seqlen_k": page_table.shape[1]}
     return _flash_attention.flash_attn_varlen_func(q, k_cache, v_cache, q_v=qv, fa_version=3, **pages, **kept)
+
+
+def weak_ref_tensor(tensor):
+    """A strong one, which only keeps a graph's memory from being shared."""
+    return tensor.detach()
+
+
+def fast_topk_transform_fused(score, lengths, page_table_size_1, cu_seqlens_q, topk, row_starts=None):
+    """For a prompt in a graph, whose rows have no more than `topk` keys."""
+    assert int(lengths.max()) <= topk
+    rows, every = (torch.arange(count, device=score.device) for count in (len(score), topk))
+    requests = torch.searchsorted(cu_seqlens_q[1:], rows, right=True).clamp(max=len(page_table_size_1) - 1)
+    slots = page_table_size_1[requests[:, None], every.clamp(max=page_table_size_1.shape[1] - 1)]
+    return slots.where(every < lengths[:, None], -1).int()

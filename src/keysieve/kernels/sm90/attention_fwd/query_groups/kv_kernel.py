@@ -52,12 +52,8 @@ def attention_by_group_kernel(
     scale *= LOG2_E
     for tile in range(size // SHAPE.keys):
         slot = tl.load(slots + tile * SHAPE.keys + column)
-        if SHAPE.keys == 32:
-            low = tl.load(words + 2 * MASKS * (tile // 2) + tile % 2)
-            high = low
-        else:
-            low, high = tl.load(words + 2 * MASKS * tile), tl.load(words + 2 * MASKS * tile + 1)
-        allowed = tl.where(column[None, :] < 32, low[:, None], high[:, None]) & (1 << column % 32)[None, :] != 0
+        word = tl.load(words + 2 * MASKS * (tile // 2) + tile % 2)
+        allowed = word[:, None] & (1 << column)[None, :] != 0
         page, token = (slot.to(tl.uint32) // PAGE_SIZE).to(tl.int64), (slot.to(tl.uint32) % PAGE_SIZE).to(tl.int32)
         state = attend_tile(
             state,

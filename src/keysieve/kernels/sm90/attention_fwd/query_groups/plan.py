@@ -10,7 +10,7 @@ THREADS = 512
 # A key of the union costs more than a key of one row. It pays while the union has at most this share of the rows' keys.
 WORTH_PERCENT = 62
 STATUS_BYTES = 16
-KV_KEYS = 64
+KV_KEYS = 32  # of a tile, and of a word of a mask
 KV_STAGES = 5  # Triton shares them among a tile's slots and its keys: 5 give three buffers
 _MOST_HEADS = 16
 _LEAST_K, _MOST_K = 512, 4096
