@@ -1,6 +1,7 @@
 """python -m benchmarks.dense_model: Qwen3-8B's shape with random weights, stock and with default indexers."""
 
 import gc
+import inspect
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ import transformers
 import typer
 
 from benchmarks.timing import write_rows
-from keysieve.integrations.transformers import add_indexers, disable, enable
+from keysieve.integrations.transformers import add_indexers, disable, enable, load_indexers
 from keysieve.testing.outcome import elapsed
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
@@ -26,9 +27,14 @@ ROOM = 128  # in a static cache, beyond the prompt. Flex attention takes whole b
 # The attention, and whether generation is compiled, which takes a static cache.
 SIDES = {
     "keysieve": ("sdpa", True),
+    "keysieve_sparse_prompt": ("sdpa", True),
     "stock_flex": ("flex_attention", True),
     "stock_eager": ("sdpa", False),
     "stock_compiled": ("sdpa", True),
+}
+PREFILLS = {
+    "keysieve": inspect.signature(load_indexers).parameters["prefill"].default,
+    "keysieve_sparse_prompt": "sparse",
 }
 
 
@@ -53,8 +59,8 @@ def build(device: str, **sizes: int) -> torch.nn.Module:
 
 def _switch(model: torch.nn.Module, side: str) -> None:
     disable(model).set_attn_implementation(SIDES[side][0])
-    if side == "keysieve":
-        enable(model)
+    if side in PREFILLS:
+        enable(model, prefill=PREFILLS[side])
 
 
 def _ids(model: torch.nn.Module, requests: int, tokens: int) -> torch.Tensor:
@@ -100,9 +106,9 @@ def token_ms(model: torch.nn.Module, side: str, requests: int, tokens: int) -> f
 def measure(model: torch.nn.Module, sides: list[str]) -> Iterator[tuple[str, str, float | None]]:
     """A shape, a side and its milliseconds, or None if it does not fit."""
     for tokens in PROMPTS:
-        for side in (one for one in sides if one in ("keysieve", "stock_eager")):
+        for side in (one for one in sides if one in (*PREFILLS, "stock_eager")):
             yield f"prompt of {tokens}", side, prompt_ms(model, side, tokens)
-    for side, (requests, tokens) in itertools.product(sides, DECODES):
+    for side, (requests, tokens) in itertools.product([one for one in sides if PREFILLS.get(one) != "sparse"], DECODES):
         torch.compiler.reset()
         gc.collect()
         try:

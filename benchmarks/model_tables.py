@@ -11,6 +11,12 @@ SERVED = {
     "deepseek-v4": "DeepSeek-V4",
     "minimax-m3": "MiniMax-M3",
 }
+TEXTS = {
+    "bible": "The King James Bible",
+    "c": "C code",
+    "dictionary": "The Devil's Dictionary",
+    "fortunes": "Quotations",
+}
 HEADLINES = {
     "first token 0+4096, ms": "First token, 4K",
     "first token 0+131072, ms": "First token, 128K",
@@ -71,14 +77,14 @@ def tokens() -> str:
     return table(["Family", "Stock, ms", "Ours, ms"], lines)
 
 
-def _served(timed: bool = True) -> dict[str, dict[str, dict]]:
-    """By model, and then by shape. A model may have only its checks."""
+def _served() -> dict[str, dict[str, dict]]:
+    """By model, and then by shape."""
     runs: dict[str, dict[str, dict]] = {}
     for row in read("serving-h100.json"):
         name = SERVED[row["model"]]
         name = f"{name.removeprefix('DeepSeek-')}, FP8 cache" if row["options"] else name
         runs.setdefault(name, {})[row["shape"]] = row
-    return {name: run for name, run in runs.items() if len(run) > 1 or not timed}
+    return runs
 
 
 def serving_gains() -> str:
@@ -103,7 +109,7 @@ def serving() -> str:
 
 def agreement() -> str:
     lines = []
-    for name, run in _served(timed=False).items():
+    for name, run in _served().items():
         found, later = run["checks"]["agreement"], run["checks"]["compiled_after_start_up"]
         lines.append(
             [name, f"{found['lists_that_differ']:,} of {found['lists']:,}", f"{found['worst_error']:.4f}", later]
@@ -111,11 +117,24 @@ def agreement() -> str:
     return table(["Model", "Selections that differ", "Worst row's error", "Compiled after start-up"], lines)
 
 
+def retrofitted() -> str:
+    def line(row: dict) -> list[str]:
+        methods = [row[name] for name in ("keysieve", "best", "window")]
+        worse = [f"{one['perplexity'] / row['dense']['perplexity'] - 1:+.1%}" for one in methods]
+        copied = [f"{one['copied']:.0%}" for one in (row["dense"], *methods)]
+        return [TEXTS[row["text"]], f"{row['context']:,}", *worse, f"{methods[0]['mass_kept']:.3f}", ", ".join(copied)]
+
+    headings = ["Text", "Tokens", "Perplexity over dense: keysieve", "The best k keys", "A window with sinks"]
+    headings += ["Our mass kept", "Copied: dense, keysieve, best, window"]
+    return table(headings, map(line, read("retrofit-h100.json")[1:]))
+
+
 def tables() -> dict[str, str]:
     return {
         "models": models(),
         "tokens": tokens(),
         "training-steps": training_steps(),
+        "retrofitted": retrofitted(),
         "serving-gains": serving_gains(),
         "serving": serving(),
         "agreement": agreement(),

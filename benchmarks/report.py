@@ -108,14 +108,15 @@ def wide_fp8() -> str:
     return table(["Rows", *next(iter(speeds.values()))], [[shape, *own.values()] for shape, own in speeds.items()])
 
 
-def gradients() -> str:
+def gradients(suite: str) -> str:
     def line(row: dict) -> list[object]:
         rate, peer = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", ""]
         if PEERS.keys() & row.keys():
             peer = [f"{row[best_peer(row)] / 1000:,.1f} ({PEERS[best_peer(row)]})", f"{speed(row):.2f}×"]
         return [row["shape"], row["keysieve"] / 1000, rate, *peer]
 
-    return table(["Shape", "keysieve, ms", "TFLOP/s", "Peer, ms", "Against it"], map(line, rows_of("training")))
+    headings = ["Shape", "keysieve, ms", "TFLOP/s", "Peer, ms", "Against it"][: 5 if beside_peers(suite) else 3]
+    return table(headings, [line(row)[: len(headings)] for row in rows_of(suite)])
 
 
 def tables() -> dict[str, str]:
@@ -123,7 +124,8 @@ def tables() -> dict[str, str]:
     return {
         "summary": summary(),
         **model_tables.tables(),
-        "gradients": gradients(),
+        "gradients": gradients("training"),
+        "warm-up-loss": gradients("warm-up-loss"),
         "newer-models": against_peers("models", candidates_as_context="Those, on 16K keys"),
         "new-keys": new_keys(),
         "candidates": candidates(),
@@ -138,7 +140,7 @@ def tables() -> dict[str, str]:
         "eager": eager(),
         "warm-up": warm_up(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},
-        **{suite: against_peers(suite) for suite in ("attention-overlap", "adapters", "adapters-eager")},
+        **{suite: against_peers(suite) for suite in ("attention-overlap", "gqa-tokens", "adapters", "adapters-eager")},
         "capacity": against_ourselves(
             "indexer-capacity", "keysieve_tight", "Table for 1M keys", "Table that just fits"
         ),

@@ -4,6 +4,7 @@ Its Triton kernels, those that it builds with nvcc, and FlashInfer are real. The
 """
 
 import importlib
+import os
 import sys
 import types
 
@@ -20,6 +21,7 @@ def install():
     _deep_gemm.get_num_sms()  # which loads its build, before the name means ours
     _flash_mla = importlib.import_module("vllm.v1.attention.ops.flashmla")
     _flash_attention = importlib.import_module("vllm.vllm_flash_attn")
+    os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"  # the Rust one does not start under torch 2.11
     absent.stand_in(sys.modules[__name__], *absent.WHEELS)
     from sglang.srt.layers.layernorm import RMSNorm
 

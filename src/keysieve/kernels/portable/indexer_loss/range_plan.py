@@ -62,7 +62,9 @@ def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, 
 
     def shape(tile_rows: int, keys: int) -> Shape:
         rows = max(1, tile_rows // head_block)
-        return Shape(heads, dim, _dim_block(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu)
+        return Shape(
+            heads, dim, _dim_block(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu
+        )
 
     return shape(128 if halvings else 64, 64 >> halvings), shape(64 >> halvings, 32 if halvings > 1 else 64)
 
