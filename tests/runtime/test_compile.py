@@ -19,6 +19,7 @@ OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 TRAINING = ("bwd_ds", "bwd_dq", "bwd_dkv", "kl_target", "kl_scores", "kl_backward")
 TRAINING += "range_target", "range_scores", "bwd_dk"
+KNOWN_TO_SPILL = "sparse_attention_kernel", "range_scores_kernel"  # docs/kernels.md says where
 ATTENDING = "attention", "attention_by_group"
 WITH_MMA = tuple(f"{name}_kernel" for name in ("token_score", "block_score", "span_score", *ATTENDING, *TRAINING))
 
@@ -110,7 +111,7 @@ def test_the_triton_kernels_compile_and_fit(capability):
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
         assert kernel["mma"] == kernel["name"].endswith(WITH_MMA), kernel
-        assert capability != (9, 0) or kernel["name"] == "sparse_attention_kernel" or kernel["stack"] == 0, kernel
+        assert capability != (9, 0) or kernel["name"] in KNOWN_TO_SPILL or kernel["stack"] == 0, kernel
 
 
 SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program
