@@ -52,7 +52,7 @@ def _prepare(call: Call) -> FixedLaunches:
         "LAST_PAGE": checks.MAX_SLOTS // call.page_size - 1,
         "COMPRESSION": call.compression,
     }
-    grid = ((rows + (ROWS_AT_ONCE.value - 1)) // ROWS_AT_ONCE.value,)
+    grid = (rows.ceil_div(ROWS_AT_ONCE.value),)
     return FixedLaunches(triton_launch(call, "find slots", new_slots_kernel, grid, arguments))
 
 

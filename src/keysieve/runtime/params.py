@@ -11,7 +11,7 @@ import torch
 
 from keysieve.runtime.driver import TENSOR_MAP_BYTES
 from keysieve.runtime.launch import ZERO, Slot
-from keysieve.runtime.symbols import Int, Operand
+from keysieve.runtime.symbols import Address, Int, Operand
 
 _TYPE_CODES = {torch.int32: 0, torch.int64: 1, torch.float32: 2, torch.bfloat16: 3, torch.float16: 4}  # Strided's enum
 _STRIDED_AXES = 3
@@ -50,6 +50,20 @@ WORD = Field("Word", 1, words)
 DOUBLE = Field("double", 1, lambda value: [("d", value)])
 STRIDED = Field("Strided", _STRIDED_AXES + 2, _strided)
 TENSOR_MAP = Field("ptx::TensorMap", TENSOR_MAP_BYTES // 8, lambda value: [(f"{TENSOR_MAP_BYTES}s", value)], 8)
+
+
+def tensor_map(
+    device: torch.device,
+    address: Address,
+    pages: Int,
+    page_stride: Int,
+    page_size: Int,
+    token_bytes: int,
+    box_tokens: int,
+) -> Address:
+    """A `TENSOR_MAP`'s value, which each call gets from `driver.tensor_map`."""
+    described = device.index, address, pages, page_stride, page_size, token_bytes, box_tokens
+    return Address(f"driver.tensor_map({', '.join(map(str, described))})")
 
 
 def pointer(element: str) -> Field:

@@ -13,3 +13,8 @@ def power_of_two_above(value: int) -> int:
 def power_of_two_below(value: int) -> int:
     """The greatest power of two that is at most `value`, or 1."""
     return 1 << max(value.bit_length() - 1, 0)
+
+
+def dot_side(length: int) -> int:
+    """What a side of a `tl.dot` is padded to."""
+    return max(16, power_of_two_above(length))

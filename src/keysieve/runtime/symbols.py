@@ -56,6 +56,9 @@ class Value:
     def __floordiv__(self, other: Int) -> "Value":
         return self if other == 1 else Value(f"({self} // {other})")
 
+    def ceil_div(self, size: int) -> "Value":
+        return (self + (size - 1)) // size
+
     __radd__, __rmul__ = __add__, __mul__
 
 

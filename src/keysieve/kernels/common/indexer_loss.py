@@ -60,15 +60,9 @@ def join(divergences: Tensor, target: Tensor, scores: Tensor) -> tuple[Tensor, T
     return (shares * ratios).where(counts, 0).sum(-1), target_total, scores.logsumexp(-1)
 
 
-def _extend(divergence: Tensor, target_total: Tensor, student_total: Tensor, target: Tensor, scores: Tensor) -> None:
-    """Updates the first three with n more keys."""
-    sides = (
-        torch.cat([total[..., None], more], -1) for total, more in ((target_total, target), (student_total, scores))
-    )
-    for total, joined in zip(
-        (divergence, target_total, student_total), join(divergence[..., None], *sides), strict=True
-    ):
-        total.copy_(joined)
+def _after(total: Tensor, logarithms: Tensor) -> Tensor:
+    """The earlier keys as one part, and then n more."""
+    return torch.cat([total[..., None], logarithms], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +136,9 @@ class Loss(ABC):
                 target = self.target(rows, tile, live, totals.heads).flatten(0, 1)
                 scores = self.student(rows, tile, live).scores.flatten(0, 1)
                 own = rows, tile.kv_heads
-                _extend(divergences[:, tile.kv_heads], totals.target[own], totals.student[own], target, scores)
+                sides = _after(totals.target[own], target), _after(totals.student[own], scores)
+                found = join(divergences[:, tile.kv_heads, None], *sides)
+                divergences[:, tile.kv_heads], totals.target[own], totals.student[own] = found
             totals.loss[rows] = divergences.mean(1)
 
     def backward(self, args: Arguments) -> None:

@@ -22,6 +22,11 @@ def dims(cache: Cache) -> tuple[int, int, int]:
     return cache.kv_heads if isinstance(cache, KVCache) else 1, cache.dim, cache.value_dim
 
 
+def keys_by_head(cache: Cache) -> Tensor:
+    """Of a plain cache, as [pages, page_size, kv_heads, dim]."""
+    return cache.k if isinstance(cache, KVCache) else cache.buffer[:, :, None]
+
+
 class FlashMla(NamedTuple):
     """What its adapters add to a call. `lse` then leaves the sink out, and is +inf for no keys.
 

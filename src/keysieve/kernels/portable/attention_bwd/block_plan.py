@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from keysieve.runtime.sizes import power_of_two_above
+from keysieve.runtime.sizes import dot_side, power_of_two_above
 
 LEAST_BLOCK = 32  # smaller ones would leave most of a tile empty
 
@@ -28,7 +28,7 @@ def shapes(
     large_smem: bool, kv_heads: int, group: int, dim: int, value_dim: int, page_size: int, block_size: int
 ) -> tuple[Shape, Shape]:
     """By row, and by key."""
-    blocks = max(16, power_of_two_above(dim)), max(16, power_of_two_above(value_dim))
+    blocks = dot_side(dim), dot_side(value_dim)
     # Each is as large as fits in registers, and then in the shared memory of the smallest GPUs.
     halvings = (max(blocks) > 128) + (not large_smem)
     stages = 5 if large_smem else 2  # Triton shares them among a tile's address and its values: 5 give three buffers

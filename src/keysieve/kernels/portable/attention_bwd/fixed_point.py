@@ -10,10 +10,10 @@ from keysieve.kernels.portable.attention_bwd import sparse_kernels as kernels
 from keysieve.runtime.backends import Call
 from keysieve.runtime.launch import Launch
 from keysieve.runtime.signature import Array, Group
-from keysieve.runtime.sizes import power_of_two_above
+from keysieve.runtime.sizes import dot_side
 from keysieve.runtime.triton_kernels import strided, triton_launch, wide
 
-_LEAST_HEADS, MOST_HEADS = 16, 128  # of a KV head, which one tile holds
+MOST_HEADS = 128  # of a KV head, which one tile holds
 WEIGHTS = 1 << 26  # of a pass. With their gradients they take 256 MiB.
 _MOST_ROWS = 2048  # of a pass. Each doubling takes a bit from a key's accumulator.
 
@@ -35,12 +35,8 @@ def target_parameter(axis: str) -> Group:
     return Group(Target, dict.fromkeys(Target._fields, Array(f"{axis} _ _", written=True, vectors=True)), optional=True)
 
 
-def padded(group: int) -> int:
-    return max(_LEAST_HEADS, power_of_two_above(group))
-
-
 def room_for(kv_heads: int, group: int, weights: int = WEIGHTS) -> Room:
-    return Room(weights, 1, kv_heads * padded(group), _MOST_ROWS)
+    return Room(weights, 1, kv_heads * dot_side(group), _MOST_ROWS)
 
 
 def fixed_of(target: Any) -> dict[str, Any]:

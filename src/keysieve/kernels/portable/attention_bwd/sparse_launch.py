@@ -10,7 +10,7 @@ from keysieve.kernels.portable.attention_bwd import sparse_kernels as kernels
 from keysieve.runtime.backends import Call, FixedLaunches
 from keysieve.runtime.launch import Launch
 from keysieve.runtime.memory import Scratch
-from keysieve.runtime.sizes import ceil_div
+from keysieve.runtime.sizes import ceil_div, dot_side
 from keysieve.runtime.symbols import Int, Operand
 from keysieve.runtime.triton_kernels import strided, triton_launch, wide
 
@@ -50,7 +50,7 @@ class ListLaunches:
 
     def __init__(self, call: Call, value_dim: int = 0, keys: int = KEYS) -> None:
         (rows, heads, dim), (_, page_size, kv_heads, _) = call.q.shape, call.keys.shape
-        padded, self._k = passes.padded(heads // kv_heads), call.slots.shape[1]
+        padded, self._k = dot_side(heads // kv_heads), call.slots.shape[1]
         span = 64 if padded > 64 or dim <= 64 else 128
         self._shape = Shape(kv_heads, heads // kv_heads, padded, dim, value_dim, page_size, keys, span)
         self._call, self._scratch, self._launches = call, Scratch(call.device), list[Launch]()

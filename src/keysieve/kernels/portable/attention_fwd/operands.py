@@ -7,10 +7,8 @@ from keysieve.kernels.common.sources import Source, sources_of
 from keysieve.kernels.common.splits import Targets
 from keysieve.runtime.backends import Call
 from keysieve.runtime.gpu import Gpu
-from keysieve.runtime.sizes import power_of_two_above
+from keysieve.runtime.sizes import dot_side
 from keysieve.runtime.triton_kernels import with_stride
-
-_LEAST_DOT = 16  # `tl.dot` takes no shorter side
 
 
 class Shape(NamedTuple):
@@ -46,10 +44,10 @@ def shape_of(gpu: Gpu, source: Source, heads: int, head_block: int, keys: int) -
         head_block=head_block,
         keys=keys,
         main=main,
-        main_block=max(_LEAST_DOT, power_of_two_above(main)),
+        main_block=dot_side(main),
         tail=tail,
         value_dim=value,
-        value_block=max(_LEAST_DOT, power_of_two_above(value)),
+        value_block=dot_side(value),
         tail_is_value=value < source.value_dim,
         native_fp8=gpu.uses("FP8"),
     )

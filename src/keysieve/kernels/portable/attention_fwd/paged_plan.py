@@ -6,7 +6,7 @@ from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.common.splits import invariant_splits
 from keysieve.runtime.checks import MAX_HEAD_DIM
 from keysieve.runtime.gpu import Gpu
-from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above
 
 MAX_SPLITS = 256
 MAX_BLOCK_M = 64
@@ -48,7 +48,7 @@ def plan_paged(
     group, dim = heads // kv_heads, power_of_two_above(max(dims))
     each = min(rows_per_request, rows) if reach.shares_keys(rows_per_request, batch_invariant) else 1
     most = reach.most_keys(capacity, batch_invariant)
-    block_m = min(max(16, power_of_two_above(each * group)), MAX_BLOCK_M if gpu.large_smem and dim <= 128 else 16)
+    block_m = min(dot_side(each * group), MAX_BLOCK_M if gpu.large_smem and dim <= 128 else 16)
     width = group if each > 1 else ceil_div(group, block_m) * block_m
     keys = min(max(32, _VALUES_PER_TILE // dim), 128) if gpu.large_smem and block_m == 16 else 32
     latent = dim > MAX_HEAD_DIM
@@ -56,7 +56,7 @@ def plan_paged(
     if reach.block_size is None or end_to_end:
         steps = ceil_div(most, keys)
     else:
-        keys = min(keys, max(16, power_of_two_above(reach.block_size)))
+        keys = min(keys, dot_side(reach.block_size))
         steps = reach.k * ceil_div(reach.block_size, keys)
 
     if num_splits is None:

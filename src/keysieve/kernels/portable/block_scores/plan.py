@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keysieve.runtime.gpu import MAX_SPLITS, Gpu
-from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above
 
 _BEYOND_L2 = 1 << 19  # keys; it then pays to read each for twice as many queries
 _BLOCKS_PER_WAVE = 32  # a shorter run spends too much of its time loading queries and filling the pipeline
@@ -39,7 +39,7 @@ def plan_blocks(
     """
     dim_block = max(32, power_of_two_above(dim))
     roomy = gpu.large_smem and dim_block <= 128
-    keys = min(max(16, power_of_two_above(block_size)), 128 if roomy else 64)
+    keys = min(dot_side(block_size), 128 if roomy else 64)
     each = max(1, min(rows_per_request, rows))
     block_m = 128 if roomy and each * heads > 64 else 64
     if roomy and each * heads >= 512 and capacity >= _BEYOND_L2:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from keysieve.kernels.common.indexer_loss import Loss, Student, Sums
-from keysieve.kernels.common.sources import dims
+from keysieve.kernels.common.sources import dims, keys_by_head
 from keysieve.kernels.common.tiles import Room, Tile
 from keysieve.kernels.portable.attention_bwd import fixed_point as passes
 from keysieve.kernels.portable.attention_bwd import sparse as portable
@@ -80,8 +80,7 @@ class OnKernels(Loss):
 
     def _target(self, rows: slice, tile: Tile, live: Tensor, totals: Tensor | None, width: int) -> Tensor:
         """[rows, g, width]."""
-        q, buffer = self._by_kv_head(self.q[rows], tile), self.cache.buffers[0]
-        keys = buffer[:, :, None] if buffer.dim() == 3 else buffer[:, :, tile.kv_heads]
+        q, keys = self._by_kv_head(self.q[rows], tile), keys_by_head(self.cache)[:, :, tile.kv_heads]
         out: Tensor = q.new_empty(*q.shape[:2], width, dtype=torch.float32)
         inputs = q.flatten(1, 2).contiguous(), keys, tile.lists(live), self.scale, totals
         _TARGET(*inputs, out.flatten(1))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keysieve.kernels.common.passes import slices
 from keysieve.runtime.gpu import Gpu
-from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above
 
 PADDING = 128  # of a pass' rows and keys: a multiple of every tile's side
 PAIRS = 1 << 26  # of a pass. T, dI and the chunks' dK take 8 bytes for each.
@@ -41,19 +41,15 @@ def fits(rows: int, keys: int) -> bool:
     return padded(rows) * padded(max(keys, 1)) <= PAIRS
 
 
-def _dim_block(dim: int) -> int:
-    return max(16, power_of_two_above(dim))
-
-
 def target_shape(gpu: Gpu, heads: int, kv_heads: int, dim: int, page_size: int) -> Shape:
     """Longer dims are taken 64 at a time."""
     tile = (128, PADDING, 8, 3) if gpu.large_smem else (64, PADDING, 8, 2)
-    return Shape(heads, dim, _dim_block(dim) if dim <= 128 else 64, *tile, group=heads // kv_heads, page_size=page_size)
+    return Shape(heads, dim, dot_side(dim) if dim <= 128 else 64, *tile, group=heads // kv_heads, page_size=page_size)
 
 
 def scores_shape(gpu: Gpu, heads: int, dim: int, relu: bool) -> Shape:
     stages = 3 - (dim > 128) - (not gpu.large_smem)
-    return Shape(heads, dim, _dim_block(dim), 64, PADDING, 4 if gpu.large_smem and dim <= 128 else 8, stages, relu=relu)
+    return Shape(heads, dim, dot_side(dim), 64, PADDING, 4 if gpu.large_smem and dim <= 128 else 8, stages, relu=relu)
 
 
 def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, Shape]:
@@ -63,7 +59,7 @@ def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, 
     def shape(tile_rows: int, keys: int) -> Shape:
         rows = max(1, tile_rows // head_block)
         return Shape(
-            heads, dim, _dim_block(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu
+            heads, dim, dot_side(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu
         )
 
     return shape(128 if halvings else 64, 64 >> halvings), shape(64 >> halvings, 32 if halvings > 1 else 64)

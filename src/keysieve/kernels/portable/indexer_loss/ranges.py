@@ -13,7 +13,8 @@ from keysieve.batch.rows import seen_by, slots_in
 from keysieve.kernels.common import tiles
 from keysieve.kernels.common.gradients import gradient_buffer, store_gradients
 from keysieve.kernels.common.indexer_loss import join
-from keysieve.kernels.common.tiles import Tile
+from keysieve.kernels.common.sources import keys_by_head
+from keysieve.kernels.common.tiles import EVERY_HEAD, Tile
 from keysieve.kernels.portable.indexer_loss import lists
 from keysieve.kernels.portable.indexer_loss import range_launch as launch
 from keysieve.kernels.portable.indexer_loss import range_plan as plan
@@ -42,11 +43,10 @@ class Pass(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One of a row's divergences: the heads that it has of attention, of the cache and of the indexer."""
+    """One of a row's divergences: attention's heads, and their KV heads. It has the same slice of the index heads."""
 
     heads: slice
     kv_heads: slice
-    index_heads: slice
 
 
 class Gradients(NamedTuple):
@@ -72,13 +72,12 @@ class OverRanges:
     target_kernel = staticmethod(launch.TARGET)
 
     def __init__(self, args: Arguments) -> None:
-        self.args, (rows, heads, dim), buffer = args, args.index_q.shape, args.cache.buffers[0]
-        self._keys = buffer[:, :, None] if buffer.dim() == 3 else buffer
+        self.args, (rows, heads, dim), self._keys = args, args.index_q.shape, keys_by_head(args.cache)
         self._relu, self._weights = args.weights is not None, args.weights
-        self._sides = [Side(slice(None), slice(None), slice(None))]
+        self._sides = [Side(EVERY_HEAD, EVERY_HEAD)]
         if args.weights is None:
             group, self._weights = args.q.shape[1] // heads, args.out.loss.new_full((rows, heads), dim**-0.5)
-            self._sides = [Side(slice(n * group, (n + 1) * group), *[slice(n, n + 1)] * 2) for n in range(heads)]
+            self._sides = [Side(slice(n * group, (n + 1) * group), slice(n, n + 1)) for n in range(heads)]
 
     def _passes(self) -> Iterator[Pass]:
         """It waits for the lengths, unless one pass takes any. `explain` gets equal requests that fill the table."""
@@ -113,13 +112,13 @@ class OverRanges:
         return q, own.ranges, keys, own.slots, self.args.scale
 
     def _score(self, own: Pass, side: Side, stats: Tensor | None, out: Tensor) -> None:
-        target, heads = own.new_matrix(torch.float32), (own.rows, side.index_heads)
+        target, heads = own.new_matrix(torch.float32), (own.rows, side.kv_heads)
         self.target_kernel(*self._teacher(own, side), self.args.out.heads[own.rows, side.heads], target)
         student = self.args.index_q[heads], self._weights[heads], own.ranges, own.index_keys, self._relu
         launch.SCORES(*student, own.biases, target, stats, out)
 
     def _gradients(self, own: Pass, side: Side, stats: Tensor, found: Gradients) -> None:
-        d_scores, heads = own.new_matrix(torch.bfloat16), (own.rows, side.index_heads)
+        d_scores, heads = own.new_matrix(torch.bfloat16), (own.rows, side.kv_heads)
         self._score(own, side, stats, d_scores)
         has_keys = stats[:, 2:] != -math.inf
         q = _by_tile_row(self.args.index_q[heads], has_keys)

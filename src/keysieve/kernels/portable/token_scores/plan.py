@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keysieve.runtime.gpu import MAX_SPLITS, Gpu
-from keysieve.runtime.sizes import ceil_div, power_of_two_above, power_of_two_below
+from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above, power_of_two_below
 
 KEYS_PER_STEP = 64
 MAX_HEAD_BLOCK = 64
@@ -27,7 +27,7 @@ class ScorePlan(NamedTuple):
 
 def plan_scores(gpu: Gpu, rows: int, rows_per_request: int, capacity: int, heads: int, dim: int) -> ScorePlan:
     """The head block depends on the heads alone: it fixes the order of the sum, and so a score's bits."""
-    head_block = min(max(16, power_of_two_above(heads)), MAX_HEAD_BLOCK)
+    head_block = min(dot_side(heads), MAX_HEAD_BLOCK)
     dim_block = max(32, power_of_two_above(dim))
     roomy = gpu.large_smem and dim_block <= 128 and heads <= head_block
     tile_rows = min(power_of_two_below(rows_per_request), (128 if roomy else 64) // head_block, MAX_ROWS_PER_TILE)

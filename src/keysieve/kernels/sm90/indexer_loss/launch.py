@@ -12,7 +12,6 @@ from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.gpu import HOPPER_SHARED_BYTES, Needs
 from keysieve.runtime.launch import Launch
 from keysieve.runtime.operation import launcher
-from keysieve.runtime.symbols import Address
 
 _HEADS = (16, 32, 64, 128)
 _TILE_KEYS, _TILE_N, _CHUNK_N, _STAGES = 128, 128, 8192, 12
@@ -41,14 +40,10 @@ def target_kernel(heads: int, dim: int, page_size: int) -> CudaKernel:
 def _target(call: Call) -> FixedLaunches:
     q = call.copies.contiguous(call.copies.in_vectors(call.q))
     (rows, heads, dim), key_tiles = q.shape, call.slots.shape[0] // _TILE_KEYS
-    described = call.device.index, q.address, 1, rows * (heads * 2 * dim), rows * heads, 2 * dim, _TILE_N
+    as_one_page = params.tensor_map(call.device, q.address, 1, rows * (heads * 2 * dim), rows * heads, 2 * dim, _TILE_N)
     fields = {name: getattr(call, name) for name in ("keys", "lse", "slots", "ranges", "out", "scale")}
-    fields |= {
-        "q": Address(f"driver.tensor_map({', '.join(map(str, described))})"),
-        "rows": rows,
-        "key_tiles": key_tiles,
-    }
-    ctas = (rows * heads + (_CHUNK_N - 1)) // _CHUNK_N * key_tiles
+    fields |= {"q": as_one_page, "rows": rows, "key_tiles": key_tiles}
+    ctas = (rows * heads).ceil_div(_CHUNK_N) * key_tiles
     kernel = target_kernel(heads, dim, call.keys.shape[1])
     return FixedLaunches(Launch(call, "KL target", kernel, PARAMS.slots(fields), [ctas]))
 

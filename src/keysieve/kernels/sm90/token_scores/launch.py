@@ -156,8 +156,7 @@ def score_kernel(tiling: Tiling, variant: Variant) -> CudaKernel:
 def map_of(call: Call, key_bytes: int, box_keys: int) -> Address:
     buffer = call.cache.buffer
     (pages, page_size), page_bytes = buffer.shape[:2], buffer.byte_strides[0]
-    described = (call.device.index, buffer.address, pages, page_bytes, page_size, key_bytes, box_keys)
-    return Address(f"driver.tensor_map({', '.join(map(str, described))})")
+    return params.tensor_map(call.device, buffer.address, pages, page_bytes, page_size, key_bytes, box_keys)
 
 
 def requests_of(batch: batches.PagedBatch, sizes: Sizes, offset: int, count: int) -> dict[str, int]:

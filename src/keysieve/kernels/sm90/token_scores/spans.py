@@ -10,7 +10,7 @@ from keysieve.kernels.sm90.token_scores.plan import DIM, HEADS, KEYS, Tiling, pl
 from keysieve.runtime import params
 from keysieve.runtime.backends import Backend, Call, Prepared
 from keysieve.runtime.launch import Launch, Step
-from keysieve.runtime.symbols import Address, Sizes, given
+from keysieve.runtime.symbols import Sizes, given
 
 
 def declines(call: Call) -> str | None:
@@ -25,9 +25,8 @@ def declines(call: Call) -> str | None:
 class HopperSpans(Prepared):
     def __init__(self, call: Call) -> None:
         (rows, width), keys, copies = call.out.shape, call.keys.shape[0], call.copies
-        described = call.device.index, call.keys.address, 1, keys * DIM, keys, DIM, KEYS
         fields = {
-            "map": Address(f"driver.tensor_map({', '.join(map(str, described))})"),
+            "map": params.tensor_map(call.device, call.keys.address, 1, keys * DIM, keys, DIM, KEYS),
             "q": copies.in_vectors(call.q),
             "weights": copies.in_vectors(call.weights, torch.float32),
             "out": copies.contiguous(call.out),

@@ -20,7 +20,7 @@ from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.sizes import power_of_two_above
-from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Int, Sizes, evaluator, given
+from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Sizes, evaluator, given
 from keysieve.runtime.triton_kernels import triton_launch, wide
 
 PARAMS = params.Struct(
@@ -53,10 +53,6 @@ def pass_kernels(shape: Shape, dtype: torch.dtype) -> tuple[CudaKernel, CudaKern
     )
 
 
-def _runs(count: Int, length: int) -> Int:
-    return (count + (length - 1)) // length
-
-
 def _declines(call: Call) -> str | None:
     if call.blocks is None or call.tail is not None or call.num_splits is not None:
         return "it takes a list of blocks, with neither tail nor num_splits"
@@ -87,9 +83,9 @@ class ByBlock(HopperAttention):
         counting |= {"blocks": call.blocks, "pages": wide(cache.k.shape[0])}
         counting |= {"step": STEP, "listed": listed, "states": states, "SHAPE": shape, "WIDTH": PICKS_AT_ONCE}
         placing = {"listed": listed, "picks": picks, "step_picks": STEP * row_picks, "ordered": ordered, **binned}
-        by_picks, by_bins = [_runs(picks, PICKS_AT_ONCE)], [_runs(bins, BINS_AT_ONCE), given("passes")]
+        by_picks, by_bins = [picks.ceil_div(PICKS_AT_ONCE)], [bins.ceil_div(BINS_AT_ONCE), given("passes")]
         self._sorting = [
-            launch("sort", sort.sort_clear_kernel, [_runs(words, BINS_AT_ONCE)], clearing),
+            launch("sort", sort.sort_clear_kernel, [words.ceil_div(BINS_AT_ONCE)], clearing),
             launch("sort", sort.sort_count_kernel, by_picks, counting, num_warps=8),
             launch("sort", sort.sort_offsets_kernel, by_bins, binned | {"WIDTH": BINS_AT_ONCE}),
             launch("sort", sort.sort_scatter_kernel, by_picks, placing | {"WIDTH": PICKS_AT_ONCE}, num_warps=8),
@@ -102,7 +98,7 @@ class ByBlock(HopperAttention):
         attend, reduce = pass_kernels(shape, call.q.dtype)
         self._each_pass = [
             Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors]),
-            Launch(call, "reduce", reduce, slots, [_runs(COUNT * (heads * shape.value_dim // 4), REDUCE_THREADS)]),
+            Launch(call, "reduce", reduce, slots, [(COUNT * (heads * shape.value_dim // 4)).ceil_div(REDUCE_THREADS)]),
         ]
 
     def plan(self, sizes: Sizes) -> list[Step] | str:
