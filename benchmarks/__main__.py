@@ -20,7 +20,7 @@ from benchmarks import (
     topk_inputs,
     training,
 )
-from benchmarks.timing import Case, write_rows
+from benchmarks.timing import Case, chosen, require_gpu, write_rows
 
 SUITES = {
     "eager": lambda _: eager.cases(),
@@ -73,14 +73,12 @@ def main(
     trace: Annotated[Path | None, typer.Option(exists=True, help="A layer's tensors, for real score rows.")] = None,
 ) -> None:
     """Check each result, then time it in microseconds beside the floor and any peer that imports."""
-    if unknown := set(suites or ()) - set(SUITES):
-        raise typer.BadParameter(f"no suite is named {', '.join(unknown)}; there are {', '.join(SUITES)}")
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    suites = chosen("suite", suites, SUITES)
+    require_gpu()
     torch.set_default_device("cuda")
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     rows = []
-    for suite in suites or SUITES:
+    for suite in suites:
         torch.manual_seed(0)
         for case in SUITES[suite](trace):
             rows.append({"suite": suite, **measure(case)})

@@ -9,32 +9,40 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import transformers
 import typer
 
-from benchmarks.timing import write_rows
+from benchmarks.timing import chosen, require_gpu, write_rows
 from keysieve.integrations.transformers import add_indexers, disable, enable, load_indexers
 from keysieve.testing.outcome import elapsed
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 1 << 18}
-PROMPTS, DECODES = (4096, 32768, 131072), ((1, 131072), (8, 32768))
+PROMPTS = {4096: 7, 32768: 3, 131072: 1}  # tokens, and how often
+DECODES = ((1, 131072), (8, 32768))  # requests, their length
 WARM_TOKENS, TIMED_TOKENS, CHUNK_TOKENS = 8, 24, 32768
 ROOM = 128  # in a static cache, beyond the prompt. Flex attention takes whole blocks.
-# The attention, and whether generation is compiled, which takes a static cache.
+
+
+class Side(NamedTuple):
+    """What is timed, and how. Only ours have a `prefill`. Compiled generation takes a static cache."""
+
+    prompts: bool = True
+    tokens: bool = True
+    prefill: str | None = None
+    attention: str = "sdpa"
+    compiled: bool = True
+
+
 SIDES = {
-    "keysieve": ("sdpa", True),
-    "keysieve_sparse_prompt": ("sdpa", True),
-    "stock_flex": ("flex_attention", True),
-    "stock_eager": ("sdpa", False),
-    "stock_compiled": ("sdpa", True),
-}
-PREFILLS = {
-    "keysieve": inspect.signature(load_indexers).parameters["prefill"].default,
-    "keysieve_sparse_prompt": "sparse",
+    "keysieve": Side(prefill=inspect.signature(load_indexers).parameters["prefill"].default),
+    "keysieve_sparse_prompt": Side(tokens=False, prefill="sparse"),
+    "stock_flex": Side(prompts=False, attention="flex_attention"),
+    "stock_eager": Side(compiled=False),
+    "stock_compiled": Side(prompts=False),
 }
 
 
@@ -58,9 +66,9 @@ def build(device: str, **sizes: int) -> torch.nn.Module:
 
 
 def _switch(model: torch.nn.Module, side: str) -> None:
-    disable(model).set_attn_implementation(SIDES[side][0])
-    if side in PREFILLS:
-        enable(model, prefill=PREFILLS[side])
+    disable(model).set_attn_implementation(SIDES[side].attention)
+    if prefill := SIDES[side].prefill:
+        enable(model, prefill=prefill)
 
 
 def _ids(model: torch.nn.Module, requests: int, tokens: int) -> torch.Tensor:
@@ -68,20 +76,18 @@ def _ids(model: torch.nn.Module, requests: int, tokens: int) -> torch.Tensor:
 
 
 def prompt_ms(model: torch.nn.Module, side: str, tokens: int) -> float:
-    """Eager, as `generate` takes a prompt. Short ones are the median of 7 runs, and the longest a single run."""
+    """Eager, as `generate` takes a prompt. The median of its runs."""
     _switch(model, side)
     ids = _ids(model, 1, tokens)
-    model(ids[:, : PROMPTS[0]], logits_to_keep=1)
-    runs = 7 if tokens <= PROMPTS[0] else 1 if tokens >= PROMPTS[-1] else 3
-    return round(
-        statistics.median(elapsed(lambda: model(ids, logits_to_keep=1).logits)[1] for _ in range(runs)) / 1000, 1
-    )
+    model(ids[:, : min(PROMPTS)], logits_to_keep=1)
+    runs = [elapsed(lambda: model(ids, logits_to_keep=1).logits)[1] for _ in range(PROMPTS[tokens])]
+    return round(statistics.median(runs) / 1000, 1)
 
 
 def _fill(model: torch.nn.Module, side: str, ids: torch.Tensor, cache: transformers.Cache) -> None:
     """Stock's speed does not depend on its keys, and with a static cache its mask for the prompt would not fit."""
     config = model.config
-    if side == "keysieve":
+    if SIDES[side].prefill:
         for chunk in ids.split(CHUNK_TOKENS // len(ids), 1):
             model(chunk, past_key_values=cache, logits_to_keep=1)
         return
@@ -93,10 +99,10 @@ def _fill(model: torch.nn.Module, side: str, ids: torch.Tensor, cache: transform
 def token_ms(model: torch.nn.Module, side: str, requests: int, tokens: int) -> float:
     """The median time between two steps of `generate`."""
     _switch(model, side)
-    ids, clock, compiled = _ids(model, requests, tokens + 1), Clock(), SIDES[side][1]
+    ids, clock, compiled = _ids(model, requests, tokens + 1), Clock(), SIDES[side].compiled
     cache = transformers.StaticCache(model.config, tokens + ROOM) if compiled else transformers.DynamicCache()
     _fill(model, side, ids[:, :-1], cache)
-    options = {"compile_config": transformers.CompileConfig(fullgraph=side == "keysieve")} if compiled else {}
+    options = {"compile_config": transformers.CompileConfig(fullgraph=bool(SIDES[side].prefill))} if compiled else {}
     options |= {"attention_mask": torch.ones_like(ids), "past_key_values": cache, "stopping_criteria": [clock]}
     model.generate(ids, max_new_tokens=WARM_TOKENS + TIMED_TOKENS, do_sample=False, **options)
     steps = [later - earlier for earlier, later in itertools.pairwise(clock.times[WARM_TOKENS:])]
@@ -106,9 +112,9 @@ def token_ms(model: torch.nn.Module, side: str, requests: int, tokens: int) -> f
 def measure(model: torch.nn.Module, sides: list[str]) -> Iterator[tuple[str, str, float | None]]:
     """A shape, a side and its milliseconds, or None if it does not fit."""
     for tokens in PROMPTS:
-        for side in (one for one in sides if one in (*PREFILLS, "stock_eager")):
+        for side in (one for one in sides if SIDES[one].prompts):
             yield f"prompt of {tokens}", side, prompt_ms(model, side, tokens)
-    for side, (requests, tokens) in itertools.product([one for one in sides if PREFILLS.get(one) != "sparse"], DECODES):
+    for side, (requests, tokens) in itertools.product([one for one in sides if SIDES[one].tokens], DECODES):
         torch.compiler.reset()
         gc.collect()
         try:
@@ -123,14 +129,12 @@ def main(
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
 ) -> None:
     """Print the milliseconds of each prompt, and of a token of generation."""
-    if unknown := set(sides or ()) - set(SIDES):
-        raise typer.BadParameter(f"no side is named {', '.join(unknown)}; there are {', '.join(SIDES)}")
+    sides = chosen("side", sides, SIDES)
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    require_gpu()
     torch.set_grad_enabled(False)
     rows: dict[str, dict] = {}
-    for shape, side, milliseconds in measure(build("cuda", **QWEN3_8B), sides or list(SIDES)):
+    for shape, side, milliseconds in measure(build("cuda", **QWEN3_8B), sides):
         print(shape, side, json.dumps(milliseconds), flush=True)
         rows.setdefault(shape, {"suite": "dense-model", "shape": shape})[side] = milliseconds
         if json_file is not None:

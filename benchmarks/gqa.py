@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 
 import keysieve as ks
-from benchmarks.attention import drifting_picks, picks
+from benchmarks import attention
 from benchmarks.blocks import DIM, K, sglang_prefill, sglang_requests
 from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, full_batch, require_within_limits, rotation
-from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_attention, check_paged_attention
+from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_paged_attention
 
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
 BLOCK_PREFILL = [
@@ -96,33 +96,26 @@ def dense_case(requests: int, length: int) -> Case:
 def token_picks(union: float | None) -> torch.Tensor:
     """Neighbouring rows choose `union` × k distinct keys on average, or choose independently."""
     if union is None:
-        return picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, shared=True).sort().values
+        return attention.picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, shared=True).sort().values
     others = TOKEN_LENGTH - TOKEN_K
     never_chosen = 1 - (union - 1) * TOKEN_K / others
     changed = math.ceil(others * (1 - never_chosen ** (1 / (NEIGHBOURS - 1))))
-    return drifting_picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, changed)
+    return attention.drifting_picks(TOKEN_ROWS, TOKEN_LENGTH, TOKEN_K, changed)
 
 
 def token_prefill_case(union: float | None) -> Case:
     """SDPA attends to every key."""
     (heads, kv_heads, dim), slots = TOKEN_SHAPE, token_picks(union)
-    q, k, v = (torch.randn(*shape, dim).bfloat16() for shape in ((TOKEN_ROWS, heads), *[(TOKEN_LENGTH, kv_heads)] * 2))
-    cache, scale = ks.KVCache(*(one.unflatten(0, (-1, 64)) for one in (k, v))), dim**-0.5
-
-    def run() -> torch.Tensor:
-        return ks.sparse_attention(q, cache, slots, scale=scale).out
-
-    def check() -> None:
-        found = Outcome("")
-        check_attention(found, q, [(cache, slots)], scale, None, run())
-        require_within_limits(found)
+    pages = torch.randn(2, TOKEN_LENGTH // 64, 64, kv_heads, dim).bfloat16()
+    problem = attention.Problem(TOKEN_ROWS, heads, [[(ks.KVCache(*pages), slots)]], False)
 
     def torch_sdpa() -> Calls:
-        theirs = [one.transpose(0, 1)[None] for one in (q, k, v)]
+        theirs = [one.transpose(0, 1)[None] for one in (problem.q, *pages.flatten(1, 2))]
         return [lambda: torch.nn.functional.scaled_dot_product_attention(*theirs, enable_gqa=True)]
 
     name = f"token prefill {TOKEN_ROWS} h={heads}/{kv_heads} " + (f"union={union}k" if union else "independent")
-    return Case(name, [run], check, 4 * q.numel() * TOKEN_K / BF16_FLOP, {"torch_sdpa": torch_sdpa})
+    floor = 4 * problem.q.numel() * TOKEN_K / BF16_FLOP
+    return Case(name, each(problem.run, problem.copies), problem.check, floor, {"torch_sdpa": torch_sdpa})
 
 
 def token_cases() -> Iterator[Case]:

@@ -13,7 +13,7 @@ import torch
 import transformers
 import typer
 
-from benchmarks.timing import without_default_device, write_rows
+from benchmarks.timing import chosen, require_gpu, without_default_device, write_rows
 from keysieve import Unsupported
 from keysieve.integrations.transformers import disable, enable
 from keysieve.testing.outcome import elapsed, relative_error
@@ -178,15 +178,13 @@ def main(
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
 ) -> None:
     """Print each family's errors, longest contexts, times and memory."""
-    if unknown := set(families or ()) - set(FAMILIES):
-        raise typer.BadParameter(f"no family is named {', '.join(unknown)}; there are {', '.join(FAMILIES)}")
+    families = chosen("family", families, FAMILIES)
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # or fragments would end the search early
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    require_gpu()
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
     rows = []
-    for family in families or FAMILIES:
+    for family in families:
         rows.append({"suite": "models-training" if train else "models", "shape": family})
         for figures in (measure_training if train else measure)(family, limit):
             print(family, json.dumps(figures), flush=True)

@@ -16,7 +16,7 @@ import torch
 import transformers
 import typer
 
-from benchmarks.timing import write_rows
+from benchmarks.timing import require_gpu, write_rows
 from keysieve.integrations.transformers import load_indexers
 from keysieve.integrations.transformers.retrofit.evaluate import evaluate
 from keysieve.integrations.transformers.retrofit.text import read_text
@@ -31,8 +31,7 @@ def main(
     k: int = 512,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
 ) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    require_gpu()
     with tempfile.TemporaryDirectory() as folder:
         command, began = ["retrofit", model, f"--text={training_text}", f"--out={folder}", f"--k={k}"], time.monotonic()
         subprocess.run([sys.executable, "-m", "keysieve", *command], check=True)

@@ -4,12 +4,13 @@ import contextlib
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
 import torch
+import typer
 
 from keysieve import Batch
 from keysieve.runtime.operation import forget
@@ -26,6 +27,18 @@ PAGE_SIZE = 64
 def require(condition: bool, what: str) -> None:
     if not condition:
         raise AssertionError(f"wrong result: {what}")
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+
+
+def chosen(kind: str, names: Sequence[str] | None, known: Collection[str]) -> list[str]:
+    """Those named on a command line, or by default all."""
+    if unknown := set(names or ()) - set(known):
+        raise typer.BadParameter(f"no {kind} is named {', '.join(unknown)}; there are {', '.join(known)}")
+    return list(names or known)
 
 
 def require_within_limits(found: Outcome) -> None:

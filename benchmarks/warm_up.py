@@ -15,7 +15,7 @@ import torch
 import typer
 
 import keysieve as ks
-from benchmarks.timing import write_rows
+from benchmarks.timing import chosen, require_gpu, write_rows
 from benchmarks.traffic import Traffic
 from keysieve.runtime import compiler
 from keysieve.testing.presets import PRESETS
@@ -51,12 +51,10 @@ def main(
     models: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(PRESETS)}. By default, all.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the rows here.")] = None,
 ) -> None:
-    if unknown := set(models or ()) - set(PRESETS):
-        raise typer.BadParameter(f"no model is named {', '.join(unknown)}; there are {', '.join(PRESETS)}")
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    models = chosen("model", models, PRESETS)
+    require_gpu()
     rows = []
-    for model in models or PRESETS:
+    for model in models:
         with tempfile.TemporaryDirectory() as folder:
             cold, cached = in_new_process(model, folder), in_new_process(model, folder)
         rows.append(cold | {"seconds_cached": cached["seconds"], "cpus": len(os.sched_getaffinity(0))})

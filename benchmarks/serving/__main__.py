@@ -18,7 +18,7 @@ import typer
 
 from benchmarks.serving import models, server
 from benchmarks.serving.pair import PARTS, Pair
-from benchmarks.timing import write_rows
+from benchmarks.timing import chosen, require_gpu, write_rows
 
 SETTINGS = {"max_model_len": 163840, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -51,11 +51,9 @@ def main(
 ) -> None:
     if model not in models.MODELS and not Path(model, "config.json").is_file():
         raise typer.BadParameter(f"{model} is no folder with a config.json, and none of {', '.join(models.MODELS)}")
-    if unknown := set(parts.split(",")) - set(PARTS):
-        raise typer.BadParameter(f"no part is named {', '.join(unknown)}; there are {', '.join(PARTS)}")
+    asked = chosen("part", parts.split(","), PARTS)
     settings = SETTINGS | json.loads(options)
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmarks need an NVIDIA GPU")
+    require_gpu()
     os.environ |= _OFFLINE
     origin = {} if json_file is None else _origin(commit)
     with tempfile.TemporaryDirectory() as folder:
@@ -75,10 +73,10 @@ def main(
         with contextlib.closing(Pair(stages, path, settings, share)) as pair:
             pair.wait()
             rows = []
-            for row in pair.rows(parts.split(",")):
+            for row in pair.rows(asked):
                 rich.print(f"{row['shape']}: {row['stock']:,} stock, {row['keysieve']:,} with keysieve")
                 rows.append(row)
-            rows.append(pair.checks("agreement" in parts.split(",")) | origin)
+            rows.append(pair.checks("agreement" in asked) | origin)
     rich.print(rows[-1])
     if json_file is not None:
         run = {"model": model, "layers": layers, "options": json.loads(options) | ({"share": True} if share else {})}
