@@ -14,6 +14,7 @@ from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_paged_attention
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
 BLOCK_PREFILL = [
     (61440, 4096),
+    (61440, 16384),
     (61440, 4096, 8),
     (4096, 4096, 8),
     (900000, 1000, 8),

@@ -10,8 +10,6 @@ from typer.testing import CliRunner
 
 from keysieve.cli import soak as command
 from keysieve.cli.main import app
-from keysieve.kernels.sm90.pruning import launch as pruning
-from keysieve.ops.indexer.selection import SELECT_TOKENS
 from keysieve.runtime import compiler
 from keysieve.runtime import device as devices
 from keysieve.runtime.observe import without_launching
@@ -31,7 +29,6 @@ def every_kernel():
 def test_its_cases_reach_every_kernel(monkeypatch):
     monkeypatch.setattr(devices, "gpu_of", lambda _: devices.Gpu((9, 0), 132, bool(os.getenv("KEYSIEVE_PORTABLE"))))
     monkeypatch.delenv("KEYSIEVE_PORTABLE", raising=False)
-    monkeypatch.setattr(SELECT_TOKENS, "backends", [pruning.BACKEND, *SELECT_TOKENS.backends])  # not yet among them
     for module in (cases, inputs):  # no value is read
         monkeypatch.setattr(module, "normal", lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype))
     with without_launching():

@@ -24,6 +24,7 @@ from keysieve.kernels.sm90.fused_select.fallback import fallback_kernel
 from keysieve.kernels.sm90.fused_select.plan import AMONG_SAMPLES
 from keysieve.kernels.sm90.indexer_loss.launch import target_kernel
 from keysieve.kernels.sm90.pruning.launch import fold_kernel, pruning_kernel
+from keysieve.kernels.sm90.pruning.plan import full_tiling
 from keysieve.kernels.sm90.token_scores import plan as scoring
 from keysieve.kernels.sm90.token_scores.launch import Variant, score_kernel
 from keysieve.kernels.sm90.token_scores.plan import Keys
@@ -91,15 +92,12 @@ def test_scoring_for_the_newer_models(heads, rows, keys, options):
     assert_sound(score_kernel(tiling, Variant("all", 64, even_rows=rows <= 8, **options)))
 
 
-@pytest.mark.parametrize("heads", scoring.HEADS)
+@pytest.mark.parametrize(("heads", "kind"), [(16, "e4m3"), (32, "e4m3"), (64, "e4m3"), (32, "bf16"), (64, "bf16")])
 @pytest.mark.parametrize("mode", ["fold", "bound", "listed", "unlisted"])
-def test_scoring_with_pruning(heads, mode):
-    if mode == "unlisted":
-        assert_sound(score_kernel(scoring.tiling_for(99, heads), Variant(mode, 64)))
-    else:
-        assert_sound(
-            fold_kernel(heads, Variant("bound", 64)) if mode == "fold" else pruning_kernel(heads, Variant(mode, 64))
-        )
+def test_scoring_with_pruning(heads, kind, mode):
+    full = full_tiling(heads, Keys("plain", 256) if kind == "bf16" else Keys())
+    make = {"fold": fold_kernel, "unlisted": score_kernel}.get(mode, pruning_kernel)
+    assert_sound(make(full, Variant("bound" if mode == "fold" else mode, 64, input=kind)))
 
 
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])
@@ -114,7 +112,7 @@ def test_finding_thresholds():
 @pytest.mark.parametrize(("heads", "page_size", "integer"), [(64, 64, "int"), (32, 1, "i64")])
 def test_the_fallback(heads, page_size, integer):
     scoring, selecting = Variant("fallback", page_size, integer=integer), TopkVariant(wide_table=integer == "i64")
-    assert_sound(fallback_kernel(heads, scoring, selecting))
+    assert_sound(fallback_kernel(heads, Keys(), scoring, selecting))
 
 
 @pytest.mark.parametrize(
@@ -166,8 +164,9 @@ def test_dequantising():
     assert_sound(dequant_kernel(V4, Lookup("slots", 64, 2)))
 
 
-def test_attention_by_block():
-    for kernel in pass_kernels(Shape(1, 16, 16, 16, 128, 1, 128, 128), torch.bfloat16):
+@pytest.mark.parametrize("half_sums", [False, True])
+def test_attention_by_block(half_sums):
+    for kernel in pass_kernels(Shape(1, 16, 16, 16, 128, 1, 128, 128, half_sums), torch.bfloat16):
         assert_sound(kernel)
 
 

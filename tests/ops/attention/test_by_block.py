@@ -9,7 +9,7 @@ import keysieve as ks
 from keysieve.kernels.sm90.attention_fwd.by_block import plan
 from tests.helpers import captured, replan, same_bits
 from tests.ops.attention.checks import assert_each_head_is_close
-from tests.ops.attention.test_paged import attend, checked, problem, some_blocks
+from tests.ops.attention.test_paged import BF16, attend, checked, problem, some_blocks
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ def test_padding_repeats_unseen_blocks_and_missing_pages_in_passes(few_rows, mon
     q = torch.cat([q, q[:1]])  # a row that no request owns
     blocks, batch.page_table[0, 1] = some_blocks(q, cache, 3, 5).long(), len(cache.k)
     blocks[2], blocks[3, :, 1], blocks[4, :, 0] = 0, -1, 2**32
-    replan(monkeypatch, plan, PARTIALS_BYTES=20 * 3 * heads * cache.dim * 4 + 40_000)
+    replan(monkeypatch, plan, PARTIALS_BYTES=20 * 3 * heads * (cache.dim * 4 + 36) // (1 + (q.dtype == BF16)) + 8000)
     found = ks.explain(ks.block_attention, q, cache, batch, blocks, scale=1.0, block_size=block_size)
-    assert (list(found.kernels), found.launches) == (["sort", "attend", "reduce"], 4 + 2 * 2)
+    assert (list(found.kernels), found.launches) == (["sort", "attend", "reduce"], 2 * 6)
     checked(q, cache, batch, blocks, block_size=block_size, sinks=3 + torch.randn(heads))
 
 
@@ -42,6 +42,39 @@ def test_what_only_later_rows_see_stays_with_them(few_rows, poison):
     got = attend(q, cache, batch, blocks)
     assert all(same_bits(a[:5], b[:5]) for a, b in zip(got, wanted, strict=True))
     assert not got.out[5:, :, 5].isfinite().any()
+
+
+@pytest.mark.parametrize("size", [1.0, 1e30, 1e-30, "by dim", "by block"])
+def test_sums_in_16_bits_add_under_a_tenth_to_each_dims_error_at_any_size(few_rows, size):
+    q, cache, batch = problem("bf16", [(512, 12)], 16)
+    sizes = {
+        "by dim": torch.logspace(-3, 3, cache.dim),
+        "by block": torch.logspace(-9, 9, len(cache.v)).view(-1, 1, 1, 1),
+    }
+    cache.v.mul_(sizes.get(size, size))
+    blocks = torch.arange(4).expand(12, 1, 4)
+    in_32_bits = attend(q, cache, batch, blocks, torch.float32).out.double()
+    in_16_bits = attend(q, cache, batch, blocks).out.double()
+    added, usual = ((one - in_32_bits).norm(dim=(0, 1)) for one in (in_16_bits, in_32_bits.bfloat16()))
+    assert not torch.equal(added, usual)
+    assert (added <= 1.1 * usual).all()
+
+
+def test_an_infinite_value_leaves_the_other_dims_alone(few_rows):
+    q, cache, batch = problem("bf16", [(256, 4)], 16)
+    blocks = torch.arange(2).expand(4, 1, 2)
+    wanted = attend(q, cache, batch, blocks).out
+    cache.v[batch.page_table[0, 0], 7, 0, 5] = math.inf
+    got = attend(q, cache, batch, blocks).out
+    assert (got[..., 5] == math.inf).all()
+    assert same_bits(got[..., 6:], wanted[..., 6:])
+
+
+@pytest.mark.parametrize("rows", [8192, 16384, 131072])
+def test_a_step_of_any_length_goes_by_block(tuned, rows):
+    cache = ks.KVCache(*torch.empty(2, 1, 128, 4, 128, dtype=BF16).expand(-1, 8192, -1, -1, -1))
+    q, blocks = torch.empty(1, 64, 128, dtype=BF16).expand(rows, -1, -1), torch.zeros(rows, 4, 16, dtype=torch.int32)
+    assert "sort" in stages(q, cache, ks.Batch(torch.arange(1024)[None], torch.tensor([rows])), blocks)
 
 
 def test_decode_rows_pools_and_invariant_rows_go_one_by_one(tuned):

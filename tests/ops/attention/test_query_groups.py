@@ -33,13 +33,13 @@ def with_statuses(call, groups):
 def test_only_groups_that_share_enough_distinct_slots_get_a_union(tuned, two_blocks):
     q, cache, _ = problem("576", 22, 12, 70, pages=8)
     slots = from_pools(22, 4, 70, 90, 512)
-    slots[2], slots[3, 3:40], slots[1, 7] = -1, 512, -9
+    slots[:4] = from_pools(4, 4, 70, 150, 512)
+    slots[18], slots[19, 3:40], slots[17, 7] = -1, 512, -9
     slots[4:8] = torch.randperm(512)[:280].view(4, 70)
     slots[11, 5] = slots[11, 60]
     slots[12:16] = from_pools(4, 4, 70, 150, 512)
-    slots[16:20] = from_pools(4, 4, 70, 150, 512)
     _, grouped = with_statuses(lambda: checked(q, cache, slots, sinks=4 + torch.randn(12), num_splits=1), 6)
-    assert grouped == [True, False, False, True, False, False]  # the fifth would be alone in its round
+    assert grouped == [False, False, False, True, True, False]  # the first would be alone in its round
 
 
 def test_a_neighbours_nan_or_infinity_stays_with_it(tuned, two_blocks):

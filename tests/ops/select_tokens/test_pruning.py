@@ -12,13 +12,13 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.kernels.sm90.fused_select import plan as fused
 from keysieve.kernels.sm90.pruning import launch, plan
-from keysieve.ops.indexer.selection import SELECT_TOKENS
 from keysieve.testing.trace_file import index_of, load_trace
 from tests.helpers import FP8, REAL_LAYER, assert_same_selection, batch_of, captured, replan, scratch_at
 from tests.ops.select_tokens import tensor_cores
 from tests.ops.select_tokens.test_sm90 import check_selection, sampled_positions, topk_of_scores
 
 BUFFER, LENGTH, K = 9216, 9400, 16  # a list has 1,024 entries for each of its rows
+BF16 = torch.bfloat16
 
 
 class Folded(Exception):
@@ -41,7 +41,8 @@ def passes(monkeypatch):
             bounds = read(frame, self.bounds, plan.BOUND_WORDS).view(torch.int32)
             own = dict(zip(("margin", "threshold"), bounds.view(torch.float32).T[:2], strict=True))
             own |= dict(zip(("room", "promising", "listed"), bounds.T[2:5], strict=True))
-            own["columns"] = read(frame, self.columns, 32 * plan.COLUMNS).view(FP8).view(count, -1, 128).double()
+            columns = read(frame, self.columns, 32 * plan.COLUMNS * self.columns.dtype.itemsize)
+            own["columns"] = columns.view(self.columns.dtype).view(count, -1, 128).double()
             samples = read(frame, self._thresholds["best_samples"], self._thresholds["threshold_rank"])
             noted.seen.append(SimpleNamespace(**own, sampled=samples.view(torch.float32).amin(1)))
             if noted.only_fold:
@@ -51,7 +52,6 @@ def passes(monkeypatch):
         return [*steps[: 1 if noted.only_fold else None], (lambda _: note, None, None)]
 
     monkeypatch.setattr(launch.PrunedSelection, "_filter", watched)
-    monkeypatch.setattr(SELECT_TOKENS, "backends", [launch.BACKEND, *SELECT_TOKENS.backends])
     replan(monkeypatch, fused, MIN_PASSES=0, MIN_BUFFER=BUFFER, MAX_BUFFER=0)
     replan(monkeypatch, plan, MIN_KEYS=0, declines=lambda *_: None)
     return noted
@@ -77,6 +77,11 @@ def like_trained(rows, heads, noise=0.02):
     return q, (torch.rand(heads) - 0.1 + 0.05 * torch.randn(rows, heads)) / 448
 
 
+def in_bf16(codes):
+    """With all of its bits in use."""
+    return (codes.float() * (1 + torch.randn(codes.shape) / 64)).to(BF16)
+
+
 def put(cache, pages, codes, scales):
     """A request's first keys, as they are stored."""
     slots = reference.slots_of(pages, cache.page_size, torch.arange(len(codes)))
@@ -85,12 +90,14 @@ def put(cache, pages, codes, scales):
     flat[:, 128 * cache.page_size :].view(torch.float32)[at] = scales
 
 
-def problem(requests, heads, page_size=64, **options):
+def problem(requests, heads, page_size=64, format="fp8_index", **options):
     batch, rows = batch_of(requests, page_size, max_queries=99, **options)
-    cache = ks.IndexCache.empty(batch.page_table.numel(), page_size)
+    cache = ks.IndexCache.empty(batch.page_table.numel(), page_size, format=format)
     for pages, (length, _) in zip(batch.page_table, requests, strict=True):
-        put(cache, pages, as_codes(torch.randn(length, 128) + torch.eye(128)[0]), torch.rand(length) ** 4 / 100)
-    return *like_trained(rows, heads), cache, batch
+        keys = (torch.randn(length, 128) + torch.eye(128)[0]) * torch.rand(length, 1) ** 4
+        cache.write(reference.slots_of(pages, page_size, torch.arange(length)), keys)
+    q, weights = like_trained(rows, heads)
+    return in_bf16(q) if format == "bf16" else q, weights, cache, batch
 
 
 def lists_of(passes):
@@ -144,27 +151,60 @@ def worst_keys(q, weights, columns):
     return torch.cat([*keys, -torch.cat(keys[2:])])
 
 
+def margins_used(passes, q, weights, cache, batch):
+    """For each row, the share of its margin that its worst key needs."""
+    found, used = folded(passes, q, weights, cache, batch), []
+    products = tensor_cores.products if q.dtype == FP8 else lambda a, b: a @ b.T
+    assert found.room.all()
+    with torch.device("cpu"):
+        for row in range(len(q)):
+            unit = 2.0 ** (found.sampled[row] / found.threshold[row]).log2().round().item()
+            assert found.threshold[row] * unit < found.sampled[row]
+            own = q[row].cpu().double(), weights[row].cpu().double() / unit, found.columns[row]
+            keys = worst_keys(*own)
+            score, bound = sides(*own, keys, products)
+            used.append(((score - bound) / (found.margin[row] * keys.norm(dim=1))).nan_to_num().max())
+    return used
+
+
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("heads", [16, 32, 64])
 def test_the_margin_covers_the_worst_keys_and_is_not_much_larger(tuned, passes, heads, seed):
     torch.manual_seed(seed)
     kinds = ["trained", "random", "parallel", "truncated", "subnormal", "one too many", "uneven"]
     q, weights, cache, batch = problem([(LENGTH, len(kinds))], heads)
     for row, kind in enumerate(kinds):
         q[row], weights[row] = heads_of(kind, heads)
-    found, used = folded(passes, q, weights, cache, batch), {}
-    assert found.room.all()
-    with torch.device("cpu"):
-        for row, kind in enumerate(kinds):
-            unit = 2.0 ** (found.sampled[row] / found.threshold[row]).log2().round().item()
-            assert found.threshold[row] * unit < found.sampled[row]
-            own = q[row].cpu().double(), weights[row].cpu().double() / unit, found.columns[row]
-            keys = worst_keys(*own)
-            score, bound = sides(*own, keys, tensor_cores.products)
-            used[kind] = ((score - bound) / (found.margin[row] * keys.norm(dim=1))).nan_to_num().max()
+    used = dict(zip(kinds, margins_used(passes, q, weights, cache, batch), strict=True))
     assert max(used.values()) <= 1, used
     assert used["one too many"] > 0.5
     assert used["truncated"] > 0.35
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("heads", [21, 64])
+def test_so_it_does_for_bf16_heads_of_any_sizes(tuned, passes, heads, seed):
+    torch.manual_seed(seed)
+    kinds = ["trained", "random", "parallel", "subnormal", "one too many", "uneven"]
+    q, weights, cache, batch = problem([(LENGTH, len(kinds))], heads, format="bf16")
+    for row, kind in enumerate(kinds):
+        codes, own = heads_of(kind, heads)
+        sizes = 1.7 ** torch.randint(-24, 24, (heads,))
+        q[row], weights[row] = in_bf16(codes) * sizes[:, None], own / sizes
+    used = dict(zip(kinds, margins_used(passes, q, weights, cache, batch), strict=True))
+    assert max(used.values()) <= 1, used
+    assert used["one too many"] > 0.5
+
+
+def test_the_tensor_cores_lose_next_to_nothing_in_bf16(tuned):
+    vectors = torch.cat([torch.randn(60, 128) ** 5, 1 - (1 - 2.0**-12) * (torch.arange(128) > 0).expand(4, -1).float()])
+    cache, batch = (
+        ks.IndexCache(vectors.to(BF16)[None]),
+        ks.Batch(torch.zeros(1, 1).int(), torch.tensor([127]), visible=torch.full((64,), 64)),
+    )
+    got = ks.index_scores(cache.buffer[0, :, None].expand(-1, 32, -1), torch.eye(32)[:1].expand(64, -1), cache, batch)
+    wide = cache.buffer[0].double()
+    assert ((got - (wide @ wide.T).relu()).abs() <= 2**-13 * wide.norm(dim=1)[:, None] * wide.norm(dim=1)).all()
 
 
 def test_the_tensor_cores_lose_no_more_than_the_margin_allows(tuned):
@@ -183,12 +223,15 @@ def test_the_tensor_cores_lose_no_more_than_the_margin_allows(tuned):
     assert got[-1, -1] == tensor_cores.products(vectors[-1:], vectors[-1:]) or not got.is_cuda  # emulated exactly
 
 
-@pytest.mark.parametrize(("heads", "page_size"), [(32, 64), (64, 128)])
-def test_rows_with_and_without_lists_select_the_topk_of_their_scores(tuned, passes, heads, page_size):
-    q, weights, cache, batch = problem([(200, 3), (LENGTH, 42)], heads, page_size)
+@pytest.mark.parametrize(
+    ("heads", "page_size", "format"),
+    [(32, 64, "fp8_index"), (64, 128, "fp8_index"), (16, 64, "e4m3"), (24, 64, "bf16"), (64, 64, "bf16")],
+)
+def test_rows_with_and_without_lists_select_the_topk_of_their_scores(tuned, passes, heads, page_size, format):
+    q, weights, cache, batch = problem([(200, 3), (LENGTH, 42)], heads, page_size, format)
     weights[3 + 9] = 0
     check_selection(q, weights, cache, batch, K, scores=True)
-    each, lists = 256 // heads, lists_of(passes)
+    each, lists = 4 if heads > 32 else 8, lists_of(passes)
     assert list(lists) == [row for row in range(3, 43, each) if row != 3 + 8]
     assert max(lists.values()) < LENGTH / 3
     (found,), slots = passes.seen, reference.slots_of(batch.page_table[1], page_size, torch.arange(9408))
@@ -217,6 +260,27 @@ def test_any_scale_a_nan_a_missing_page_and_ties_change_nothing(tuned, passes):
     assert {0, 16, 24} <= lists_of(passes).keys()
 
 
+def test_bf16_keys_that_overflow_or_underflow_change_nothing(tuned, passes):
+    q, weights, cache, batch = problem([(LENGTH, 40)], 32, format="bf16")
+    odd = torch.ones(LENGTH, dtype=torch.bool).index_fill_(0, sampled_positions(LENGTH), False).nonzero()[:400, 0]
+    keys = torch.randn(400, 128) * torch.tensor([1e-39, 1e-30, 0.0, 1e-20]).repeat(100)[:, None]
+    keys[:12] = torch.randn(12, 128) * torch.tensor([1e37, 1e30, 2.0**26]).repeat(4)[:, None]
+    keys[12:18, 5] = torch.tensor([math.inf, -math.inf, math.nan]).repeat(2)
+    cache.write(reference.slots_of(batch.page_table[0], 64, odd), keys)
+    batch.page_table[0, 9] = -1
+    weights[:8], weights[8:16] = weights[:8].abs(), -weights[8:16].abs()
+    q[16:24] *= 2.0**-45
+    check_selection(q, weights, cache, batch, K, scores=True)
+    assert {0, 24, 32} <= lists_of(passes).keys()
+
+
+@pytest.mark.parametrize("spoil", [math.nan, math.inf, 1e12])
+def test_a_bf16_head_beyond_the_safe_range_leaves_its_row_without_a_bound(tuned, passes, spoil):
+    q, weights, cache, batch = problem([(LENGTH, 3)], 32, format="bf16")
+    q[1:, 5, 5], weights[2, 5] = spoil, 0.0
+    assert folded(passes, q, weights, cache, batch).room.bool().tolist() == [True, False, False]
+
+
 @pytest.mark.parametrize("spoil", [math.nan, math.inf, 1e30, 1e-30, 0.0])
 def test_a_row_beyond_the_safe_range_gets_no_bound(tuned, passes, spoil):
     q, weights, cache, batch = problem([(LENGTH, 3)], 32)
@@ -238,11 +302,14 @@ def test_a_list_that_overflows_leaves_its_rows_to_the_full_scorer(tuned, passes,
     assert passes.seen[0].listed[::8].min() > 64
 
 
-@pytest.mark.parametrize(("heads", "k"), [(64, 2048), (32, 512), (32, 4096)])
+@pytest.mark.parametrize(
+    ("heads", "k", "format"),
+    [(64, 2048, "fp8_index"), (32, 512, "fp8_index"), (16, 4096, "fp8_index"), (48, 2048, "bf16"), (32, 512, "bf16")],
+)
 @pytest.mark.large
-def test_a_long_mixed_batch_in_several_passes_and_in_a_graph(hopper, passes, monkeypatch, heads, k):
+def test_a_long_mixed_batch_in_several_passes_and_in_a_graph(hopper, passes, monkeypatch, heads, k, format):
     replan(monkeypatch, fused, MIN_BUFFER=48 << 10)
-    inputs = problem([(300_000, 700), (70_000, 1), (3000, 300), (49_300, 333)], heads)
+    inputs = problem([(300_000, 700), (70_000, 1), (3000, 300), (49_300, 333)], heads, format=format)
     check_selection(*inputs, k, scores=True, scratch_bytes=100 << 20)
     assert len(passes.seen) == 3
     assert len(lists_of(passes)) > 50

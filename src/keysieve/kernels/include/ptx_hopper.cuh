@@ -136,12 +136,6 @@ KS_PTX void store_evicting_first(uint4* to, uint4 v) {
                : "memory");
 }
 
-KS_PTX void store_evicting_first(float4* to, float4 v) {
-  asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z),
-               "f"(v.w), "l"(evict_first())
-               : "memory");
-}
-
 KS_PTX uint4 load_evicting_first(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"

@@ -15,6 +15,7 @@ from keysieve.kernels.common.token_scoring import needs_quantizing
 from keysieve.kernels.common.token_selection import FromMatrix, rows_per_pass
 from keysieve.kernels.portable.token_scores import launch as portable
 from keysieve.kernels.sm90.fused_select import launch as fused
+from keysieve.kernels.sm90.pruning import launch as pruned
 from keysieve.kernels.sm90.token_scores import launch as sm90
 from keysieve.ops.blocks.reference import nominate
 from keysieve.ops.indexer import index_scores
@@ -98,7 +99,7 @@ SELECT_TOKENS = Operation(
     "select_tokens",
     _PARAMETERS,
     _check,
-    [fused.BACKEND, sm90.backend(FromMatrix), portable.backend(FromMatrix), reference(_by_reference)],
+    [pruned.BACKEND, fused.BACKEND, sm90.backend(FromMatrix), portable.backend(FromMatrix), reference(_by_reference)],
     _check_sizes,
 )
 FORCED = Operation(

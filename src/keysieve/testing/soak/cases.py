@@ -82,10 +82,10 @@ def select_tokens(caches: Caches, format: str, step: str) -> Call:
     return lambda: ks.select_tokens(*arguments, K, return_scores=True)._asdict()
 
 
-def select_with_like_heads(caches: Caches) -> Call:
+def select_with_like_heads(caches: Caches, format: str, heads: int) -> Call:
     """As a trained indexer's are, so that a bound can rule most keys out."""
-    q, weights, cache, batch = _indexer(caches, "fp8_index", "long prompt")
-    q, weights = q / 32 + normal(1, 1, 128), weights.abs()
+    q, weights, cache, batch = _indexer(caches, format, "long prompt")
+    q, weights = q[:, :heads] / 32 + normal(1, 1, 128), weights[:, :heads].abs()
     return lambda: ks.select_tokens(q, weights, cache, batch, K, return_scores=True)._asdict()
 
 
@@ -226,9 +226,9 @@ CASES = [
     Case(index_scores, ("fp8_index", "decode")),
     Case(index_scores, ("fp8_index", "drafts")),
     Case(select_tokens, ("fp8_index", "decode"), portable_too=True),
-    *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "mixed", "long prompt")),
+    *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "mixed", "long prompt", "long turn")),
     *(Case(select_tokens, (format, step)) for format in ("bf16", "mxfp4_index") for step in ("decode", "mixed")),
-    Case(select_with_like_heads),
+    *(Case(select_with_like_heads, one) for one in (("fp8_index", 64), ("fp8_index", 32), ("e4m3", 16), ("bf16", 32))),
     *(Case(select_with_forced_keys, (step,)) for step in ("decode", "mixed")),
     Case(select_among_candidates, ("drafts",)),
     Case(contiguous_scores, portable_too=True),

@@ -44,6 +44,7 @@ STEPS = {
     "mixed": Step((1, 200, 0, 3, 1), 1 << 15),
     "prompt": Step((768,), 1 << 13),
     "long prompt": Step((1, 600, 2), 1 << 18),
+    "long turn": Step((1, 150, 2), 1 << 19),
 }
 
 

@@ -61,7 +61,6 @@ void tma_load_box(unsigned to, const TensorMap& map, int page, int token, int by
 void tma_add(int* to, unsigned from, int bytes);
 inline void tma_wait_until_read() { cp_async_wait_all(); }
 inline void store_evicting_first(uint4* to, uint4 v) { *to = v; }
-inline void store_evicting_first(float4* to, float4 v) { *to = v; }
 inline uint4 load_evicting_first(const uint4* from) { return load<true>(from); }
 inline void prefetch_l2(const void*) {}
 

@@ -5,7 +5,7 @@ import functools
 from keysieve.kernels.common.token_scoring import Inputs
 from keysieve.kernels.sm90.fused_select.plan import FALLBACK
 from keysieve.kernels.sm90.token_scores import launch as scorer
-from keysieve.kernels.sm90.token_scores.plan import Tiling
+from keysieve.kernels.sm90.token_scores.plan import Keys, tiling_for
 from keysieve.kernels.topk import launch as selector
 from keysieve.runtime import params
 from keysieve.runtime.checks import MAX_K
@@ -21,8 +21,8 @@ PARAMS = params.Struct(
 
 
 @functools.cache
-def fallback_kernel(heads: int, scoring: scorer.Variant, selecting: selector.TopkVariant) -> CudaKernel:
-    tiling = Tiling(heads, 1, False)
+def fallback_kernel(heads: int, keys: Keys, scoring: scorer.Variant, selecting: selector.TopkVariant) -> CudaKernel:
+    tiling = tiling_for(1, heads, keys=keys)._replace(filters=True)
     defines = {
         **PARAMS.defines,
         **scorer.score_defines(tiling, scoring),
@@ -38,6 +38,7 @@ def fallback_launch(inputs: Inputs, rows: selector.Rows) -> Launch:
 
     The scores are `given("fallback_rows")` rows of scratch, each of which gets a cluster.
     """
-    kernel = fallback_kernel(inputs.heads, scorer.Variant.of("fallback", inputs), rows.variant)
+    keys, scoring = scorer.keys_of(inputs.call), scorer.Variant.of("fallback", inputs)
+    kernel = fallback_kernel(inputs.heads, keys, scoring, rows.variant)
     slots = PARAMS.slots({"score": scorer.score_fields(inputs, rows.scores), "select": rows.fields(hinted=False)})
     return Launch(inputs.call, "fallback", kernel, slots, [given("fallback_rows") * FALLBACK.cluster])

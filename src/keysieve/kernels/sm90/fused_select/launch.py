@@ -30,7 +30,7 @@ _BUFFER = given("buffer", 4)
 
 
 def _declines(call: Call) -> str | None:
-    """Other keys leave no shared memory for the staging buffers, and other heads have had no such kernel tuned."""
+    """Other keys and heads have had no such kernel tuned."""
     if call.cache.format != FP8_INDEX.name or call.q.shape[1] not in HEADS:
         return f"it takes {' or '.join(map(str, HEADS))} heads on the format {FP8_INDEX.name}"
     return declines(call)
@@ -38,6 +38,7 @@ def _declines(call: Call) -> str | None:
 
 class FusedSelection(Prepared):
     takes_every_size = False
+    least_rows_per_request = 1
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -117,9 +118,9 @@ class FusedSelection(Prepared):
         listed = {plan_filtered(gpu, *shape, k, hinted) for shape in itertools.product((1, MAX_KEYS), buffers)}
         return [
             self._fallback,  # the slowest to compile
-            *self._sampler.variants(),
+            *self._sampler.variants(self.least_rows_per_request),
             *self._threshold_finder.variants([plans.AMONG_SAMPLES]),
-            *self._scorer.variants(),
+            *self._scorer.variants(self.least_rows_per_request),
             *self._selector.variants(listed),
         ]
 

@@ -3,8 +3,9 @@
 //   Consumer warpgroups 0, 1: the WGMMAs for 32 rows each, of which a lane holds 8.
 //   Producer, warp 0 of warpgroup 2: issues TMA for whole tiles, as the scorer's does.
 //   Relay warps, its last two: find the keys' norms.
-#include "kernels/sm90/pruning/codes.cuh"
 #include "kernels/sm90/pruning/lists.cuh"
+#include "kernels/sm90/pruning/vectors.cuh"
+#include "kernels/sm90/token_scores/queries.cuh"
 
 constexpr int FOLDED = HEADS - 2, PARTS = 2, PART_ROWS = LANE_ROWS / PARTS, LANE_LISTS = LANE_ROWS / LIST_ROWS;
 constexpr int ROUND = 16;  // tiles, for each of which a thread has two bits
@@ -16,19 +17,20 @@ struct alignas(8) KeySize {
 KS_INLINE KeySize* sizes(u32 stage) { return reinterpret_cast<KeySize*>(&smem() + 1) + stage * KEYS; }
 
 KS_INLINE float norm_of(u32 stage, int key) {
-  Squares squares;
+  Squares<INPUT> squares;
 #pragma unroll 4
-  for (int chunk = 0; chunk < 8; ++chunk)
-    squares.add(smem().keys[stage][0].at<uint4>(SwizzleAtom<KEYS>::offset(key, chunk)));
+  for (int chunk = 0; chunk < 8 * ATOMS; ++chunk)
+    squares.add(smem().keys[stage][chunk / 8].at<uint4>(SwizzleAtom<KEYS>::offset(key, chunk % 8)));
   return root(squares.total());
 }
 
-// A negative scale would need a lower bound, so its key always passes.
+// A negative scale would need a lower bound, so its key always passes. So does one whose products may overflow.
 KS_INLINE void measure_keys(u32 stage) {
 #pragma unroll 1
   for (int key = warp::lane(); key < KEYS; key += 32) {
     const float scale = smem().scales[stage][key], norm = norm_of(stage, key);
-    sizes(stage)[key] = scale < 0.0f ? KeySize{1.0f, -minus_infinity()} : KeySize{scale, norm};
+    sizes(stage)[key] =
+        scale < 0.0f || !(FP8 || norm < SAFE_SIZE) ? KeySize{1.0f, -minus_infinity()} : KeySize{scale, norm};
   }
 }
 
@@ -61,44 +63,30 @@ struct Consumer {
 
   KS_INLINE Consumer(const Params& p_) : p(p_) {}
 
-  // They are so placed that each lane of a quad gets whole rows.
-  KS_INLINE void load_columns(int first, int rows) const {
-    ptx::named_barrier(1 + index, WARPGROUP);  // no warp still multiplies by the last group's
-    const char* from = p.q.at(first) + threadIdx.x % 8 * 16;
-#pragma unroll 4
-    for (int n = threadIdx.x % WARPGROUP / 8; n < COLUMNS; n += WARPGROUP / 8) {
-      const int own = n % 8 / 2 * LANE_ROWS * HEADS + n / 8 * 2 + n % 2;
-      const u32 to = smem().queries[index][0].address() + SwizzleAtom<COLUMNS>::offset(n, threadIdx.x % 8);
-      ptx::cp_async_16(to, from + own * KEY_BYTES, own < rows * HEADS);
-    }
-    ptx::cp_async_wait_all();
-    ptx::fence_proxy_async();
-    ptx::named_barrier(1 + index, WARPGROUP);
-  }
-
   // A list that lacks a row, or has one without a bound, stays empty. Those rows are then scored in full.
   KS_INLINE bool open(const Group& group) {
     const int rows = group.rows - index * ROWS, first = group.first_row + index * ROWS - p.offset;
     if (rows <= 0) return false;
     first_row = first + at.quad_lane * LANE_ROWS;
+    load_queries(p, index, first, rows, [&] {
 #pragma unroll
-    for (int n = 0; n < LANE_ROWS; ++n) {
-      const RowBound own = first_row + n < first + rows ? p.bounds[first_row + n] : RowBound{};
-      u32& room = lists[n / LIST_ROWS].room;
-      margins[n] = own.margin, thresholds[n] = own.threshold;
-      room = n % LIST_ROWS == 0 || own.room == 0 ? own.room : room;
-    }
-    load_columns(first, rows);
+      for (int n = 0; n < LANE_ROWS; ++n) {
+        const RowBound own = first_row + n < first + rows ? p.bounds[first_row + n] : RowBound{};
+        u32& room = lists[n / LIST_ROWS].room;
+        margins[n] = own.margin, thresholds[n] = own.threshold;
+        room = n % LIST_ROWS == 0 || own.room == 0 ? own.room : room;
+      }
+    });
     return true;
   }
 
-  // A NaN is dropped. The key's scores are then NaN or -inf too.
+  // A NaN is dropped. With FP8 the key's scores are then NaN or -inf too, and with bf16 its norm is infinite.
   template <int PART>
   KS_INLINE void compare(float (&x)[2 * PART_ROWS * HEADS], const KeySize (&keys)[2], int bit) {
     ptx::pin(x);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float best = minus_infinity();
+      float best = !FP8 && keys[half].norm > SAFE_SIZE ? 0.0f : minus_infinity();
 #pragma unroll
       for (int n = 0; n < PART_ROWS; ++n) {
         const auto of = [&](int column) { return x[2 * n * HEADS + column / 2 * 4 + 2 * half + column % 2]; };
@@ -116,17 +104,11 @@ struct Consumer {
   KS_INLINE void bound_tile(u32 iter, int bit, Meanwhile meanwhile) {
     SharedStorage& s = smem();
     const u32 stage = s.pipeline.stage(iter);
-    const SmemDescriptor keys(s.keys[stage][0]), columns(s.queries[index][0]);
     float x[PARTS][2 * PART_ROWS * HEADS];
     s.pipeline.consumer_wait(iter);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-#pragma unroll
-      for (int step = 0; step < 4; ++step)
-        ptx::wgmma<INPUT>(x[part], keys + 32 * step, columns + (part * COLUMNS / PARTS * 128 + 32 * step), step);
-      ptx::wgmma_commit();
-    }
+    for (int part = 0; part < PARTS; ++part) multiply_part<PARTS>(x[part], index, stage, part);
     meanwhile();
     const KeySize own[] = {sizes(stage)[at.row], sizes(stage)[at.row + 8]};
     ptx::wgmma_wait<1>();

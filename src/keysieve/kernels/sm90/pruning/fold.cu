@@ -1,32 +1,38 @@
 // Folds a row's heads into 8 e4m3 columns, so that for every key, with x = column · key and in the row's own unit:
 //   Σ over heads of weight · relu(q · key)  ≤  |x₀| + … + |x₅| + x₆ + x₇ + margin · ‖key‖
 // That holds for both sides as the tensor cores compute them; docs/pruning.md derives it. Each warp takes a row.
-#include "kernels/sm90/pruning/codes.cuh"
-#include "kernels/sm90/token_scores/params.cuh"
+// For bf16 keys the columns are stored in bf16, and each head is first brought to the size of e4m3 codes.
+#include "kernels/sm90/pruning/vectors.cuh"
+#include "kernels/sm90/token_scores/format.cuh"
 
-constexpr int WARPS = KS_FOLD_WARPS, COLUMNS = 8, FOLDED = COLUMNS - 2, LANE_HEADS = HEADS / 32, PROBES = 32;
+constexpr int WARPS = KS_FOLD_WARPS, COLUMNS = 8, FOLDED = COLUMNS - 2, PROBES = 32;
+constexpr int LANE_HEADS = (HEADS + 31) / 32;
 constexpr float LARGEST = 448.0f;                  // in e4m3
 constexpr float SAFE = 0x1p60f, TINY = 0x1p-120f;  // far from fp32's limits
 
 struct WarpStorage {
   uint4 columns[COLUMNS][8];
-  float norms[HEADS];
-  float along[HEADS];  // a head's product with its seed's direction, then with its column, then its share of that
-  int owners[HEADS];   // its column
-  int active[HEADS];
-  float halves[HEADS];  // of its weight, if that is positive
+  float units[32 * LANE_HEADS], norms[32 * LANE_HEADS];
+  float along[32 *
+              LANE_HEADS];  // a head's product with its seed's direction, then with its column, then its share of that
+  int owners[32 * LANE_HEADS];  // its column
+  int active[32 * LANE_HEADS];
+  float halves[32 * LANE_HEADS];  // of its weight, if that is positive
 };
 
 using SharedStorage = WarpStorage[WARPS];
 static_assert(sizeof(SharedStorage) == KS_FOLD_BYTES, "the plan has another shared memory layout");
 
-// The most that the scorer's product of a quad's vector with a key is off by, over the key's norm. Each MMA truncates
-// 32 products and the sum so far to 13 bits of the largest, and then its result. The last term covers fp32's rounding.
+KS_INLINE Octet as_stored(const void* vector) { return FP8 ? Octet::of_codes(vector) : Octet::of_bf16(vector); }
+
+// The most that the scorer's product of a quad's vector with a key is off by, over the key's norm. An FP8 MMA truncates
+// 32 products and the sum so far to 13 bits of the largest, and then its result. The last term covers fp32's rounding,
+// and alone it is more than the MMAs in bf16 lose.
 KS_INLINE float mma_error(const Octet& vectors) {
-  const float own = vectors.squares.total(), other = shfl_xor(own, 1), far = shfl_xor(own + other, 2);
+  const float own = vectors.squares, other = shfl_xor(own, 1), far = shfl_xor(own + other, 2);
   const float before = (warp::lane() & 1 ? other : 0.0f) + (warp::lane() & 2 ? far : 0.0f);
   const float largest = root(fmaxf(before, fminf(own, LARGEST * LARGEST)));
-  return 0x1p-13f * (33.0f * quad_sum(largest) + 5.0f * root(own + other + far));
+  return 0x1p-13f * ((FP8 ? 33.0f * quad_sum(largest) : 0.0f) + 5.0f * root(own + other + far));
 }
 
 // Some keys from all over a row, 8 at a time. They guide the bound, which holds whatever they are.
@@ -41,14 +47,15 @@ struct Probes {
       const u32 position = stratum * SAMPLE_STRIDE + hash_of(row + probe) % SAMPLE_STRIDE, token = position % PAGE_SIZE;
       const Integer id = p.batch.table(p.row_requests[row], position / PAGE_SIZE);
       const char* page = p.cache.row_ptr(is_below(id, p.pages) ? id : 0);
-      keys[n] = page + 128 * token, scales[n] = reinterpret_cast<const float*>(page + 128 * PAGE_SIZE)[token];
+      keys[n] = page + KEY_BYTES * token;
+      scales[n] = PACKED ? reinterpret_cast<const float*>(page + SCALES_AT)[token] : plain_scale(p, true);
     }
   }
 
   KS_INLINE Octet sums() const {
     Octet total;
 #pragma unroll
-    for (const char* key : keys) total.add(1.0f, Octet(key));
+    for (const char* key : keys) total.add(1.0f, as_stored(key));
     return total;
   }
 
@@ -56,13 +63,13 @@ struct Probes {
     int passed = 0;
 #pragma unroll
     for (int first = 0; first < PROBES / 8; first += 2) {
-      const Octet both[] = {keys[first], keys[first + 1]};
+      const Octet both[] = {as_stored(keys[first]), as_stored(keys[first + 1])};
       const Products x(both, columns);
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
-        const float a = x.with[n][0], b = x.with[n][1], scale = scales[first + n];
+        const float a = x.with[n][0], b = x.with[n][1], scale = scales[first + n] * both[n].unit;
         const float sum = quad_sum(warp::lane() % 4 < FOLDED / 2 ? fabsf(a) + fabsf(b) : a + b);
-        const float bound = scale * fmaf(margin, root(quad_sum(both[n].squares.total())), sum);
+        const float bound = scale * fmaf(margin, root(quad_sum(both[n].squares)), sum);
         passed += __popc(warp::ballot(scale < 0.0f || bound >= threshold)) / 4;
       }
     }
@@ -79,24 +86,34 @@ struct Folder {
 
   KS_INLINE Folder(const Params& p_, int row_) : p(p_), row(row_) {}
 
-  KS_INLINE Octet heads(int first) const { return p.q.at(row, first + quad); }
+  // Heads that are not given repeat the last, with no weight.
+  KS_INLINE const char* query(int head) const { return p.q.at(row, min(head, GIVEN_HEADS - 1)); }
+  KS_INLINE Octet heads(int first) const { return as_stored(query(first + quad)); }
+
+  KS_INLINE float given_weight(int head) const {
+    return head < GIVEN_HEADS ? reinterpret_cast<const float*>(p.weights.at(row))[head] : 0.0f;
+  }
+
+  KS_INLINE float unit_of(int head) const { return FP8 || head >= HEADS ? 1.0f : s.units[head]; }
 
   // Chooses the unit, in which no column saturates. Returns the scorer's error.
   KS_INLINE float measure() {
-    const float* given = reinterpret_cast<const float*>(p.weights.at(row));
     float error = 0.0f, sum = 0.0f;
 #pragma unroll
     for (int first = 0; first < HEADS; first += 8) {
       const Octet own = heads(first);
-      const float weight = fabsf(given[first + quad]), norm = root(quad_sum(own.squares.total()));
+      const float weight = fabsf(given_weight(first + quad)) * own.unit, norm = root(quad_sum(own.squares));
       error += weight * mma_error(own), sum += weight * fminf(norm, LARGEST);
-      if (lane % 4 == 0) s.norms[first + quad] = norm;
+      if (lane % 4 == 0) s.units[first + quad] = own.unit, s.norms[first + quad] = norm;
     }
+    __syncwarp();
     size = sum_over_lanes<4>(sum);
     inverse = __uint_as_float((254 << 23) - (__float_as_uint(size / LARGEST) + 0x7fffff & 0x7f800000));
 #pragma unroll
-    for (int n = 0; n < LANE_HEADS; ++n)
-      weights[n] = given[32 * n + lane] * inverse, s.halves[32 * n + lane] = 0.5f * fmaxf(weights[n], 0.0f);
+    for (int n = 0; n < LANE_HEADS; ++n) {
+      const int head = 32 * n + lane;
+      weights[n] = given_weight(head) * unit_of(head) * inverse, s.halves[head] = 0.5f * fmaxf(weights[n], 0.0f);
+    }
     __syncwarp();
     return sum_over_lanes<4>(error) * inverse;
   }
@@ -126,7 +143,7 @@ struct Folder {
       const int seed = warp::reduce_max(worst) % HEADS;
       const float factor = __fdividef(1.0f, s.norms[seed]);
       __syncwarp();
-      each_head(p.q.at(row, seed), [&](int head, const float* x) {
+      each_head(as_stored(query(seed)), [&](int head, const float* x) {
         if (lane % 4 == 0 && (column == 0 || fabsf(x[0] * factor) > fabsf(s.along[head])))
           s.owners[head] = column, s.along[head] = x[0] * factor;
       });
@@ -145,12 +162,18 @@ struct Folder {
   KS_INLINE void combine(float (&sums)[4], Factor factor) const {
 #pragma unroll
     for (int n = 0; n < LANE_HEADS; ++n) {
-      const float own = factor(n, 32 * n + lane);
+      const float own = factor(n, 32 * n + lane) / unit_of(32 * n + lane);
 #pragma unroll 1
       for (u32 left = warp::ballot(own != 0.0f); left; left &= left - 1) {
         const int from = __ffs(left) - 1;
-        const u32 codes = reinterpret_cast<const u32*>(p.q.at(row, 32 * n + from))[lane];
-        add_codes(sums, __uint_as_float(warp::shfl(__float_as_uint(own), from)), codes);
+        const float times = __uint_as_float(warp::shfl(__float_as_uint(own), from));
+        if constexpr (FP8) {
+          add_codes(sums, times, reinterpret_cast<const u32*>(query(32 * n + from))[lane]);
+        } else {
+          const uint2 pairs = reinterpret_cast<const uint2*>(query(32 * n + from))[lane];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[i] = fmaf(times, bf16_at(i < 2 ? pairs.x : pairs.y, i % 2), sums[i]);
+        }
       }
     }
   }
@@ -165,7 +188,15 @@ struct Folder {
   // Leaves in `sums` what rounding has lost.
   KS_INLINE void store_column(int column, float (&sums)[4]) {
     const u32 codes = ptx::to_e4m3(sums[0], sums[1]) | ptx::to_e4m3(sums[2], sums[3]) << 16;
-    reinterpret_cast<u32*>(s.columns[column])[lane] = reinterpret_cast<u32*>(p.out.at(row, column))[lane] = codes;
+    reinterpret_cast<u32*>(s.columns[column])[lane] = codes;
+    if constexpr (FP8) {
+      reinterpret_cast<u32*>(p.out.at(row, column))[lane] = codes;
+    } else {
+      float v[4] = {};
+      add_codes(v, 1.0f, codes);
+      reinterpret_cast<uint2*>(p.out.at(row, column))[lane] = {ptx::pack<INPUT>(v[0], v[1]),
+                                                               ptx::pack<INPUT>(v[2], v[3])};
+    }
     add_codes(sums, -1.0f, codes);
   }
 
@@ -212,7 +243,7 @@ struct Folder {
 
   KS_INLINE Octet remainders(int first) const {
     Octet own = heads(first);
-    own.add(-s.along[first + quad], Octet(s.columns[s.owners[first + quad]]));
+    own.add(-s.along[first + quad], Octet::of_codes(s.columns[s.owners[first + quad]]));
     return own;
   }
 
@@ -255,7 +286,7 @@ struct Folder {
     if (!(size > 1.0f / SAFE && size < SAFE && fabsf(least) < -minus_infinity())) return {};
     find_active(probes.sums()), cluster();
     margin += make_columns();
-    const Octet columns(s.columns[quad]);
+    const Octet columns = Octet::of_codes(s.columns[quad]);
     share_out(columns);
     margin = (margin + spread() + sum_over_lanes<4>(mma_error(columns))) * (1.0f + 0x1p-6f);  // for its own rounding
     if (!(margin < SAFE)) return {};
@@ -265,7 +296,8 @@ struct Folder {
 };
 
 // A row has a threshold if it has samples.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) keysieve_fold_heads(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, FP8 ? 4 : 3)
+    keysieve_fold_heads(const __grid_constant__ Params p) {
   ptx::pdl_wait();
   const int row = blockIdx.x * WARPS + uniform(warp::index());
   if (row >= p.count) return;

@@ -8,47 +8,50 @@ from collections.abc import Iterable
 
 import torch
 
+from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.kernels.sm90.fused_select import launch as fused
 from keysieve.kernels.sm90.fused_select.plan import FusedPlan, plan_fused
 from keysieve.kernels.sm90.pruning import plan as plans
 from keysieve.kernels.sm90.token_scores import launch as scorer
 from keysieve.kernels.sm90.token_scores.plan import DIM, KEYS, Tiling
-from keysieve.runtime import checks
 from keysieve.runtime.backends import Backend, Call
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.symbols import COUNT, STEP, Sizes, given
 
+_FORMATS = FP8_INDEX.name, "e4m3", "bf16"
+
 
 @functools.cache
-def pruning_kernel(heads: int, variant: scorer.Variant) -> CudaKernel:
+def pruning_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
     """For the mode "bound" or "listed". Behind the scorer's shared memory, each key of each stage has some bytes."""
-    full = plans.full_tiling(heads)
     if variant.mode == "bound":
-        tiling, name, key_bytes, shared_bytes = plans.BOUND, "token_bound", 8, plans.BOUND.shared_bytes
+        tiling, name, key_bytes = plans.bound_tiling(full.keys), "token_bound", 8
+        variant, shared_bytes = variant._replace(given_heads=0), tiling.shared_bytes
     else:
-        tiling, name, key_bytes = Tiling(heads, full.rows, False), "listed_score", 4
-        shared_bytes = full.claimed_bytes("filtered")
+        tiling, name, key_bytes, shared_bytes = full._replace(shared_tiles=False), "listed_score", 4, full.claimed_bytes
     defines = scorer.score_defines(tiling, variant) | {"LIST_ROWS": full.rows, "STAGED": full.staged, "READ_ONCE": 0}
     program = Program.of(f"kernels/sm90/pruning/{variant.mode}.cu", f"keysieve_{name}", defines)
     return CudaKernel(program, tiling.threads, shared_bytes + tiling.stages * KEYS * key_bytes, pdl=True)
 
 
 @functools.cache
-def fold_kernel(heads: int, variant: scorer.Variant) -> CudaKernel:
-    shared_bytes = plans.fold_shared_bytes(heads)
-    defines = scorer.score_defines(plans.full_tiling(heads), variant)
-    defines |= {"FOLD_WARPS": plans.FOLD_WARPS, "FOLD_BYTES": shared_bytes}
+def fold_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
+    shared_bytes = plans.fold_shared_bytes(full.heads)
+    defines = scorer.score_defines(full, variant) | {"FOLD_WARPS": plans.FOLD_WARPS, "FOLD_BYTES": shared_bytes}
     defines |= {"ROW_PERCENT": plans.ROW_PERCENT, "LIST_PERCENT": plans.LIST_PERCENT}
     program = Program.of("kernels/sm90/pruning/fold.cu", "keysieve_fold_heads", defines)
     return CudaKernel(program, 32 * plans.FOLD_WARPS, shared_bytes, pdl=True)
 
 
 class PrunedSelection(fused.FusedSelection):
+    least_rows_per_request = plans.BOUND_ROWS
+
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         inputs, sms = self._inputs, call.gpu.multiprocessors
-        columns = self.columns = self._scratch.take(checks.FP8, STEP, plans.COLUMNS, DIM)
+        full = self._full = plans.full_tiling(inputs.heads, scorer.keys_of(call))
+        columns = self.columns = self._scratch.take(inputs.q.dtype, STEP, plans.COLUMNS, DIM)
         self.bounds = bounds = self._scratch.take(torch.int32, STEP, plans.BOUND_WORDS)
         fields = scorer.score_fields(inputs, columns) | self._thresholds | {"bounds": bounds}
         fields |= {name: given(name) for name in ("first_request", "last_request", "list_room")}
@@ -56,9 +59,9 @@ class PrunedSelection(fused.FusedSelection):
         slots, of_columns = (scorer.PARAMS.slots(fields | {"q": q}) for q in (inputs.q, columns))
         bound, listed = (scorer.Variant.of(mode, inputs) for mode in ("bound", "listed"))
         self._launches = [
-            Launch(call, "fold heads", fold_kernel(inputs.heads, bound), slots, [COUNT.ceil_div(plans.FOLD_WARPS)]),
-            Launch(call, "bound", pruning_kernel(inputs.heads, bound), of_columns, [sms]),
-            Launch(call, "score lists", pruning_kernel(inputs.heads, listed), slots, [sms]),
+            Launch(call, "fold heads", fold_kernel(full, bound), slots, [COUNT.ceil_div(plans.FOLD_WARPS)]),
+            Launch(call, "bound", pruning_kernel(full, bound), of_columns, [sms]),
+            Launch(call, "score lists", pruning_kernel(full, listed), slots, [sms]),
         ]
         self._scorer = self._filtering("unlisted", bounds=bounds)
 
@@ -66,26 +69,29 @@ class PrunedSelection(fused.FusedSelection):
         call, inputs = self._call, self._inputs
         cache_bytes = sizes.pages * inputs.cache.buffer.byte_strides[0]
         reason = plans.declines(sizes.rows, inputs.batch.rows_per_request(sizes), cache_bytes)
-        row_bytes = inputs.row_bytes + plans.ROW_BYTES
+        row_bytes = inputs.row_bytes + plans.row_bytes(self._full.keys)
         return reason or plan_fused(
-            call.gpu, sizes.rows, capacity, call.k, row_bytes, call.scratch_bytes, plans.MIN_KEYS
+            call.gpu, sizes.rows, capacity, call.k, row_bytes, call.scratch_bytes, plans.min_keys(self._full)
         )
 
     def _filter(self, sizes: Sizes, offset: int, count: int, buffer: int) -> list[Step]:
         values = {"offset": offset, "count": count, "buffer": buffer}
-        values["list_room"] = plans.list_room(self._inputs.heads, buffer, self._call.k)
+        values["list_room"] = plans.list_room(self._full, buffer, self._call.k)
         values |= scorer.requests_of(self._inputs.batch, sizes, offset, count)
         steps: list[Step] = [(launch.bind(**values), launch, None) for launch in self._launches]
         return steps + super()._filter(sizes, offset, count, buffer)
 
     def variants(self) -> Iterable[Launch]:
-        return [*super().variants(), *self._launches]
+        has_prompts = self._inputs.batch.most_rows_per_request >= self.least_rows_per_request
+        return [*super().variants(), *self._launches] if has_prompts else ()
 
 
 def _declines(call: Call) -> str | None:
+    if call.cache.format not in _FORMATS or call.q.shape[1] < plans.LEAST_HEADS or call.q.shape[2] != DIM:
+        return f"it takes {plans.LEAST_HEADS} heads or more of {DIM} dims, on the formats {', '.join(_FORMATS)}"
     if call.cache.buffer.shape[1] % KEYS:
         return f"it takes pages of a multiple of {KEYS} keys"
-    return fused.BACKEND.declines(call)
+    return scorer.declines(call)
 
 
 BACKEND = Backend("sm90 pruned", PrunedSelection, _declines, scorer.NEEDS)

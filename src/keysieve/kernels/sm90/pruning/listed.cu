@@ -28,11 +28,7 @@ struct ListFilter : ThresholdFilter {
   }
 
   KS_INLINE void store(const Params&, int n, int, int limit, float first, float second) {
-    const auto push = [&](int position, float score) {
-      ptx::push_if(thresholds[n].passes(score, position) & (position < limit), ends[n], __float_as_uint(score),
-                   position);
-    };
-    push(positions[0], first), push(positions[1], second);
+    push(n, positions[0], positions[0], limit, first), push(n, positions[1], positions[1], limit, second);
   }
 };
 
@@ -74,7 +70,11 @@ struct Located {
     const int page = is_below(ids[half], p.pages) ? int(ids[half]) : -1, own = 32 * half + warp::lane();
     const u32 token = positions.of[half] % PAGE_SIZE;
     positions_in(stage)[own] = positions.of[half] < u32(p.batch.capacity) ? positions.of[half] : NO_POSITION;
-    ptx::cp_async_4(ptx::shared_address(smem().scales[stage] + own), scale_address(p, page, token));
+    if constexpr (PACKED) {
+      ptx::cp_async_4(ptx::shared_address(smem().scales[stage] + own), scale_address(p, page, token));
+    } else {
+      smem().scales[stage][own] = plain_scale(p, page >= 0);
+    }
     return page < 0 ? 0 : page * u32(p.cache.stride / 16) + token * (KEY_BYTES / 16);
   }
 };
@@ -84,10 +84,15 @@ KS_INLINE void copy_keys(const Params& p, u32 stage, const u32 (&places)[2]) {
   const int lane = ptx::recompute(threadIdx.x) % 32;
   const uint4* cache = reinterpret_cast<const uint4*>(p.cache.data) + lane % 8;
 #pragma unroll
-  for (int first = 0; first < KEYS; first += 4) {
-    const u32 to = smem().keys[stage][0].address() + SwizzleAtom<KEYS>::offset(first % 8 + lane / 8, lane % 8);
-    ptx::cp_async_16(to + first / 8 * 8 * KEY_BYTES, cache + warp::shfl(places[first / 32], first % 32 + lane / 8),
-                     true);
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll(ATOMS == 1 ? 8 : 2)
+    for (int first = 0; first < 32; first += 4) {
+      const uint4* from = cache + warp::shfl(places[half], first + lane / 8);
+      const u32 to = smem().keys[stage][0].address() + SwizzleAtom<KEYS>::offset(first % 8 + lane / 8, lane % 8);
+#pragma unroll
+      for (int atom = 0; atom < ATOMS; ++atom)
+        ptx::cp_async_16(to + (atom * KEYS + 32 * half + first / 8 * 8) * 128, from + 8 * atom);
+    }
   }
 }
 

@@ -5,8 +5,9 @@
 // so from four rows up no lane needs another's sums.
 #pragma once
 #include "kernels/sm90/token_scores/epilogue.cuh"
+#include "kernels/sm90/token_scores/queries.cuh"
 
-constexpr int LANE_COLUMNS = COLUMNS / 4, CHAIN = HEADS / 4;
+constexpr int CHAIN = HEADS / 4;
 constexpr int PARTS = COLUMNS > 128 ? 2 : 1;  // MMAs a tile; one part is summed while the next is multiplied
 constexpr int PART_COLUMNS = LANE_COLUMNS / PARTS;
 
@@ -25,8 +26,6 @@ struct Consumer {
 
   KS_INLINE Consumer(const Params& p_) : p(p_), index(uniform(threadIdx.x / WARPGROUP)) {}
 
-  KS_INLINE void barrier() const { ptx::named_barrier(1 + index, WARPGROUP); }
-
   template <int COUNT>
   KS_INLINE void load_weights(float* to, int row, int first_head) const {
     if constexpr (COUNT >= 4 && GIVEN_HEADS == HEADS) {
@@ -44,23 +43,7 @@ struct Consumer {
     }
   }
 
-  // Loads this warpgroup's rows of a group. Returns false if it has none.
-  KS_INLINE bool open(const Group& group) {
-    const int skipped = SHARED_TILES ? index * ROWS : 0, rows = group.rows - skipped;
-    const int first = group.first_row + skipped - p.offset;
-    if (rows <= 0 || (MODE == Mode::unlisted && p.bounds[first].has_list())) return false;
-    barrier();  // no warp still multiplies by the last group's queries
-    const int chunk = threadIdx.x % 8;
-#pragma unroll 4
-    for (int column = threadIdx.x % WARPGROUP / 8; column < COLUMNS; column += WARPGROUP / 8) {
-      const int flat = column % 8 / 2 * LANE_COLUMNS + column / 8 * 2 + column % 2;
-#pragma unroll
-      for (int atom = 0; atom < ATOMS; ++atom) {
-        ptx::cp_async_16(smem().queries[index][atom].address() + SwizzleAtom<COLUMNS>::offset(column, chunk),
-                         p.q.at(first + flat / HEADS, flat % HEADS) + 128 * atom + 16 * chunk,
-                         flat / HEADS < rows && flat % HEADS < GIVEN_HEADS);
-      }
-    }
+  KS_INLINE void open_rows(const Group& group, int first, int rows) {
 #pragma unroll
     for (int n = 0; n < LANE_ROWS; ++n) {
       constexpr int MINE = LANE_COLUMNS / LANE_ROWS;
@@ -72,9 +55,14 @@ struct Consumer {
       epilogue.open(p, n, row, limits[n]);
     }
     epilogue.set_period(p, group.keys);
-    ptx::cp_async_wait_all();
-    ptx::fence_proxy_async();
-    barrier();
+  }
+
+  // Loads this warpgroup's rows of a group. Returns false if it has none.
+  KS_INLINE bool open(const Group& group) {
+    const int skipped = SHARED_TILES ? index * ROWS : 0, rows = group.rows - skipped;
+    const int first = group.first_row + skipped - p.offset;
+    if (rows <= 0 || (MODE == Mode::unlisted && p.bounds[first].has_list())) return false;
+    load_queries(p, index, first, rows, [&] { open_rows(group, first, rows); });
     return true;
   }
 
@@ -110,19 +98,11 @@ struct Consumer {
   KS_INLINE void score_tile(u32 iter, int position) {
     SharedStorage& s = smem();
     const u32 stage = s.pipeline.stage(iter);
-    const SmemDescriptor keys(s.keys[stage][0]), queries(s.queries[index][0]);
     float logits[PARTS][2 * PART_COLUMNS], chains[2][ROWS];
     s.pipeline.consumer_wait(iter);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-#pragma unroll
-      for (int step = 0; step < 4 * ATOMS; ++step) {
-        const int atom = step / 4, along = step % 4 * 32, q_row = atom * COLUMNS + part * COLUMNS / PARTS;
-        ptx::wgmma<INPUT>(logits[part], keys + (atom * KEYS * 128 + along), queries + (q_row * 128 + along), step);
-      }
-      ptx::wgmma_commit();
-    }
+    for (int part = 0; part < PARTS; ++part) multiply_part<PARTS>(logits[part], index, stage, part);
     store(position);
     scales[0] = s.scales[stage][at.row], scales[1] = s.scales[stage][at.row + 8];
     epilogue.note_tile(stage, at.row);

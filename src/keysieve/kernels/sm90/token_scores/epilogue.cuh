@@ -94,11 +94,15 @@ struct ThresholdFilter {
     period_mask = ((1 << (31 - __clz(period))) - 1) & -KEYS;
   }
 
+  // `in_stratum` is any position in the stratum of `position`.
+  KS_INLINE void push(int n, int position, int in_stratum, int limit, float score) {
+    ptx::push_if(thresholds[n].passes(score, in_stratum) & (position < limit), ends[n], __float_as_uint(score),
+                 position);
+  }
+
   KS_INLINE void store(const Params& p, int n, int position, int limit, float first, float second) {
     if (limit <= p.longest_whole) return store_pair(candidates_of(p, n), position, limit, first, second);
-    ptx::push_if(thresholds[n].passes(first, position) & (position < limit), ends[n], __float_as_uint(first), position);
-    ptx::push_if(thresholds[n].passes(second, position) & (position + 8 < limit), ends[n], __float_as_uint(second),
-                 position + 8);
+    push(n, position, position, limit, first), push(n, position + 8, position, limit, second);
   }
 
   KS_INLINE void note_tile(u32, int) {}

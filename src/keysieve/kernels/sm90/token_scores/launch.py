@@ -148,11 +148,12 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
 
 @functools.cache
 def score_kernel(tiling: Tiling, variant: Variant) -> CudaKernel:
+    tiling = tiling._replace(filters=variant.mode in ("filtered", "unlisted"))
     defines = score_defines(tiling, variant) | {
         "CTAS_PER_SM": 2 if tiling.few_registers and tiling.threads == 384 else 1
     }
     program = Program.of("kernels/sm90/token_scores/kernel.cu", "keysieve_token_score", defines)
-    return CudaKernel(program, tiling.threads, tiling.claimed_bytes(variant.mode), pdl=True)
+    return CudaKernel(program, tiling.threads, tiling.claimed_bytes, pdl=True)
 
 
 def map_of(call: Call, key_bytes: int, box_keys: int) -> Address:
@@ -223,9 +224,10 @@ class HopperScorer(Scorer):
         )
         return run, launch, plan
 
-    def variants(self) -> Iterable[Launch]:
+    def variants(self, least_rows: int = 1) -> Iterable[Launch]:
+        """For requests of `least_rows` or more. From KEYS on, all are alike."""
         inputs, even = self._inputs, self._inputs.batch.even
-        counts = range(1, min(KEYS, inputs.batch.most_rows_per_request + 1))
+        counts = range(least_rows, min(KEYS, inputs.batch.most_rows_per_request) + 1)
         tilings = {each: tiling_for(each, inputs.heads, self._sampling, keys_of(inputs.call)) for each in counts}
         return {self._launch(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}
 

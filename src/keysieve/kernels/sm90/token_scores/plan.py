@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from keysieve.runtime.gpu import Gpu
+from keysieve.runtime.gpu import HOPPER_SHARED_BYTES, Gpu
 from keysieve.runtime.sizes import ceil_div, power_of_two_above
 
-HEADS = (32, 64)  # those that have a threshold, and spans
+HEADS = (32, 64)  # those that have spans, and a threshold without pruning
 MOST_HEADS, KEY_BYTES = 64, (128, 256, 512)
 KEYS, DIM = 64, 128
 SAMPLE_STRIDE = 64
@@ -36,11 +36,12 @@ class Tiling(NamedTuple):
     rows: int
     shared_tiles: bool
     keys: Keys = PACKED
+    filters: bool = False  # whether it leaves room for staging buffers
 
     @property
     def stages(self) -> int:
         """As many as fit beside a prefill's queries."""
-        return 12 if self.keys.stored == "mxfp4" else {128: 8, 256: 6, 512: 4}[self.keys.size]
+        return 12 if self.keys.stored == "mxfp4" else {128: 8, 256: 4 if self.filters else 6, 512: 4}[self.keys.size]
 
     @property
     def few_registers(self) -> bool:
@@ -69,13 +70,15 @@ class Tiling(NamedTuple):
 
     @property
     def staged(self) -> int:
-        """In prefill, what the shared memory has left. Decode has time to empty small ones."""
-        return (_PREFILL_STAGED if self.shared_tiles else _DECODE_STAGED) // self.lane_rows
+        """In prefill, what the shared memory has left beside a list's positions. Decode has time to empty small ones."""
+        left = (HOPPER_SHARED_BYTES - self.shared_bytes - 4 * self.stages * KEYS) // _CANDIDATE_BYTES
+        each = min(left // _CONSUMER_THREADS, _PREFILL_STAGED if self.shared_tiles else _DECODE_STAGED)
+        return max(1, each // self.lane_rows - 1 | 1)
 
-    def claimed_bytes(self, mode: str) -> int:
+    @property
+    def claimed_bytes(self) -> int:
         """Over half an SM's, so that CTAs which start early cannot crowd onto the SMs that are free first."""
-        filters = mode in ("filtered", "unlisted")
-        staging = _CONSUMER_THREADS * self.lane_rows * self.staged * _CANDIDATE_BYTES * filters
+        staging = _CONSUMER_THREADS * self.lane_rows * self.staged * _CANDIDATE_BYTES * self.filters
         mxfp4 = self.stages * KEYS * _MXFP4_KEY_BYTES if self.keys.stored == "mxfp4" else 0
         return max(self.shared_bytes + staging + mxfp4, _HALF_AN_SM)
 

@@ -2,17 +2,11 @@
 #pragma once
 #include "kernels/sm90/token_scores/storage.cuh"
 
-constexpr int SCALES_AT = KEY_BYTES * PAGE_SIZE;  // within a page
-
 #define KS_FOUR(...) __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__
 __device__ const uint4 no_keys[KEYS / 4] = {KS_FOUR(KS_FOUR({KS_FOUR(NO_KEY)}))};  // the scales of a missing page
 
 KS_INLINE const void* scale_address(const Params& p, int page, u32 token) {
   return page < 0 ? static_cast<const void*>(no_keys) : p.cache.row_ptr(page) + SCALES_AT + 4 * token;
-}
-
-KS_INLINE float plain_scale(const Params& p, bool present) {
-  return !present ? __uint_as_float(NO_KEY) : FP8 ? float(p.scale) : 1.0f;
 }
 
 // The scales already mark a missing page.

@@ -1,14 +1,8 @@
 // What plan.py fixes at compile time for the token scorer alone, and its shared memory.
 #pragma once
+#include "kernels/sm90/token_scores/format.cuh"
 #include "kernels/sm90/token_scores/scheduler.cuh"
 
-// Keys are e4m3 with a scale each; or an ordinary tensor's, with one scale for all; or MXFP4, which is upcast.
-enum class Stored { scaled, plain, mxfp4 };
-
-constexpr bool FP8 = INPUT == ptx::Input::e4m3;
-constexpr bool PACKED = Stored::KS_STORED == Stored::scaled, MXFP4 = Stored::KS_STORED == Stored::mxfp4;
-constexpr int KEY_BYTES = MXFP4 ? 64 : KS_KEY_BYTES;                   // as stored
-constexpr int GIVEN_HEADS = KS_GIVEN_HEADS ? KS_GIVEN_HEADS : HEADS;   // the others are zeros
 constexpr int ENTRY_KEYS = KS_ENTRY_KEYS ? KS_ENTRY_KEYS : PAGE_SIZE;  // as `PagedBatch` in batch/parameter.py has it
 
 constexpr int ROWS = KS_ROWS, COLUMNS = ROWS * HEADS;  // of each warpgroup
@@ -33,8 +27,6 @@ using KeyPipeline = Pipeline<STAGES, !WHOLE_TILES                   ? Route::cop
                                      : MXFP4 || MODE == Mode::bound ? Route::tma_relayed
                                      : PACKED && !SPANS             ? Route::tma_to_loads  // the scales
                                                                     : Route::tma_to_mma>;
-
-constexpr u32 NO_KEY = 0xffffffffu;  // in place of a key's scale, where its page is not in the cache
 
 // A tile of MXFP4 keys as it arrives.
 struct Mxfp4Tile {

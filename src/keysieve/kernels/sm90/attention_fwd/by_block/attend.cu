@@ -152,6 +152,40 @@ struct TileRow {
   }
 };
 
+using Sums = float[VALUE_DIM / 2];
+
+// The biased exponent of a tile row's largest finite sum, but no less than 15, so that its unit is a normal number.
+template <int HALF>
+KS_INLINE u32 largest_exponent(const Sums& acc) {
+  const auto largest = [&](auto size_of) {
+    float most = 0x1p-112f;
+#pragma unroll
+    for (int n = 0; n < VALUE_DIM / 4; ++n) most = fmaxf(most, size_of(acc[n / 2 * 4 + 2 * HALF + n % 2]));
+    return most;
+  };
+  float most = largest([](float sum) { return fabsf(sum); });
+  // An infinity times 0 is a NaN, which a maximum skips.
+  if (most == -minus_infinity()) most = largest([](float sum) { return fabsf(fmaf(sum, 0.0f, sum)); });
+  most = fmaxf(most, shfl_xor(most, 1));
+  return __float_as_uint(fmaxf(most, shfl_xor(most, 2))) >> 23;
+}
+
+template <int HALF>
+KS_INLINE void store_sums(const Pass& pass, const TileRow& m, const Sums& acc) {
+  const int exponent = HALF_SUMS ? int(largest_exponent<HALF>(acc)) - 127 - 14 : 0;
+  if (HALF_SUMS && m.exists && m.quad_lane == 0) pass.units[m.pick.number * GROUP + m.member] = power_of_two(exponent);
+  uint4* out = pass.acc + (m.pick.number * PICK_VECTORS + 4 * m.member + m.quad_lane);
+#pragma unroll
+  for (int n = 0; n < VALUE_DIM / (8 * PAIRS); ++n) {
+    const float* v = acc + 4 * PAIRS * n + 2 * HALF;
+    const auto word = [&, factor = power_of_two(-exponent)](int i) {
+      return HALF_SUMS ? ptx::pack<ptx::Input::fp16>(v[4 * i] * factor, v[4 * i + 1] * factor)
+                       : __float_as_uint(v[i / 2 * 4 + i % 2]);
+    };
+    if (m.exists) ptx::store_evicting_first(out + 4 * GROUP * n, {word(0), word(1), word(2), word(3)});
+  }
+}
+
 KS_INLINE void attend_tile(const Pass& pass, const Run& run, int first) {
   Logits logits;
   multiply_qk(pass.attention, run, first, logits);
@@ -164,7 +198,7 @@ KS_INLINE void attend_tile(const Pass& pass, const Run& run, int first) {
   }
 
   uint4 probs[BLOCK_KEYS / 16];
-  float acc[VALUE_DIM / 2];
+  Sums acc;
 #pragma unroll
   for (int step = 0; step < BLOCK_KEYS / 16; ++step) {
     const auto pair = [&](int n) { return ptx::pack<INPUT>(logits[8 * step + 2 * n], logits[8 * step + 2 * n + 1]); };
@@ -177,16 +211,7 @@ KS_INLINE void attend_tile(const Pass& pass, const Run& run, int first) {
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
   ptx::pin(acc);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const TileRow m(run, first, half);
-    float4* out = pass.acc + (m.pick.number * PICK_VECTORS + 4 * m.member + m.quad_lane);
-#pragma unroll
-    for (int n = 0; n < VALUE_DIM / 16; ++n) {
-      const float* v = acc + 8 * n + 2 * half;
-      if (m.exists) ptx::store_evicting_first(out + 4 * GROUP * n, {v[0], v[1], v[4], v[5]});
-    }
-  }
+  store_sums<0>(pass, TileRow(run, first, 0), acc), store_sums<1>(pass, TileRow(run, first, 1), acc);
 }
 
 // Brings the next of this CTA's picks into shared memory, and after them ones without a bin. False if none is left.

@@ -1,4 +1,4 @@
-"""The launches of block attention by block: sort the picks, and then for each pass attend to them and reduce."""
+"""The launches of block attention by block: for each pass, sort its picks, attend to them and reduce."""
 
 import functools
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
 from keysieve.runtime.sizes import power_of_two_above
-from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Sizes, evaluator, given
+from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Sizes, evaluator
 from keysieve.runtime.triton_kernels import triton_launch, wide
 
 PARAMS = params.Struct(
@@ -28,8 +28,9 @@ PARAMS = params.Struct(
     attention=attention.PARAMS.as_field("Params"),
     ordered=params.pointer("const Pick"),
     live_picks=params.pointer("const int"),
-    acc=params.pointer("float4"),
+    acc=params.pointer("uint4"),
     states=params.pointer("float2"),  # [picks, group]: the maximum of S, and the sum of P
+    units=params.pointer("float"),  # [picks, group]
 )
 
 
@@ -39,7 +40,7 @@ def pass_kernels(shape: Shape, dtype: torch.dtype) -> tuple[CudaKernel, CudaKern
     tiling = Tiling(Entries(shape.dim // ATOM_DIMS, shape.value_dim // ATOM_DIMS), 8, 1, 1)
     lookup = Lookup("blocks", shape.per_page * shape.block_size, block_size=shape.block_size)
     defines = attention.attention_defines(tiling, lookup, dtype, 1) | PARAMS.defines
-    defines |= {"WARPGROUPS": plans.WARPGROUPS}
+    defines |= {"WARPGROUPS": plans.WARPGROUPS, "HALF_SUMS": shape.half_sums}
     defines |= {"GROUP": shape.group, "KV_HEADS": shape.kv_heads, "K": shape.k, "PICK_ROWS": shape.pick_rows}
     defines |= {
         "PICKS_AT_ONCE": PICKS_AT_ONCE,
@@ -65,57 +66,53 @@ class ByBlock(HopperAttention):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self.takes_every_size = False
-        (source,), (rows, heads, dim), cache = self._sources, call.q.shape, call.cache
+        (source,), (_, heads, dim), cache = self._sources, call.q.shape, call.cache
         group, k, per_page = heads // source.kv_heads, source.k, source.page_size // call.block_size
         sides = call.block_size, per_page, dim, source.value_dim
-        self._shape = shape = Shape(source.kv_heads, group, power_of_two_above(group), k, *sides)
+        # fp16 keeps three bits more than P and the output then do.
+        half_sums = call.q.dtype == call.out.out.dtype == torch.bfloat16
+        self._shape = shape = Shape(source.kv_heads, group, power_of_two_above(group), k, *sides, half_sums)
         bins, row_picks = cache.k.shape[0] * (per_page * shape.kv_heads), k * shape.kv_heads
         self._bins, self._scratch = evaluator(bins), Scratch(call.device)
-        counts = self._scratch.take(torch.int32, given("passes"), bins + 1)
-        listed, ordered = (self._scratch.take(torch.int32, rows, 3 * row_picks) for _ in range(2))
-        states = self._scratch.take(torch.float32, rows, k, heads, 2)
-        acc = self._scratch.take(torch.float32, STEP, k, heads, shape.value_dim)
-        launch = functools.partial(triton_launch, call)
+        take, launch = self._scratch.take, functools.partial(triton_launch, call, "sort")
+        counts = take(torch.int32, bins + 1)
+        listed, ordered = (take(torch.int32, STEP, 3 * row_picks) for _ in range(2))
+        partials = {"states": take(torch.float32, STEP, k, heads, 2), "units": take(torch.float32, STEP, k, heads)}
+        partials["acc"] = take(torch.int32, STEP, k, heads, 4 * shape.head_vectors)
 
-        words, picks, binned = given("passes") * (bins + 1), rows * row_picks, {"counts": counts, "bins": bins}
-        clearing = {"counts": counts, "words": words, "WIDTH": BINS_AT_ONCE}
-        counting = PagedBatch(call.batch, source.page_size).triton_arguments() | binned
-        counting |= {"blocks": call.blocks, "pages": wide(cache.k.shape[0])}
-        counting |= {"step": STEP, "listed": listed, "states": states, "SHAPE": shape, "WIDTH": PICKS_AT_ONCE}
-        placing = {"listed": listed, "picks": picks, "step_picks": STEP * row_picks, "ordered": ordered, **binned}
-        by_picks, by_bins = [picks.ceil_div(PICKS_AT_ONCE)], [bins.ceil_div(BINS_AT_ONCE), given("passes")]
-        self._sorting = [
-            launch("sort", sort.sort_clear_kernel, [words.ceil_div(BINS_AT_ONCE)], clearing),
-            launch("sort", sort.sort_count_kernel, by_picks, counting, num_warps=8),
-            launch("sort", sort.sort_offsets_kernel, by_bins, binned | {"WIDTH": BINS_AT_ONCE}),
-            launch("sort", sort.sort_scatter_kernel, by_picks, placing | {"WIDTH": PICKS_AT_ONCE}, num_warps=8),
-        ]
+        picks, of_bins = COUNT * row_picks, {"counts": counts, "WIDTH": BINS_AT_ONCE}
+        of_picks = {"listed": listed, "picks": picks, "counts": counts, "WIDTH": PICKS_AT_ONCE}
+        counting = PagedBatch(call.batch, source.page_size).triton_arguments() | of_picks
+        counting |= {"blocks": call.blocks, "pages": wide(cache.k.shape[0]), "offset": OFFSET}
+        counting |= {"states": partials["states"], "SHAPE": shape}
+        by_picks = [picks.ceil_div(PICKS_AT_ONCE)]
 
         fields = {name: self._fields[name] for name in ("q", "sources", "offset", "rows", "scale")}
-        fields = {"attention": fields | self._reduction.targets(False)._asdict(), "acc": acc}
-        fields |= {"ordered": ordered.skip(OFFSET), "states": states.skip(OFFSET)}
-        slots = PARAMS.slots(fields | {"live_picks": counts.skip(OFFSET // STEP).permute(1).skip(bins)})
+        fields = {"attention": fields | self._reduction.targets(False)._asdict()}
+        slots = PARAMS.slots(fields | partials | {"ordered": ordered, "live_picks": counts.skip(bins)})
         attend, reduce = pass_kernels(shape, call.q.dtype)
+        self._attend = Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors])
         self._each_pass = [
-            Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors]),
-            Launch(call, "reduce", reduce, slots, [(COUNT * (heads * shape.value_dim // 4)).ceil_div(REDUCE_THREADS)]),
+            launch(sort.sort_clear_kernel, [(bins + 1).ceil_div(BINS_AT_ONCE)], of_bins | {"words": bins + 1}),
+            launch(sort.sort_count_kernel, by_picks, counting, num_warps=8),
+            launch(sort.sort_offsets_kernel, [bins.ceil_div(BINS_AT_ONCE)], of_bins | {"bins": bins}),
+            launch(sort.sort_scatter_kernel, by_picks, of_picks | {"ordered": ordered}, num_warps=8),
+            self._attend,
+            Launch(call, "reduce", reduce, slots, [(COUNT * (heads * shape.head_vectors)).ceil_div(REDUCE_THREADS)]),
         ]
 
     def plan(self, sizes: Sizes) -> list[Step] | str:
-        rows = sizes.rows
-        plan = plans.plan_by_block(self._shape, rows, sizes.requests, self._bins(sizes))
+        plan = plans.plan_by_block(self._shape, sizes.rows, sizes.requests, self._bins(sizes))
         if isinstance(plan, str):
             return plan
-        values = plan._asdict()
-        steps = self._scratch.steps(**values) + [(launch.bind(**values), launch, None) for launch in self._sorting]
-        attend, reduce = self._each_pass
-        for offset, count in passes(rows, plan.step):
-            values |= {"offset": offset, "count": count}
-            steps += (attend.bind(**values), attend, plan), (reduce.bind(**values), reduce, None)
+        steps = self._scratch.steps(step=plan.step)
+        for offset, count in passes(sizes.rows, plan.step):
+            values = {"step": plan.step, "offset": offset, "count": count}
+            steps += [(one.bind(**values), one, plan if one is self._attend else None) for one in self._each_pass]
         return steps
 
     def variants(self) -> Iterable[Launch]:
-        return {*self._sorting, *self._each_pass}
+        return self._each_pass
 
 
 BACKEND = Backend("sm90 by block", ByBlock, _declines, NEEDS)

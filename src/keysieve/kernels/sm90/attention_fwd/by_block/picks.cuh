@@ -3,9 +3,11 @@
 #include "kernels/sm90/attention_fwd/config.cuh"
 
 constexpr int GROUP = KS_GROUP, KV_HEADS = KS_KV_HEADS, PICKS_PER_HEAD = KS_K;
-// A pick's sums are float4s [16 dims, member of the group, 4], as the MMA's threads hold them: entry t has dims 2 t and
-// 2 t + 1, and the same 8 further on.
-constexpr int PICK_VECTORS = VALUE_DIM / 4 * GROUP;
+// Whether a head's sums are fp16, in units of a power of two that puts the largest in [2¹⁴, 2¹⁵), or else fp32.
+constexpr bool HALF_SUMS = KS_HALF_SUMS;
+// A pick's sums are vectors [8 PAIRS dims, member of the group, 4], as the MMA's threads hold them: entry t has dims
+// 2 t and 2 t + 1, and the same every 8 further on.
+constexpr int PAIRS = HALF_SUMS ? 4 : 2, PICK_VECTORS = VALUE_DIM / (2 * PAIRS) * GROUP;
 
 struct Pick {
   int bin, seen, number;

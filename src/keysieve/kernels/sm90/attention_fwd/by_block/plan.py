@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from keysieve.kernels.common.passes import ALLOCATOR_SLACK, rows_that_fit
+from keysieve.kernels.common.passes import rows_that_fit
 from keysieve.kernels.common.splits import PARTIALS_BYTES
 from keysieve.kernels.sm90.attention_fwd.plan import DECODE_ROWS, ONLY_PROMPTS
-from keysieve.runtime.sizes import ceil_div, power_of_two_above
+from keysieve.runtime.sizes import power_of_two_above
 
 WARPGROUPS, CTAS_PER_SM, REDUCE_THREADS = 2, 2, 256
 LEAST_ROWS, LEAST_ROWS_PER_REQUEST = DECODE_ROWS + 1, 64
 PICKS_AT_ONCE, BINS_AT_ONCE = 256, 2048
 _PICK_WORDS = 6  # three as the rows list them, and three in the blocks' order
+_HEAD_WORDS = 3  # beside its sums: their unit, the maximum of S and the sum of P
 _SIDES = (64, 128)  # of a block's keys and values, which stay in shared memory
 _KEYS_PER_HEAD = 8  # in a block. With fewer, a pick's partial result would cost about as much as its keys.
 _MOST_K = 32
@@ -34,6 +35,12 @@ class Shape(NamedTuple):
     per_page: int
     dim: int
     value_dim: int
+    half_sums: bool
+
+    @property
+    def head_vectors(self) -> int:
+        """Of 16 bytes, in one head's sums for one pick."""
+        return self.value_dim // (8 if self.half_sums else 4)
 
     @property
     def shared_bytes(self) -> int:
@@ -45,7 +52,6 @@ class BlockPlan(NamedTuple):
     """A pass takes `step` rows."""
 
     step: int
-    passes: int
 
     def describe(self) -> str:
         return f"each block once for every {self.step:,} rows"
@@ -53,13 +59,10 @@ class BlockPlan(NamedTuple):
 
 def plan_by_block(shape: Shape, rows: int, requests: int, bins: int) -> BlockPlan | str:
     """There is a bin for each block of the cache and each KV head."""
-    picks = shape.k * shape.kv_heads
-    row_bytes, listed = 4 * picks * shape.group * shape.value_dim, 4 * rows * picks * (_PICK_WORDS + 2 * shape.group)
-    most_passes = 2 * rows * row_bytes // PARTIALS_BYTES + 2
-    listed += 4 * most_passes * (bins + 1)
     if rows < max(LEAST_ROWS, LEAST_ROWS_PER_REQUEST * requests):
         return f"{ONLY_PROMPTS}, and {LEAST_ROWS_PER_REQUEST} for each request"
-    if not bins or 4 * listed > PARTIALS_BYTES:
-        return "its sorted lists would take too much of its scratch"
-    step = rows_that_fit(rows, row_bytes, 0, PARTIALS_BYTES - listed - ALLOCATOR_SLACK)
-    return BlockPlan(step, ceil_div(rows, step))
+    counts_bytes = 4 * (bins + 1)
+    if not bins or 4 * counts_bytes > PARTIALS_BYTES:
+        return "a count for each block of the cache would take too much of its scratch"
+    pick_bytes = 4 * _PICK_WORDS + shape.group * (16 * shape.head_vectors + 4 * _HEAD_WORDS)
+    return BlockPlan(rows_that_fit(rows, shape.k * shape.kv_heads * pick_bytes, 0, PARTIALS_BYTES - counts_bytes))

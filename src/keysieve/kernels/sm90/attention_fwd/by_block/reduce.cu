@@ -1,5 +1,5 @@
 // O = Σ exp2(mᵢ - m) accᵢ / Σ exp2(mᵢ - m) lᵢ over a row's picks i, in the order of its list, where m = max mᵢ.
-// A thread has four dims of one head.
+// A thread has one vector of one head.
 #include "kernels/sm90/attention_fwd/by_block/picks.cuh"
 
 extern "C" __global__ void __launch_bounds__(KS_REDUCE_THREADS, 2)
@@ -21,36 +21,45 @@ extern "C" __global__ void __launch_bounds__(KS_REDUCE_THREADS, 2)
 #pragma unroll
   for (const float2& state : states) row_max = state.y == 0.0f ? row_max : fmaxf(row_max, state.x);
 
-  float4 sum = {};
+  float sums[2 * PAIRS] = {};
 #pragma unroll
   for (int base = 0; base < PICKS_PER_HEAD; base += 8) {
     uint4 parts[8] = {};
+    float units[8] = {};
 #pragma unroll
     for (int n = base; n < min(base + 8, PICKS_PER_HEAD); ++n) {
-      const float4* from = pass.acc + ((first_pick + n * KV_HEADS) * PICK_VECTORS + vector);
-      if (states[n].y != 0.0f) parts[n - base] = ptx::load<true>(reinterpret_cast<const uint4*>(from));
+      const int pick = first_pick + n * KV_HEADS;
+      if (states[n].y == 0.0f) continue;
+      parts[n - base] = ptx::load<true>(pass.acc + (pick * PICK_VECTORS + vector));
+      if (HALF_SUMS) units[n - base] = pass.units[pick * GROUP + member];
     }
 #pragma unroll
     for (int n = base; n < min(base + 8, PICKS_PER_HEAD); ++n) {
-      const float factor = states[n].y == 0.0f || states[n].x == row_max ? 1.0f : ptx::exp2(states[n].x - row_max);
-      const auto add = [factor](u32 part, float to) { return fmaf(__uint_as_float(part), factor, to); };
+      const float weight = states[n].y == 0.0f || states[n].x == row_max ? 1.0f : ptx::exp2(states[n].x - row_max);
+      const float factor = HALF_SUMS ? weight * units[n - base] : weight;
       const uint4 v = parts[n - base];
-      sum = {add(v.x, sum.x), add(v.y, sum.y), add(v.z, sum.z), add(v.w, sum.w)};
-      row_sum = fmaf(states[n].y, factor, row_sum);
+      const u32 words[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+      for (int i = 0; i < 2 * PAIRS; ++i) {
+        const float part = HALF_SUMS ? ptx::half_to_float(words[i / 2] >> i % 2 * 16) : __uint_as_float(words[i % 4]);
+        sums[i] = fmaf(part, factor, sums[i]);
+      }
+      row_sum = fmaf(states[n].y, weight, row_sum);
     }
   }
 
   const Normalizer norm(row_max, row_sum, sink);
   if (vector == 4 * member) norm.write(p, p.offset + row, head, 0);
-  const auto store = [&, out = p.out.at(row, head)](int pair, float a, float b) {
-    a *= norm.factor, b *= norm.factor;
+  char* out = p.out.at(row, head);
+#pragma unroll
+  for (int i = 0; i < PAIRS; ++i) {
+    const int pair = (vector / (4 * GROUP) * PAIRS + i) * 4 + vector % 4;
+    const float a = sums[2 * i] * norm.factor, b = sums[2 * i + 1] * norm.factor;
     if (p.out.type == Strided::FP32) {
       reinterpret_cast<float2*>(out)[pair] = {a, b};
     } else {
       reinterpret_cast<u32*>(out)[pair] =
           p.out.type == Strided::BF16 ? ptx::pack<ptx::Input::bf16>(a, b) : ptx::pack<ptx::Input::fp16>(a, b);
     }
-  };
-  const int pair = vector / (4 * GROUP) * 8 + vector % 4;
-  store(pair, sum.x, sum.y), store(pair + 4, sum.z, sum.w);
+  }
 }
