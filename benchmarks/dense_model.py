@@ -47,13 +47,12 @@ SIDES = {
 
 
 class Clock(transformers.StoppingCriteria):
-    """Notes when each token is ready."""
+    """Notes when each step has been queued. `generate` waits for that step, or in newer releases for the one before."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
 
     def __call__(self, input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        input_ids[0, -1].item()
         self.times.append(time.perf_counter())
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 

@@ -68,7 +68,7 @@ class MiniMaxM3(Forward):
         indexer = self.module.indexer
         keys = self._heads(call, indexer.k_proj, indexer.k_norm, indexer.head_dim)[:, :, 0].flatten(0, 1)
         pages = call.plain_pages("index", keys.shape[1:], _PAGE_SIZE)
-        slots = pages.slots(call.step.positions, call.step.sequences())
+        slots = call.new_slots(pages)
         IndexCache(pages.buffer, call.scale("index")).write(slots, keys.detach())
         return IndexCache(call.tracked(pages, slots, keys).buffer, call.scale("index"))
 

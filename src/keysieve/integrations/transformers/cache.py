@@ -175,19 +175,23 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 class StaticPagedLayer(PagedLayer):
-    """No tensor changes its shape or address. `mask` has the full width, and its first `length` columns count."""
+    """No tensor changes its shape or address. `mask` has the full width, and its first `length` columns count.
 
-    is_compileable = True
+    A cache's layers share those two, and the last updates them: each tensor that a graph takes costs the host time.
+    """
+
+    is_compileable = is_last = True
     spare = UNDOABLE
     mask: Tensor
 
-    def __init__(self, filled_by: Format, like: Tensor, max_cache_len: int) -> None:
-        """It takes the sequences and the device of `like`."""
+    def __init__(self, filled_by: Format, like: Tensor, max_cache_len: int, last: "StaticPagedLayer | None") -> None:
+        """It takes the sequences and the device of `like`. The cache's last layer is made first."""
         CacheLayerMixin.__init__(self)
         self.filled_by, self.max_cache_len = filled_by, max_cache_len
         self.tensors, self.stamp, self.is_initialized, self.is_updating = {}, None, True, False
-        self.mask = _pinned(like.new_zeros((len(like), max_cache_len), dtype=torch.bool))
-        self.length, self.undoable = (_pinned(like.new_zeros((), dtype=torch.int64)) for _ in range(2))
+        self.undoable, self.is_last = _pinned(like.new_zeros((), dtype=torch.int64)), last is None
+        self.mask = last.mask if last else _pinned(like.new_zeros((len(like), max_cache_len), dtype=torch.bool))
+        self.length: Tensor = last.length if last else _pinned(like.new_zeros((), dtype=torch.int64))
 
     @property
     def batch_size(self) -> int:
@@ -208,8 +212,9 @@ class StaticPagedLayer(PagedLayer):
             self.tensors[name] = _pinned(tensor)
 
     def advance(self, mask: Tensor, tokens: int) -> None:
-        self.mask.copy_(mask)
-        self.length.add_(tokens)
+        if self.is_last:
+            self.mask.copy_(mask)
+            self.length.add_(tokens)
         if self._recent():
             self.undoable.copy_((self.undoable + tokens).clamp(max=UNDOABLE))
         self.is_updating = False
@@ -229,7 +234,7 @@ class StaticPagedLayer(PagedLayer):
     def batch_select_indices(self, indices: Tensor) -> None:
         if (count := len(_picked(self.mask[:, :0], indices))) != self.batch_size:
             raise ValueError(f"indices pick {count} sequences; a static cache keeps its {self.batch_size}")
-        for tensor in (self.mask, *self.tensors.values()):
+        for tensor in (*self.tensors.values(), *[self.mask] * self.is_last):
             tensor.copy_(_picked(tensor, indices))
 
     reorder_cache = batch_select_indices
@@ -241,4 +246,5 @@ class StaticPagedLayer(PagedLayer):
                 removed = self.mask[:, max(int(kept), 0) : int(self.length)]
                 self._undo(removed, int(self.undoable), 0)
                 self.undoable.sub_(removed.shape[1])
-            self.length.copy_(kept.clamp(min=0))
+            if self.is_last:
+                self.length.copy_(kept.clamp(min=0))

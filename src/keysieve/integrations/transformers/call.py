@@ -49,9 +49,19 @@ class Call(NamedTuple):
     def scale(self, name: str) -> float:
         return self.layer.scales.get(name, 1.0) if self.fp8 else 1.0  # or each layer would add a slow guard
 
+    def _shared(self, name: tuple[Any, ...], make: Callable[[], Tensor]) -> Tensor:
+        """A static cache's layers have the same pages. A graph would repeat these kernels for each."""
+        return self.step.once(name, make) if self.layer.is_compileable else make()
+
+    def new_slots(self, pages: Pages) -> Tensor:
+        """Where `pages` take an entry for each new token."""
+        step = self.step
+        return self._shared(("slots", pages.buffer.shape[1]), lambda: pages.slots(step.positions, step.sequences()))
+
     def _pages(self, name: str, size: int, token: tuple[int, ...], dtype: torch.dtype, page_size: int) -> Pages:
         if self.step.packing is None:
-            return self.layer.pages(name, self.hidden, self.step.end // size, token, dtype, page_size)
+            pages = self.layer.pages(name, self.hidden, self.step.end // size, token, dtype, page_size)
+            return Pages(pages.buffer, self._shared(("table", size, page_size), lambda: pages.table))
         count, table = self.step.packing.pages(size * page_size, self.hidden.device)
         return Pages(self.hidden.new_zeros(count, page_size, *token, dtype=dtype), table)
 
@@ -66,11 +76,7 @@ class Call(NamedTuple):
     def keys_and_values(self, keys: Tensor, values: Tensor, page_size: int = PAGE_SIZE) -> tuple[Pages, KVCache]:
         """Stores the new tokens', [batch, tokens, kv_heads, dim]."""
         k, v = (self.plain_pages(name, keys.shape[2:], page_size) for name in ("keys", "values"))
-        slots, keys, values = (
-            k.slots(self.step.positions, self.step.sequences()),
-            keys.flatten(0, 1),
-            values.flatten(0, 1),
-        )
+        slots, keys, values = self.new_slots(k), keys.flatten(0, 1), values.flatten(0, 1)
         scales = self.scale("keys"), self.scale("values")
         KVCache(k.buffer, v.buffer, *scales).write(slots, keys.detach(), values.detach())
         return k, KVCache(self.tracked(k, slots, keys).buffer, self.tracked(v, slots, values).buffer, *scales)

@@ -48,10 +48,9 @@ class TokenIndex:
 
     def __init__(self, call: Call, keys: Tensor, pools: Pools | None = None) -> None:
         """Stores `keys` [batch, n, dim]: one for each new token, or for each of `pools`."""
-        self._call, self._size = call, 1 if pools is None else pools.size
+        self._call, self._size, self._tokens = call, 1 if pools is None else pools.size, call.step.seen
         pages, keys = call.pages("index", self._size, keys.shape[2], FP8_INDEX), keys.flatten(0, 1)
-        places = (call.step.positions, call.step.sequences()) if pools is None else (pools.finished, pools.sequences)
-        slots = pages.slots(*places)
+        slots = call.new_slots(pages) if pools is None else pages.slots(pools.finished, pools.sequences)
         IndexCache(pages.buffer).write(slots, keys.detach())
         self._pages = call.tracked(pages, slots, keys)
         self._cache = IndexCache(self._pages.buffer)
@@ -64,7 +63,7 @@ class TokenIndex:
             require(config, dim, FP8_INDEX.dim(), " with fp8=True")
 
     def _seen(self, part: slice) -> Tensor:
-        seen = self._call.step.positions[:, part] + 1
+        seen = self._tokens[:, part]
         return seen if self._size == 1 else seen // self._size
 
     def select(

@@ -50,7 +50,7 @@ class _Latents:
             keys = torch.nn.functional.pad(keys, (0, FP8_V32.dim() - VALUE_DIM))
         dim = keys.shape[1]
         pages = call.pages("latents", 1, dim, FP8_V32) if is_latent else call.plain_pages("latents", (dim,))
-        slots = pages.slots(call.step.positions, call.step.sequences())
+        slots = call.new_slots(pages)
         scale = call.scale("latents")
         (LatentCache(pages.buffer) if is_latent else IndexCache(pages.buffer, scale)).write(slots, keys.detach())
         self._pages = call.tracked(pages, slots, keys)

@@ -39,7 +39,8 @@ def layers_for(cache: Any, indices: list[int], filled_by: Format, inputs: Tensor
         return {index: PagedLayer(filled_by) for index in indices}
     room = static_room(cache)
     checks.integer("the cache's max_cache_len", room, 1, limit=checks.MAX_KEYS)
-    return {index: StaticPagedLayer(filled_by, inputs, room) for index in indices}
+    last = StaticPagedLayer(filled_by, inputs, room, None)
+    return {index: StaticPagedLayer(filled_by, inputs, room, last) for index in indices[:-1]} | {indices[-1]: last}
 
 
 def static_room(cache: Any) -> int:

@@ -1,5 +1,6 @@
 """One call of the decoder: what is refused, and what its layers need to know in place of a mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -51,7 +52,18 @@ class Step:
     losses: Losses | None = None
     replayed: dict[int, Tensor] = field(default_factory=dict)
     done: set[int] = field(default_factory=set)  # the layers that have run once
-    _order: list[Tensor] = field(default_factory=list, init=False)  # torch.compile cannot trace a `cached_property`
+    _made: dict[Any, Tensor] = field(default_factory=dict, init=False)  # torch.compile cannot trace a `cached_property`
+
+    def once(self, name: Any, make: Callable[[], Tensor]) -> Tensor:
+        """What all layers need alike. The first must ask for it outside any checkpoint."""
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
+
+    @property
+    def seen(self) -> Tensor:
+        """[batch, new tokens], the keys up to each token's own."""
+        return self.once("seen", lambda: self.positions + 1)
 
     @property
     def end(self) -> int:
@@ -73,9 +85,8 @@ class Step:
     @property
     def real_first(self) -> Tensor:
         """[sequences, new tokens], the order that moves the padding after the real tokens."""
-        if not self._order:
-            self._order.append((self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True))
-        return self._order[0]
+        real = (self.positions >= 0).to(torch.uint8)
+        return self.once("order", lambda: real.argsort(dim=1, descending=True, stable=True))
 
     def on(self, device: torch.device) -> "Step":
         if device == self.positions.device:
