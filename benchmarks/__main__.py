@@ -32,6 +32,7 @@ SUITES = {
     "topk-hints": topk_inputs.hint_cases,
     # Last, since the short kernels above measure slower just after these long ones.
     "gqa": lambda _: gqa.cases(),
+    "gqa-fp8": lambda _: gqa.fp8_cases(),
     "gqa-tokens": lambda _: gqa.token_cases(),
     "blocks": lambda _: blocks.cases(),
     "blocks-fp8": lambda _: blocks.fp8_cases(),
@@ -40,6 +41,7 @@ SUITES = {
     "attention-fp8": lambda _: attention.packed_prefill_cases(),
     "attention-wide-fp8": lambda _: attention.wide_fp8_cases(),
     "attention-overlap": lambda _: attention.overlapping_cases(),
+    "attention-v4": lambda _: attention.v4_prefill_cases(),
     "layer": lambda _: layer.cases(),
     "models": lambda _: presets.cases(),
     "indexer-capacity": lambda _: indexer.capacity_cases(),
@@ -47,6 +49,7 @@ SUITES = {
     "indexer-bf16": lambda _: indexer.bf16_cases(),
     "indexer-trace": indexer.trace_cases,
     "indexer-gating": indexer.gating_cases,
+    "indexer-pruning": indexer.pruning_cases,
     "indexer-prompts": indexer.prompt_cases,
     "training": lambda _: training.cases(),
     "warm-up-loss": lambda _: training.warm_up_cases(),

@@ -15,10 +15,11 @@ from benchmarks.timing import (
     each,
     filled,
     in_turn,
-    replanned,
+    require_alike,
     require_within_limits,
     rotation,
     shuffled_table,
+    under,
 )
 from keysieve.kernels.sm90.attention_fwd.query_groups import plan as groups
 from keysieve.testing.outcome import Outcome, check_attention
@@ -148,6 +149,15 @@ class Problem:
 
         return each(run, self.copies)
 
+    def sglang(self) -> Calls:
+        """Its CuTe DSL kernel, for 16 heads of DeepSeek-V4 on dequantised keys."""
+        from sglang.kernels.ops.attention.dsv4.cute_sparse_mla_h16 import cute_sparse_mla_h16_fwd
+
+        ((cache, slots),) = self.copies[0]
+        arguments = self.q, cache.buffer.view(-1, cache.dim), slots, (slots >= 0).sum(1).int(), self.sinks, self.scale
+        require_alike(cute_sparse_mla_h16_fwd(*arguments), self.run(self.copies[0]).out)
+        return [lambda: cute_sparse_mla_h16_fwd(*arguments)]
+
     def flash_attention(self) -> Calls:
         """As the engines call it: each row is a sequence, whose pages hold one key. No RoPE is one of zeros."""
         from vllm.vllm_flash_attn import flash_attn_varlen_func
@@ -203,21 +213,34 @@ def prefill_case(rows: int, heads: int, k: int, width: int = 576) -> Case:
     return problem.case(f"prefill {kind} {rows} h={heads} k={k}", floor, flashmla=problem.flashmla_prefill, **more)
 
 
+def overlapping_picks(rows: int, k: int, union: float | None) -> tuple[torch.Tensor, str]:
+    """Four rows in a row choose about `union` × k keys. Also returns a name for that."""
+    if union is None:
+        return picks(rows, 32768, k, shared=True), "independent"
+    return drifting_picks(rows, 32768, k, round(k * (union - 1) / 3)), f"{union} k"
+
+
+def v4_prefill_case(k: int, union: float | None, rows: int = 4096) -> Case:
+    """The window and the selection in one list, over keys that the engine has dequantised."""
+    slots, name = overlapping_picks(rows, k, union)
+    problem = Problem(rows, 16, [[(cache_of(32768, 512), slots)]], True)
+    return problem.case(f"v4 {rows} h=16 k={k}, {name}", None, sglang=problem.sglang)
+
+
+def v4_prefill_cases() -> Iterator[Case]:
+    return (v4_prefill_case(WINDOW + k, union) for k in (512, 1024) for union in (2, None))
+
+
 def overlapping_case(rows: int, heads: int, k: int, union: float | None, width: int = 576) -> Case:
-    """Four rows in a row choose about `union` × k keys. Beside it, our time for the same rows one by one."""
-    changed = union and round(k * (union - 1) / 3)
-    slots = picks(rows, 32768, k, shared=True) if changed is None else drifting_picks(rows, 32768, k, changed)
+    """Beside it, our time for the same rows one by one."""
+    slots, name = overlapping_picks(rows, k, union)
     problem = Problem(rows, heads, [[(cache_of(32768, width), slots)]], False)
 
-    def row_by_row() -> None:
-        with replanned(groups, LEAST_ROWS=rows + 1):
-            problem.run(problem.copies[0])
-
+    row_by_row = under(lambda: problem.run(problem.copies[0]), groups, LEAST_ROWS=rows + 1)
     others = {"flashmla": problem.flashmla_prefill}
     if width == 576:
         others |= {"keysieve_unbundled": lambda: [row_by_row], "flash_attention": problem.flash_attention}
-    name = f"{'bf16' if width == 576 else 'fp8'} {rows} h={heads} k={k}, " + (f"{union} k" if union else "independent")
-    return problem.case(name, None, **others)
+    return problem.case(f"{'bf16' if width == 576 else 'fp8'} {rows} h={heads} k={k}, {name}", None, **others)
 
 
 def overlapping_cases() -> Iterator[Case]:

@@ -65,9 +65,8 @@ class Problem:
         return self.peer(peer.flash_decode_with_topk_idx, sglang_requests(self.batch) | sizes)
 
     def flashinfer(self, selecting: bool = True) -> Calls:
-        """As vLLM calls it, but that FP8 decode takes its CUDA kernel, where it would pick one in the CuTe DSL."""
+        """As vLLM calls it. FP8 decode's scores, and some shapes' top-k, are its CuTe DSL kernels."""
         from flashinfer import msa_ops as peer
-        from flashinfer.msa_ops.cake_hopper_sm90 import hopper_msa_proxy_score_decode
 
         requests, new = self.batch.requests, len(self.q) // self.batch.requests
         paging = {"page_table": self.batch.page_table, "seqused_k": self.batch.lengths, "max_seqlen_q": new}
@@ -77,10 +76,7 @@ class Problem:
 
         def run(cache: ks.IndexCache) -> None:
             keys = cache.buffer.view(-1, 1, BLOCK_SIZE, DIM)
-            if new == 1:
-                hopper_msa_proxy_score_decode(self.q, keys, per_head=scores, batch_size=requests, **paging)
-            else:
-                peer.msa_proxy_score(self.q, keys, starts, max_k_tiles=blocks, output=scores, **paging)
+            peer.msa_proxy_score(self.q, keys, starts, max_k_tiles=blocks, output=scores, **paging)
             if selecting:
                 peer.msa_topk_select(scores, K, seen, force_end_blocks=1)
 
@@ -110,7 +106,7 @@ def fp8_case(requests: int, new: int, length: int) -> Case:
     problem = Problem(requests, new, length, torch.float8_e4m3fn)
     name = f"decode {requests}x{length}" if new == 1 else f"prefill {length - new}+{new}"
     others = {"keysieve_bf16": lambda: Problem(requests, new, length).calls(), "flashinfer": problem.flashinfer}
-    others["flashinfer_scores"] = lambda: problem.flashinfer(selecting=False)  # some shapes' top-k needs the CuTe DSL
+    others["flashinfer_scores"] = lambda: problem.flashinfer(selecting=False)
     return Case(name, problem.calls(), problem.check, None, others)
 
 

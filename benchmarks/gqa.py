@@ -1,4 +1,4 @@
-"""Attention over bf16 keys and values."""
+"""Attention over keys and values."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,17 @@ import torch
 import keysieve as ks
 from benchmarks import attention
 from benchmarks.blocks import DIM, K, sglang_prefill, sglang_requests
-from benchmarks.timing import BF16_FLOP, BYTES, Calls, Case, each, full_batch, require_within_limits, rotation
+from benchmarks.timing import (
+    BF16_FLOP,
+    BYTES,
+    Calls,
+    Case,
+    each,
+    full_batch,
+    require_alike,
+    require_within_limits,
+    rotation,
+)
 from keysieve.testing.outcome import BLOCK_SIZE, Outcome, check_paged_attention
 
 BLOCK_DECODE = [(1, 8192), (32, 8192), (128, 8192)]  # requests, length
@@ -62,6 +72,26 @@ class Problem:
 
         return self.sglang(peer.flash_prefill_with_gqa_share_sparse, sglang_prefill(self.batch, len(self.q)))
 
+    def in_fp8(self) -> None:
+        """As vLLM lays them out, which FlashInfer asks for."""
+        pools = [torch.cat([kv.k, kv.v], -1).transpose(1, 2).contiguous().to(torch.float8_e4m3fn) for kv in self.caches]
+        self.caches = [ks.KVCache(*pool.transpose(1, 2).chunk(2, -1)) for pool in pools]
+
+    def flashinfer(self) -> Calls:
+        """It picks its CUDA kernels, or from 8,192 rows its CuTe DSL one."""
+        from flashinfer import msa_ops as peer
+
+        rows, blocks, out = len(self.q), self.blocks.view(1, -1, K), torch.empty_like(self.q)
+        options = {"page_table": self.batch.page_table, "seqused_k": self.batch.lengths, "causal": True, "out": out}
+        attend = peer.msa_sparse_decode_attention
+        if rows > self.batch.requests:
+            attend, options["cu_seqlens_q"] = peer.msa_sparse_attention, torch.tensor([0, rows], dtype=torch.int32)
+        calls = each(
+            lambda kv: attend(self.q, kv.k.transpose(1, 2), kv.v.transpose(1, 2), blocks, **options), self.caches
+        )
+        require_alike(calls[0](), self.run(self.caches[0]).out)
+        return calls
+
     def torch_sdpa(self) -> Calls:
         """It takes contiguous keys, [requests, KV heads, length, dim]. Gathering them is not timed."""
         table, attend = self.batch.page_table, torch.nn.functional.scaled_dot_product_attention
@@ -70,7 +100,7 @@ class Problem:
         ]
         return each(lambda pair: attend(self.q[:, :, None], *pair, enable_gqa=True), pairs)
 
-    def case(self, name: str, floor: float, **peers) -> Case:
+    def case(self, name: str, floor: float | None, **peers) -> Case:
         return Case(name, each(self.run, self.caches), self.check, floor, peers)
 
 
@@ -86,6 +116,25 @@ def block_prefill_case(cached: int, new: int, heads: int = 16) -> Case:
     problem = Problem(batch, new, shape, range(1), cached // BLOCK_SIZE)
     floor = 4 * problem.q.numel() * K * BLOCK_SIZE / BF16_FLOP
     return problem.case(f"block prefill {cached}+{new} h={heads}", floor, sglang=problem.sglang_prefill)
+
+
+def fp8_case(requests: int, new: int, length: int, drifting: bool = False) -> Case:
+    """With `drifting`, a row has all but one of the last row's blocks."""
+    among, copies = (
+        (length - new) // BLOCK_SIZE,
+        rotation(requests * K * BLOCK_SIZE * 2 * DIM) if new == 1 else range(1),
+    )
+    problem = Problem(full_batch(requests, length, BLOCK_SIZE), requests * new, BLOCK_SHAPE, copies, among)
+    problem.in_fp8()
+    if drifting:
+        problem.blocks = attention.drifting_picks(new, among, K, 1)[:, None]
+    name = f"decode {requests}" if new == 1 else f"prefill {length - new}+{new}"
+    return problem.case(f"block {name} h=16{', drifting' * drifting}", None, flashinfer=problem.flashinfer)
+
+
+def fp8_cases() -> Iterator[Case]:
+    yield from (fp8_case(requests, 1, length) for requests, length in BLOCK_DECODE)
+    yield from (fp8_case(1, new, 61440 + new, drifting) for new in (4096, 8192) for drifting in (False, True))
 
 
 def dense_case(requests: int, length: int) -> Case:

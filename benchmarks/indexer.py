@@ -15,12 +15,13 @@ from benchmarks.timing import (
     Case,
     each,
     filled,
-    replanned,
     require_within_limits,
     rotation,
     shuffled_table,
+    under,
 )
 from keysieve.kernels.sm90.fused_select import plan as fused
+from keysieve.kernels.sm90.pruning import plan as pruning
 from keysieve.runtime.sizes import ceil_div
 from keysieve.testing.outcome import Outcome, check_selection, elapsed
 from keysieve.testing.trace_file import Trace, load_trace
@@ -60,6 +61,13 @@ CAPACITY = [
     (1, 4096, 32768),
     (1, 4096, 65536),
 ]
+# cached tokens, new tokens, heads, and whether the keys are bf16
+PRUNING = [
+    *((cached, 4096, heads, False) for heads in (64, 32) for cached in (61440, 126976, 258048)),
+    *((cached, 4096, 16, False) for cached in (126976, 258048)),
+    (900000, 1000, 64, False),
+    *((cached, 4096, heads, True) for heads in (64, 32) for cached in (61440, 258048)),
+]
 PROMPTS = (1 << 17, 1 << 18, 1 << 20)
 GATING = [(61440, 4096), (126976, 4096), (900000, 1000), (1048576, 8192)]  # cached tokens, new tokens
 
@@ -94,9 +102,21 @@ class Problem:
         for cache in self.caches[1:]:
             cache.buffer.copy_(self.caches[0].buffer)
         rows, heads, _ = self.q.shape
-        picked = torch.arange(rows)[:, None] + torch.arange(heads // trace.index_q.shape[1])  # neighbours fill 64 heads
+        picked = torch.arange(rows)[:, None] + torch.arange(
+            ceil_div(heads, trace.index_q.shape[1])
+        )  # neighbours fill 64 heads
         queries = (part[picked % len(part)].flatten(1, 2) for part in (trace.index_q, trace.index_weights))
-        self.q, self.weights = ks.quantize_index_queries(*queries)
+        q, weights = (part[:, :heads] for part in queries)
+        self.q, self.weights = (
+            (q.bfloat16(), weights.float()) if self.q.dtype == torch.bfloat16 else ks.quantize_index_queries(q, weights)
+        )
+
+    def in_bf16(self) -> "Problem":
+        wide, pages = copy.copy(self), self.batch.page_table.numel()
+        first = filled(ks.IndexCache.empty(pages, PAGE_SIZE, dtype=torch.bfloat16))
+        wide.q = torch.randn(self.q.shape, dtype=torch.bfloat16)
+        wide.caches = [ks.IndexCache(first.buffer.clone()) for _ in self.caches]
+        return wide
 
     def run(self, cache: ks.IndexCache) -> None:
         ks.select_tokens(self.q, self.weights, cache, self.batch, self.k, out=self.out)
@@ -175,10 +195,7 @@ def bf16_case(requests: int, new: int, length: int, heads: int, k: int) -> Case:
     """Keys and queries of 16 bits, beside the same in FP8."""
     decode = new <= 8
     fp8 = Problem(requests, new, length, heads, k, rotation(132 * requests * length) if decode else range(1))
-    wide, pages = copy.copy(fp8), fp8.batch.page_table.numel()
-    first = filled(ks.IndexCache.empty(pages, PAGE_SIZE, dtype=torch.bfloat16))
-    wide.q = torch.randn(fp8.q.shape, dtype=torch.bfloat16)
-    wide.caches = [ks.IndexCache(first.buffer.clone()) for _ in fp8.caches]
+    wide = fp8.in_bf16()
     name = (f"decode {requests}x{new}x{length}" if decode else f"prefill {length - new}+{new}") + f" h={heads} k={k}"
     return Case(
         name, each(wide.run, wide.caches), wide.check, None, {"keysieve_fp8": lambda: each(fp8.run, fp8.caches)}
@@ -215,9 +232,30 @@ def prompt_case(length: int, trace: Trace | None, step: int = 8192, heads: int =
     return Case(name, [prefill], problem.check, floor, timer=timer)
 
 
+def _inputs(path: Path | None) -> list[Trace | None]:
+    """Random ones, and any trace's."""
+    return [None] if path is None else [None, load_trace(path, torch.device("cuda"))]
+
+
 def prompt_cases(path: Path | None) -> Iterator[Case]:
-    traces = [None] if path is None else [None, load_trace(path, torch.device("cuda"))]
-    yield from (prompt_case(length, trace) for trace in traces for length in PROMPTS)
+    return (prompt_case(length, trace) for trace in _inputs(path) for length in PROMPTS)
+
+
+def pruning_case(cached: int, new: int, heads: int, bf16: bool, trace: Trace | None) -> Case:
+    """Beside the same call without pruning."""
+    problem = Problem(1, new, cached + new, heads, 2048, range(1))
+    problem = problem.in_bf16() if bf16 else problem
+    if trace:
+        problem.follow(trace)
+    (select,) = each(problem.run, problem.caches)
+    name = f"prefill {cached}+{new} h={heads}" + ", bf16" * bf16 + ", trace" * bool(trace)
+    return Case(
+        name, [select], problem.check, None, {"keysieve_unpruned": lambda: [under(select, pruning, MIN_ROWS=new + 1)]}
+    )
+
+
+def pruning_cases(path: Path | None) -> Iterator[Case]:
+    return (pruning_case(*shape, trace) for trace in _inputs(path) for shape in PRUNING)
 
 
 def capacity_case(requests: int, new: int, length: int) -> Case:
@@ -243,20 +281,16 @@ def gating_case(cached: int, new: int, trace: Trace | None = None) -> Case:
     if trace:
         problem.follow(trace)
 
-    def under(call: Callable[[], object], **settings: object) -> Callable[[], None]:
-        def run() -> None:
-            with replanned(fused, **settings):
-                call()
-
-        return run
-
-    (select,), always = each(problem.run, problem.caches), {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_LINE": 0}
+    always = {"MIN_KEYS": 0, "MIN_PASSES": 0, "MAX_BUFFER": 0}
+    select, check = (
+        under(call, pruning, MIN_ROWS=new + 1) for call in (*each(problem.run, problem.caches), problem.check)
+    )
     others = {
-        "keysieve_ungated": lambda: [under(select, MIN_KEYS=1 << 30)],
-        "keysieve_redone": lambda: [under(select, **always, threshold_rank=lambda *_: 1)],
+        "keysieve_ungated": lambda: [under(select, fused, MIN_KEYS=1 << 30)],
+        "keysieve_redone": lambda: [under(select, fused, **always, threshold_rank=lambda *_: 1)],
     }
     name = f"prefill {cached}+{new}" + (", trace" if trace else "")
-    return Case(name, [under(select, **always)], under(problem.check, **always), None, others)
+    return Case(name, [under(select, fused, **always)], under(check, fused, **always), None, others)
 
 
 def gating_cases(path: Path | None) -> Iterator[Case]:

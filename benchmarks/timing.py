@@ -15,7 +15,7 @@ import typer
 from keysieve import Batch
 from keysieve.runtime.operation import forget
 from keysieve.runtime.sizes import ceil_div
-from keysieve.testing.outcome import LIMITS, Outcome, elapsed
+from keysieve.testing.outcome import LIMITS, Outcome, elapsed, relative_error
 
 Calls = Sequence[Callable[[], object]]
 
@@ -44,6 +44,12 @@ def chosen(kind: str, names: Sequence[str] | None, known: Collection[str]) -> li
 def require_within_limits(found: Outcome) -> None:
     require(bool(found.errors), "nothing was compared")
     require(all(error <= LIMITS[name] for name, error in found.errors.items()), str(found.errors))
+
+
+def require_alike(theirs: torch.Tensor, ours: torch.Tensor) -> None:
+    """Shows that a peer was given the same problem."""
+    error = relative_error(theirs, ours)
+    require(error < 0.05, f"the peer's is off by {error}")
 
 
 def microseconds(calls: Calls) -> float:
@@ -134,3 +140,11 @@ def replanned(module: object, **settings: object) -> Iterator[None]:
     with mock.patch.multiple(module, **settings):
         yield
     forget()
+
+
+def under(call: Callable[[], object], module: object, **settings: object) -> Callable[[], None]:
+    def run() -> None:
+        with replanned(module, **settings):
+            call()
+
+    return run

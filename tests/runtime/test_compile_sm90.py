@@ -164,9 +164,9 @@ def test_dequantising():
     assert_sound(dequant_kernel(V4, Lookup("slots", 64, 2)))
 
 
-@pytest.mark.parametrize("half_sums", [False, True])
-def test_attention_by_block(half_sums):
-    for kernel in pass_kernels(Shape(1, 16, 16, 16, 128, 1, 128, 128, half_sums), torch.bfloat16):
+@pytest.mark.parametrize(("half_sums", "fp8_cache"), [(False, False), (True, False), (True, True)])
+def test_attention_by_block(half_sums, fp8_cache):
+    for kernel in pass_kernels(Shape(1, 16, 16, 16, 128, 1, 128, 128, half_sums, fp8_cache), torch.bfloat16):
         assert_sound(kernel)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import keysieve as ks
 from keysieve.kernels.sm90.attention_fwd.by_block import plan
-from tests.helpers import captured, replan, same_bits
+from tests.helpers import FP8, captured, filled, replan, same_bits
 from tests.ops.attention.checks import assert_each_head_is_close
 from tests.ops.attention.test_paged import BF16, attend, checked, problem, some_blocks
 
@@ -58,6 +58,20 @@ def test_sums_in_16_bits_add_under_a_tenth_to_each_dims_error_at_any_size(few_ro
     added, usual = ((one - in_32_bits).norm(dim=(0, 1)) for one in (in_16_bits, in_32_bits.bfloat16()))
     assert not torch.equal(added, usual)
     assert (added <= 1.1 * usual).all()
+
+
+@pytest.mark.parametrize(("dtype", "dim", "block_size"), [(BF16, 128, 128), (torch.float16, 64, 64)])
+def test_an_fp8_cache_is_upcast_and_scaled(few_rows, dtype, dim, block_size):
+    _, _, batch = problem("bf16", [(300, 14), (140, 15)])
+    memory = torch.zeros(batch.page_table.numel(), 2, 128, 2 * dim).to(FP8)
+    cache = filled(ks.KVCache(*memory.transpose(1, 2).chunk(2, -1), k_scale=0.02, v_scale=0.05))
+    q, sinks = torch.randn(29, 16, dim).to(dtype), torch.randn(16)
+    blocks = some_blocks(q, cache, 3, 5)
+    assert "sort" in stages(q, cache, batch, blocks, block_size=block_size)
+    wanted = checked(q, cache, batch, blocks, block_size=block_size, sinks=sinks)
+    cache.v.view(torch.uint8)[batch.page_table[0, 2], 43:] = 0x7F  # NaN, from the last row's own key on
+    got = attend(q, cache, batch, blocks, block_size=block_size, sinks=sinks)
+    assert same_bits(got.out[:13], wanted.out[:13])
 
 
 def test_an_infinite_value_leaves_the_other_dims_alone(few_rows):

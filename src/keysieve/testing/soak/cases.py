@@ -255,7 +255,7 @@ CASES = [
     Case(pooled_attention, ("drafts",)),
     Case(block_attention, (BF16, "decode"), portable_too=True),
     Case(block_attention, (FP8, "wide decode")),
-    Case(block_attention, (BF16, "prompt")),
+    *(Case(block_attention, (dtype, "prompt")) for dtype in (BF16, FP8)),
     Case(paged_attention, ("decode",)),
     Case(paged_attention, ("mixed",)),
     Case(merge_states),

@@ -73,13 +73,13 @@ def entries_of(source: Source) -> Entries:
     )
 
 
-def declines(call: Call) -> str | None:
+def declines(call: Call, formats: Sequence[str] = FORMATS) -> str | None:
     """It depends on nothing of the batch, so a row always gets the same kernel."""
     sources = sources_of(call)
     for source in sources:
         buffers = [source.keys] if source.values is None else [source.keys, source.values]
-        if source.format.name not in FORMATS and not source.is_plain_fp8_latent:
-            return f"it reads the formats {', '.join(FORMATS)}, and the cache has {source.format.name}"
+        if source.format.name not in formats and not source.is_plain_fp8_latent:
+            return f"it reads the formats {', '.join(formats)}, and the cache has {source.format.name}"
         if source.dim % ATOM_DIMS or source.value_dim % ATOM_DIMS:
             return f"it takes dims in multiples of {ATOM_DIMS}, and the cache has {source.dim, source.value_dim}"
         if not all(buffer.in_vectors(-1 if source.format.width is None else 1) for buffer in buffers):
@@ -89,9 +89,11 @@ def declines(call: Call) -> str | None:
     return None
 
 
-def declines_sharing(call: Call) -> str | None:
+def declines_sharing(call: Call, formats: Sequence[str] = FORMATS) -> str | None:
     """For the back ends that share work among a prompt's rows."""
-    return "the other rows would change a row's bits, under batch_invariant" if call.batch_invariant else declines(call)
+    if call.batch_invariant:
+        return "the other rows would change a row's bits, under batch_invariant"
+    return declines(call, formats)
 
 
 class Lookup(NamedTuple):
@@ -163,7 +165,7 @@ def source_fields(source: Source) -> dict[str, Any]:
         scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
         second = Operand(keys.dtype, scales, keys.shape[:2], (keys.strides[0], layout.scale_stride))
         keys = Operand(keys.dtype, keys.address, keys.shape[:2], (keys.strides[0], layout.record))
-    elif source.format.takes_scale:
+    elif source.is_plain_fp8_latent:
         (bits,) = struct.unpack("I", struct.pack("f", source.key_scale))
         second = Operand(keys.dtype, Address(str(bits)), keys.shape[:2], (0, 0))
     listed = {"list": source.listed, "lengths": source.lengths, "k": source.k}

@@ -70,7 +70,7 @@ class Tiling(NamedTuple):
 
     @property
     def staged(self) -> int:
-        """In prefill, what the shared memory has left beside a list's positions. Decode has time to empty small ones."""
+        """In prefill, what fits beside the positions of listed keys. Decode has time to empty small ones."""
         left = (HOPPER_SHARED_BYTES - self.shared_bytes - 4 * self.stages * KEYS) // _CANDIDATE_BYTES
         each = min(left // _CONSUMER_THREADS, _PREFILL_STAGED if self.shared_tiles else _DECODE_STAGED)
         return max(1, each // self.lane_rows - 1 | 1)

@@ -20,6 +20,42 @@ static_assert(sizeof(SharedStorage) == KS_PASS_SHARED_BYTES, "the plan has anoth
 
 KS_INLINE SharedStorage& smem() { return ptx::shared_memory<SharedStorage>(); }
 
+// A thread's part of a block's e4m3 keys or values, on its way to shared memory in 16 bits. That is exact.
+template <int COUNT>
+struct Upcast {
+  static constexpr int KEY_VECTORS = 4 * COUNT, KEY_STEP = CTA_THREADS / KEY_VECTORS;
+
+  const int thread = ptx::recompute(threadIdx.x), first_key = thread / KEY_VECTORS, vector = thread % KEY_VECTORS;
+  uint4 codes[BLOCK_KEYS / KEY_STEP] = {};
+
+  // The keys from `live` on are zeros.
+  template <class Start>
+  KS_INLINE Upcast(int live, Start start_of) {
+#pragma unroll
+    for (int n = 0, key = first_key; n < BLOCK_KEYS / KEY_STEP; ++n, key += KEY_STEP) {
+      if (key < live) codes[n] = ptx::load<false>(reinterpret_cast<const uint4*>(start_of(key)) + vector);
+    }
+  }
+
+  static KS_INLINE uint4 of(u32 low, u32 high) {
+    const auto pair = [](u32 fp16) {
+      return INPUT == ptx::Input::fp16 ? fp16
+                                       : ptx::pack<INPUT>(ptx::half_to_float(fp16), ptx::half_to_float(fp16 >> 16));
+    };
+    const uint2 a = ptx::e4m3_to_fp16(low), b = ptx::e4m3_to_fp16(high);
+    return {pair(a.x), pair(a.y), pair(b.x), pair(b.y)};
+  }
+
+  KS_INLINE void store(SwizzleAtom<BLOCK_KEYS> (&atoms)[COUNT]) const {
+#pragma unroll
+    for (int n = 0; n < BLOCK_KEYS / KEY_STEP; ++n) {
+      const int offset = SwizzleAtom<BLOCK_KEYS>::offset(first_key + n * KEY_STEP, vector % 4 * 2);
+      atoms[vector / 4].template at<uint4>(offset) = of(codes[n].x, codes[n].y);
+      atoms[vector / 4].template at<uint4>(offset ^ 16) = of(codes[n].z, codes[n].w);
+    }
+  }
+};
+
 // Picks [begin, end) of those in shared memory, which have one bin and see from `least` to `most` of its keys.
 struct Run {
   int bin, begin, end, least, most;
@@ -42,13 +78,18 @@ struct Run {
     return first + uniform(ptx::recompute(threadIdx.x) / WARPGROUP) * TILE_PICKS < end;
   }
 
+  KS_INLINE const char* start_of(const Strided& from, int key) const {
+    const int block = bin / KV_HEADS;
+    return from.at(block / PER_PAGE, block % PER_PAGE * BLOCK_KEYS + key, kv_head());
+  }
+
   // The keys from `most` on are zeros.
   template <int COUNT>
   KS_INLINE void request(SwizzleAtom<BLOCK_KEYS> (&atoms)[COUNT], const Strided& from) const {
-    const int block = bin / KV_HEADS, thread = ptx::recompute(threadIdx.x), chunk = thread % 8;
+    const int thread = ptx::recompute(threadIdx.x), chunk = thread % 8;
 #pragma unroll 4
     for (int key = thread / 8; key < BLOCK_KEYS; key += CTA_THREADS / 8) {
-      const char* start = from.at(block / PER_PAGE, block % PER_PAGE * BLOCK_KEYS + key, kv_head()) + 16 * chunk;
+      const char* start = start_of(from, key) + 16 * chunk;
 #pragma unroll
       for (int atom = 0; atom < COUNT; ++atom) {
         const u32 to = atoms[atom].address() + SwizzleAtom<BLOCK_KEYS>::offset(key, chunk);
@@ -75,8 +116,13 @@ struct Run {
 
   KS_INLINE void load(const Params& p) const {
     __syncthreads();  // no warp still reads the last block
-    request(smem().keys, p.sources[0].keys), request(smem().values, p.sources[0].second);
-    request_queries(p, begin);
+    if constexpr (KS_FP8_CACHE) {
+      const Upcast<KEY_ATOMS> keys(most, [&](int key) { return start_of(p.sources[0].keys, key); });
+      const Upcast<VALUE_ATOMS> values(most, [&](int key) { return start_of(p.sources[0].second, key); });
+      request_queries(p, begin), keys.store(smem().keys), values.store(smem().values);
+    } else {
+      request(smem().keys, p.sources[0].keys), request(smem().values, p.sources[0].second), request_queries(p, begin);
+    }
     ptx::cp_async_wait_all();
     ptx::fence_proxy_async();
     __syncthreads();

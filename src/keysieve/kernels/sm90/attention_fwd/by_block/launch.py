@@ -31,6 +31,7 @@ PARAMS = params.Struct(
     acc=params.pointer("uint4"),
     states=params.pointer("float2"),  # [picks, group]: the maximum of S, and the sum of P
     units=params.pointer("float"),  # [picks, group]
+    value_scale=params.DOUBLE,
 )
 
 
@@ -40,7 +41,7 @@ def pass_kernels(shape: Shape, dtype: torch.dtype) -> tuple[CudaKernel, CudaKern
     tiling = Tiling(Entries(shape.dim // ATOM_DIMS, shape.value_dim // ATOM_DIMS), 8, 1, 1)
     lookup = Lookup("blocks", shape.per_page * shape.block_size, block_size=shape.block_size)
     defines = attention.attention_defines(tiling, lookup, dtype, 1) | PARAMS.defines
-    defines |= {"WARPGROUPS": plans.WARPGROUPS, "HALF_SUMS": shape.half_sums}
+    defines |= {"WARPGROUPS": plans.WARPGROUPS, "HALF_SUMS": shape.half_sums, "FP8_CACHE": shape.fp8_cache}
     defines |= {"GROUP": shape.group, "KV_HEADS": shape.kv_heads, "K": shape.k, "PICK_ROWS": shape.pick_rows}
     defines |= {
         "PICKS_AT_ONCE": PICKS_AT_ONCE,
@@ -59,7 +60,7 @@ def _declines(call: Call) -> str | None:
         return "it takes a list of blocks, with neither tail nor num_splits"
     (source,) = sources_of(call)
     sizes = call.q.shape[1] // source.kv_heads, source.k, call.block_size, source.page_size
-    return declines_sharing(call) or plans.declines(*sizes, (source.dim, source.value_dim))
+    return declines_sharing(call, ("bf16", "fp16", "e4m3")) or plans.declines(*sizes, (source.dim, source.value_dim))
 
 
 class ByBlock(HopperAttention):
@@ -71,7 +72,8 @@ class ByBlock(HopperAttention):
         sides = call.block_size, per_page, dim, source.value_dim
         # fp16 keeps three bits more than P and the output then do.
         half_sums = call.q.dtype == call.out.out.dtype == torch.bfloat16
-        self._shape = shape = Shape(source.kv_heads, group, power_of_two_above(group), k, *sides, half_sums)
+        kinds = half_sums, source.format.takes_scale
+        self._shape = shape = Shape(source.kv_heads, group, power_of_two_above(group), k, *sides, *kinds)
         bins, row_picks = cache.k.shape[0] * (per_page * shape.kv_heads), k * shape.kv_heads
         self._bins, self._scratch = evaluator(bins), Scratch(call.device)
         take, launch = self._scratch.take, functools.partial(triton_launch, call, "sort")
@@ -87,8 +89,9 @@ class ByBlock(HopperAttention):
         counting |= {"states": partials["states"], "SHAPE": shape}
         by_picks = [picks.ceil_div(PICKS_AT_ONCE)]
 
-        fields = {name: self._fields[name] for name in ("q", "sources", "offset", "rows", "scale")}
-        fields = {"attention": fields | self._reduction.targets(False)._asdict()}
+        fields = {name: self._fields[name] for name in ("q", "sources", "offset", "rows")}
+        fields |= {"scale": self._fields["scale"] * source.key_scale, **self._reduction.targets(False)._asdict()}
+        fields = {"attention": fields, "value_scale": source.value_scale}
         slots = PARAMS.slots(fields | partials | {"ordered": ordered, "live_picks": counts.skip(bins)})
         attend, reduce = pass_kernels(shape, call.q.dtype)
         self._attend = Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors])

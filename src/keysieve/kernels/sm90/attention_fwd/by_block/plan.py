@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     dim: int
     value_dim: int
     half_sums: bool
+    fp8_cache: bool = False
 
     @property
     def head_vectors(self) -> int:

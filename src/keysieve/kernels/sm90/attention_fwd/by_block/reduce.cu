@@ -50,11 +50,12 @@ extern "C" __global__ void __launch_bounds__(KS_REDUCE_THREADS, 2)
 
   const Normalizer norm(row_max, row_sum, sink);
   if (vector == 4 * member) norm.write(p, p.offset + row, head, 0);
+  const float to_output = norm.factor * float(pass.value_scale);
   char* out = p.out.at(row, head);
 #pragma unroll
   for (int i = 0; i < PAIRS; ++i) {
     const int pair = (vector / (4 * GROUP) * PAIRS + i) * 4 + vector % 4;
-    const float a = sums[2 * i] * norm.factor, b = sums[2 * i + 1] * norm.factor;
+    const float a = sums[2 * i] * to_output, b = sums[2 * i + 1] * to_output;
     if (p.out.type == Strided::FP32) {
       reinterpret_cast<float2*>(out)[pair] = {a, b};
     } else {
