@@ -73,8 +73,11 @@ class Problem:
         return self.sglang(peer.flash_prefill_with_gqa_share_sparse, sglang_prefill(self.batch, len(self.q)))
 
     def in_fp8(self) -> None:
-        """As vLLM lays them out, which FlashInfer asks for."""
-        pools = [torch.cat([kv.k, kv.v], -1).transpose(1, 2).contiguous().to(torch.float8_e4m3fn) for kv in self.caches]
+        """As vLLM lays out one KV head, which FlashInfer asks for."""
+        pools = [
+            torch.cat([kv.k, kv.v], -1).to(torch.float8_e4m3fn).flatten().view(-1, 1, BLOCK_SIZE, 2 * DIM)
+            for kv in self.caches
+        ]
         self.caches = [ks.KVCache(*pool.transpose(1, 2).chunk(2, -1)) for pool in pools]
 
     def flashinfer(self) -> Calls:

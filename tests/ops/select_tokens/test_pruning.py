@@ -4,6 +4,7 @@ import contextlib
 import math
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -153,7 +154,8 @@ def worst_keys(q, weights, columns):
 
 def margins_used(passes, q, weights, cache, batch):
     """For each row, the share of its margin that its worst key needs."""
-    found, used = folded(passes, q, weights, cache, batch), []
+    with mock.patch.object(plan, "ALIKE_PERCENT", 0):
+        found, used = folded(passes, q, weights, cache, batch), []
     products = tensor_cores.products if q.dtype == FP8 else lambda a, b: a @ b.T
     assert found.room.all()
     with torch.device("cpu"):
@@ -289,10 +291,15 @@ def test_a_row_beyond_the_safe_range_gets_no_bound(tuned, passes, spoil):
     assert folded(passes, q, weights, cache, batch).room.bool().tolist() == [True, False, False]
 
 
-def test_random_rows_are_not_worth_a_bound(tuned, passes):
+@pytest.mark.parametrize("tried", [False, True])
+def test_random_rows_are_not_worth_a_bound(tuned, passes, monkeypatch, tried):
+    replan(monkeypatch, plan, ALIKE_PERCENT=0 if tried else plan.ALIKE_PERCENT)
     q, weights, cache, batch = problem([(LENGTH, 8)], 64)
+    put(cache, batch.page_table[0], as_codes(torch.randn(LENGTH, 128)), torch.ones(LENGTH))
     q[:4], weights[:4] = as_codes(torch.randn(4, 64, 128)), torch.randn(4, 64)
-    assert folded(passes, q, weights, cache, batch).promising.tolist() == [0] * 4 + [1] * 4
+    found = folded(passes, q, weights, cache, batch)
+    assert found.promising.tolist() == [0] * 4 + [1] * 4
+    assert found.room.bool().tolist() == [tried] * 4 + [True] * 4
 
 
 def test_a_list_that_overflows_leaves_its_rows_to_the_full_scorer(tuned, passes, monkeypatch):

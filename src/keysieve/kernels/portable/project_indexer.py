@@ -3,6 +3,7 @@
     q = RoPE(W_q x + b_q),    key = RoPE(W_k x + b_k),    weights = W_w x + b_w
 
 The time goes on reading the matrices, so each program takes just 16 of their rows: 8 of RoPE's pairs, or 16 weights.
+Each warp sums its own columns, as one chain of MMAs would take longer than the reading.
 """
 
 import triton
@@ -14,7 +15,7 @@ from keysieve.runtime.sizes import ceil_div, dot_side
 from keysieve.runtime.triton_kernels import strided, triton_launch
 
 ROWS = 16  # of a tile
-_ROWS, _PAIRS = tl.constexpr(ROWS), tl.constexpr(8)
+_ROWS, _PAIRS, _WARPS = tl.constexpr(ROWS), tl.constexpr(8), tl.constexpr(4)
 
 
 @triton.jit
@@ -24,12 +25,14 @@ def _linear(
     """[rows, features] in fp32, but rounded as `nn.Linear` gives them. `x` has the rows' starts, stride and mask."""
     starts, stride, exists = x
     weight, feature_stride, input_stride, bias, bias_stride = linear
-    acc, feature = tl.full((_ROWS, 2 * _PAIRS), 0.0, tl.float32), feature.to(tl.int64)
-    for first in range(0, SIZE, STEP):
-        column = (first + tl.arange(0, STEP)).to(tl.int64)[None, :]
-        inputs = tl.load(starts + column * stride, exists & (column < SIZE), 0.0)
-        own = weight + feature[:, None] * feature_stride + column * input_stride
-        acc = tl.dot(inputs, tl.trans(tl.load(own, real[:, None] & (column < SIZE), 0.0)), acc)
+    parts, feature = tl.full((_WARPS, _ROWS, 2 * _PAIRS), 0.0, tl.float32), feature.to(tl.int64)
+    within = tl.arange(0, _WARPS)[:, None, None] * STEP + tl.arange(0, STEP)[None, None, :]
+    for first in range(0, SIZE, _WARPS * STEP):
+        column = (first + within).to(tl.int64)
+        inputs = tl.load(starts[None] + column * stride, exists[None] & (column < SIZE), 0.0)
+        own = weight + feature[None, :, None] * feature_stride + column * input_stride
+        parts = tl.dot(inputs, tl.load(own, real[None, :, None] & (column < SIZE), 0.0).permute(0, 2, 1), parts)
+    acc = tl.sum(parts, 0)
     acc += tl.load(bias + feature * bias_stride, real, 0.0).to(tl.float32)[None, :]
     return acc.to(weight.dtype.element_ty).to(tl.float32)
 
@@ -93,7 +96,7 @@ def _prepare(call: Call) -> FixedLaunches:
     arguments = {name: (*strided(one.weight), *strided(one.bias)) for name, one in linears.items()}
     arguments |= {name: strided(getattr(call, name)) for name in ("hidden", "cos", "sin", "columns")}
     arguments |= {"rows": rows, "angles": call.cos.shape[1], "q": call.q, "keys": call.keys, "weights": call.weights}
-    arguments |= {"HEADS": heads, "DIM": dim, "SIZE": size, "STEP": min(256, dot_side(size))}
+    arguments |= {"HEADS": heads, "DIM": dim, "SIZE": size, "STEP": min(64, dot_side(ceil_div(size, _WARPS.value)))}
     grid = (heads + 1) * ceil_div(dim, 2 * _PAIRS.value) + ceil_div(heads, 2 * _PAIRS.value), rows.ceil_div(ROWS)
     return FixedLaunches(triton_launch(call, "project", project_indexer_kernel, grid, arguments, num_stages=5))
 

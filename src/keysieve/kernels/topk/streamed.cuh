@@ -2,6 +2,7 @@
 // count, and select exactly among those survivors.
 #pragma once
 #include "kernels/topk/threshold.cuh"
+#include "kernels/topk/bitmap.cuh"
 #include "kernels/topk/outputs.cuh"
 
 // This CTA's survivors, in position order. Each warp visits one contiguous run of them.
@@ -106,6 +107,7 @@ struct TieThreshold {
 };
 
 constexpr u32 FEW_IN_WARP = 12;
+constexpr int MOST_PLACED_TILES = 4;  // of a cluster's segment. A longer one takes a `Bitmap`.
 
 // Appends the tile's masked entries to the list after `count` others, if they fit. Returns the new count.
 KS_INLINE int append(Cta& cta, const Tile& tile, u32 mask, int count) {
@@ -138,21 +140,37 @@ struct Pass {
   KS_INLINE bool too_few(int k) const { return at.total < u32(k); }
   KS_INLINE bool holds_the_best(int k) const { return !too_few(k) && at.total < SATURATED; }
 
-  // The usual pass. `even` is the segment's first tile; two tiles take turns, so that one is always in flight.
-  KS_INLINE void run(const Params& p, Scope& scope, Cta& cta, const Segment& segment, Tile even) {
-    const PlainThreshold threshold(guess.threshold);
-    if (threadIdx.x == 0) smem().ceiling = guess.ceiling;  // the loop has no register to spare for it
-    const auto filter = [&](const Tile& tile) { count = append(cta, tile, threshold.passing(tile), count); };
-    count = 0;
+  // Calls `filter(tile, base)` until the list overflows. Two tiles take turns, so that one is always in flight.
+  template <class Filter>
+  KS_INLINE void each_tile(const Segment& segment, Tile even, Filter filter) {
     int base = segment.begin;
 #pragma unroll 1
     for (; base + TILE < segment.end && count <= LIST; base += 2 * TILE) {
       const Tile odd(segment.row, base + TILE, segment.end);
-      filter(even);
+      filter(even, base);
       if (base + 2 * TILE < segment.end) even = Tile(segment.row, base + 2 * TILE, segment.end);
-      filter(odd);
+      filter(odd, base + TILE);
     }
-    if (base < segment.end) filter(even);
+    if (base < segment.end) filter(even, base);
+  }
+
+  // The usual pass, given the segment's first tile.
+  KS_INLINE void run(const Params& p, Scope& scope, Cta& cta, const Segment& segment, const Tile& first) {
+    const PlainThreshold threshold(guess.threshold);
+    if (threadIdx.x == 0) smem().ceiling = guess.ceiling;  // the loop has no register to spare for it
+    count = 0;
+    if (Scope::SIZE > 1 && segment.end - segment.begin > MOST_PLACED_TILES * TILE) {
+      each_tile(segment, first, [&](const Tile& tile, int base) {
+        const int offset = u32(base - segment.begin) % Bitmap::SPAN;
+        if (count <= LIST) Bitmap::mark(threshold.passing(tile), offset);
+        if (offset + TILE == Bitmap::SPAN || base + TILE >= segment.end)
+          count = Bitmap::append(cta, base - offset, count);
+      });
+      Bitmap::complete(segment.row, count <= LIST ? count : 0);
+    } else {
+      each_tile(segment, first,
+                [&](const Tile& tile, int) { count = append(cta, tile, threshold.passing(tile), count); });
+    }
     __syncthreads();
     guess = {{threshold.score, 0}, smem().ceiling};
     verify(p, scope);

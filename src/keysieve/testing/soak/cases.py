@@ -233,6 +233,7 @@ CASES = [
     Case(select_among_candidates, ("drafts",)),
     Case(contiguous_scores, portable_too=True),
     Case(topk, (2, 1 << 17), portable_too=True),
+    Case(topk, (24, 1 << 20)),  # bitmaps
     Case(topk, (70, 1 << 18)),  # outliers
     Case(topk, (200, 1 << 15, "hinted")),
     Case(topk, (300, 1 << 12)),

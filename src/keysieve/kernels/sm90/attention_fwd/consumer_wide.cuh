@@ -41,8 +41,7 @@ KS_INLINE void attend_tiles(int tiles, float scale) {
     s.pipeline.consumer_wait(tile);
     wg == 0 ? softmax_tile(at, softmax, stage, scale) : consumer_sync();
     consumer_sync();
-    acc.rescale({s.exchange[at.row][0], s.exchange[at.row + 8][0]});
-    acc.add(s.probs[0], s.tiles[stage].atoms[wg * (DIMS / 64)]);
+    acc.add({s.exchange[at.row][0], s.exchange[at.row + 8][0]}, s.probs[0], s.tiles[stage].atoms[wg * (DIMS / 64)]);
     acc.wait();
     s.pipeline.consumer_release(tile);
   }

@@ -61,16 +61,12 @@ struct WideAccumulator {
 
   float values[DIMS / 2] = {};
 
-  KS_INLINE void rescale(float2 alphas) {
-    if (warp::ballot(alphas.x != 1.0f || alphas.y != 1.0f)) {
+  // Starts the MMAs that add a tile.
+  KS_INLINE void add(float2 alphas, SmemDescriptor probs, SmemDescriptor keys, bool to_earlier = true) {
+    if (to_earlier && warp::ballot(alphas.x != 1.0f || alphas.y != 1.0f)) {
 #pragma unroll
       for (int i = 0; i < DIMS / 2; ++i) values[i] *= i / 2 % 2 ? alphas.y : alphas.x;
     }
-    ptx::pin(values);
-  }
-
-  // Starts the MMAs that add a tile.
-  KS_INLINE void add(SmemDescriptor probs, SmemDescriptor keys, bool to_earlier = true) {
     ptx::pin(values);
     ptx::wgmma_fence();
 #pragma unroll

@@ -38,12 +38,12 @@ def _declines(call: Call) -> str | None:
 
 class FusedSelection(Prepared):
     takes_every_size = False
-    least_rows_per_request = 1
+    least_rows_per_request, deviations = 1, plans.DEVIATIONS
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._scratch = scratch = Scratch(call.device)
-        rank, room = plans.threshold_rank(call.k), longest_list(call.k)
+        rank, room = plans.threshold_rank(call.k, self.deviations), longest_list(call.k)
         start = scratch.take(torch.float32, given("floats")).address
         buffers = Operand.contiguous(torch.float32, start, (STEP, _BUFFER))
         samples = Operand(torch.float32, start + 4 * plans.SAMPLES_AT, (STEP, given("samples")), buffers.strides)
@@ -59,6 +59,7 @@ class FusedSelection(Prepared):
             "room": room,
             "longest_whole": _BUFFER,
         }
+        self._thresholds |= self._more_fields()
         self._found = requests, lengths
         self._sampler = HopperScorer(
             inputs, samples, mode="sample", found=self._found, skip_up_to=_BUFFER, more=self._thresholds
@@ -72,9 +73,13 @@ class FusedSelection(Prepared):
         whole_rows = Operand.contiguous(torch.float32, start, (given("fallback_rows"), given("width", 4)))
         self._fallback = fallback_launch(inputs, rows._replace(scores=whole_rows, lengths=to_fallback))
 
-    def _filtering(self, mode: str, **more: Operand) -> HopperScorer:
+    def _more_fields(self) -> dict[str, Operand]:
+        """What a subclass gives all of the scorer's launches."""
+        return {}
+
+    def _filtering(self, mode: str) -> HopperScorer:
         options = {"found": self._found, "skip_up_to": skip_up_to(self._call)}
-        return HopperScorer(self._inputs, None, mode=mode, more=self._thresholds | more, **options)
+        return HopperScorer(self._inputs, None, mode=mode, more=self._thresholds, **options)
 
     def _passes(self, sizes: Sizes, capacity: int) -> plans.FusedPlan | str:
         call = self._call

@@ -15,6 +15,7 @@ from keysieve.runtime.sizes import ceil_div
 MIN_KEYS, MIN_PASSES = 1 << 17, 2
 # A threshold costs time on rows shorter than MIN_BUFFER, and saves it on rows longer than MAX_BUFFER.
 MIN_BUFFER, MAX_BUFFER = 28 << 10, 96 << 10
+DEVIATIONS = 4  # by which a threshold lies past the winners that a sample should hold
 SAMPLES_AT = 4  # floats into a buffer: behind the list's count, and aligned
 _TOO_LITTLE_SCRATCH = "it needs more scratch_bytes"
 _SPARE_FLOATS = 1 << 20  # torch may round a large tensor up by 1 MiB
@@ -35,14 +36,14 @@ class FusedPlan(NamedTuple):
         return f"{self.fallback_rows} clusters for wrong thresholds; rows beyond {self.buffer:,} keys are filtered"
 
 
-def threshold_rank(k: int) -> int:
+def threshold_rank(k: int, deviations: int = DEVIATIONS) -> int:
     """The rank in a row's sample to threshold at.
 
     It is well past the winners that the sample should hold, or as far from those as from the end of the list's room.
     """
     winners = k / SAMPLE_STRIDE
     halfway = (math.sqrt(winners) + math.sqrt(longest_list(k) / SAMPLE_STRIDE)) ** 2 / 4
-    return math.ceil(min(winners + 4 * math.sqrt(winners) + 4, halfway))
+    return math.ceil(min(winners + deviations * math.sqrt(winners) + (deviations - 2) ** 2, halfway))
 
 
 def plan_fused(

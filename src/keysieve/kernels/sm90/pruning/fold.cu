@@ -12,12 +12,14 @@ constexpr float SAFE = 0x1p60f, TINY = 0x1p-120f;  // far from fp32's limits
 
 struct WarpStorage {
   uint4 columns[COLUMNS][8];
+  int order[32 * LANE_HEADS];  // the given heads, those of positive weight first. All else follows that order.
   float units[32 * LANE_HEADS], norms[32 * LANE_HEADS];
   float along[32 *
               LANE_HEADS];  // a head's product with its seed's direction, then with its column, then its share of that
   int owners[32 * LANE_HEADS];  // its column
   int active[32 * LANE_HEADS];
   float halves[32 * LANE_HEADS];  // of its weight, if that is positive
+  int vote;
 };
 
 using SharedStorage = WarpStorage[WARPS];
@@ -83,15 +85,53 @@ struct Folder {
   WarpStorage& s = ptx::shared_memory<SharedStorage>()[warp::index()];
   float weights[LANE_HEADS];  // of heads `lane` and `lane + 32`
   float size, inverse;        // of the row's unit
+  int positives = 0, end;     // the latter rounds them up to a whole MMA
 
   KS_INLINE Folder(const Params& p_, int row_) : p(p_), row(row_) {}
 
   // Heads that are not given repeat the last, with no weight.
-  KS_INLINE const char* query(int head) const { return p.q.at(row, min(head, GIVEN_HEADS - 1)); }
+  KS_INLINE const char* query(int head) const { return p.q.at(row, min(s.order[head], GIVEN_HEADS - 1)); }
   KS_INLINE Octet heads(int first) const { return as_stored(query(first + quad)); }
 
-  KS_INLINE float given_weight(int head) const {
-    return head < GIVEN_HEADS ? reinterpret_cast<const float*>(p.weights.at(row))[head] : 0.0f;
+  KS_INLINE float given_weight(int given) const {
+    return given < GIVEN_HEADS ? reinterpret_cast<const float*>(p.weights.at(row))[given] : 0.0f;
+  }
+
+  // Returns whether a few of the positive heads stand out by their weights.
+  KS_INLINE bool sort_heads() {
+    float sum = 0.0f, largest = 0.0f;
+#pragma unroll
+    for (int n = 0, others = 0; n < LANE_HEADS; ++n) {
+      const float weight = given_weight(32 * n + lane);
+      const u32 votes = warp::ballot(weight > 0.0f), below = __popc(votes & ((1u << lane) - 1));
+      const int last = min(HEADS, 32 * LANE_HEADS) - 1, given = 32 * n + lane;
+      s.order[given > last ? given : weight > 0.0f ? positives + below : last - others - (lane - below)] = given;
+      positives += __popc(votes), others += 32 - __popc(votes);
+      sum += fmaxf(weight, 0.0f), largest = fmaxf(largest, weight);
+    }
+    end = (positives + 15) & -16;
+    __syncwarp();
+    return positives <= 8 || warp::ballot(3.0f * largest > sum_over_lanes(sum));
+  }
+
+  // Whether 16 heads point anywhere near another of the first 8. This is all the time that random rows take.
+  KS_INLINE bool are_alike() const {
+    const Octet both[] = {heads(0), heads(8)};
+    const Products x(both, both[0]);
+    const float squares[] = {quad_sum(both[0].squares), quad_sum(both[1].squares)};
+    float explained = 0.0f;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      float best = 0.0f;
+#pragma unroll
+      for (int other = 2 * (lane % 4), e = 0; e < 2; ++e, ++other) {
+        const float theirs = __uint_as_float(warp::shfl(__float_as_uint(squares[0]), 4 * other));
+        if (other != 8 * n + quad) best = fmaxf(best, __fdividef(x.with[n][e] * x.with[n][e], squares[n] * theirs));
+      }
+      best = fmaxf(best, shfl_xor(best, 1));
+      explained += fmaxf(best, shfl_xor(best, 2));
+    }
+    return 100.0f * sum_over_lanes<4>(explained) >= 16 * KS_ALIKE_PERCENT;
   }
 
   KS_INLINE float unit_of(int head) const { return FP8 || head >= HEADS ? 1.0f : s.units[head]; }
@@ -99,10 +139,10 @@ struct Folder {
   // Chooses the unit, in which no column saturates. Returns the scorer's error.
   KS_INLINE float measure() {
     float error = 0.0f, sum = 0.0f;
-#pragma unroll
+#pragma unroll(FP8 ? 8 : 2)
     for (int first = 0; first < HEADS; first += 8) {
       const Octet own = heads(first);
-      const float weight = fabsf(given_weight(first + quad)) * own.unit, norm = root(quad_sum(own.squares));
+      const float weight = fabsf(given_weight(s.order[first + quad])) * own.unit, norm = root(quad_sum(own.squares));
       error += weight * mma_error(own), sum += weight * fminf(norm, LARGEST);
       if (lane % 4 == 0) s.units[first + quad] = own.unit, s.norms[first + quad] = norm;
     }
@@ -112,17 +152,19 @@ struct Folder {
 #pragma unroll
     for (int n = 0; n < LANE_HEADS; ++n) {
       const int head = 32 * n + lane;
-      weights[n] = given_weight(head) * unit_of(head) * inverse, s.halves[head] = 0.5f * fmaxf(weights[n], 0.0f);
+      weights[n] = given_weight(s.order[head]) * unit_of(head) * inverse,
+      s.halves[head] = 0.5f * fmaxf(weights[n], 0.0f);
     }
     __syncwarp();
     return sum_over_lanes<4>(error) * inverse;
   }
 
-  // Calls `visit(head, products)` in each quad for an eighth of the heads, with this lane's two of their products.
+  // Calls `visit(head, products)` in each quad for an eighth of heads [begin, until), with this lane's two of their
+  // products.
   template <class Visit>
-  KS_INLINE void each_head(const Octet& others, Visit visit) const {
+  KS_INLINE void each_head(int begin, int until, const Octet& others, Visit visit) const {
 #pragma unroll 1
-    for (int first = 0; first < HEADS; first += 16) {
+    for (int first = begin; first < until; first += 16) {
       const Octet both[] = {heads(first), heads(first + 8)};
       const Products x(both, others);
       visit(first + quad, x.with[0]), visit(first + 8 + quad, x.with[1]);
@@ -137,13 +179,14 @@ struct Folder {
       u32 worst = 0;
 #pragma unroll
       for (int head = lane; head < HEADS; head += 32) {
+        if (head >= end) break;
         const float left = s.halves[head] * (s.norms[head] - (column ? fabsf(s.along[head]) : 0.0f));
         worst = max(worst, __float_as_uint(left) & 0x80000000u - HEADS | head);
       }
       const int seed = warp::reduce_max(worst) % HEADS;
       const float factor = __fdividef(1.0f, s.norms[seed]);
       __syncwarp();
-      each_head(as_stored(query(seed)), [&](int head, const float* x) {
+      each_head(0, end, as_stored(query(seed)), [&](int head, const float* x) {
         if (lane % 4 == 0 && (column == 0 || fabsf(x[0] * factor) > fabsf(s.along[head])))
           s.owners[head] = column, s.along[head] = x[0] * factor;
       });
@@ -151,7 +194,7 @@ struct Folder {
   }
 
   KS_INLINE void find_active(const Octet& key_sums) {
-    each_head(key_sums, [&](int head, const float* x) {
+    each_head(positives & -16, HEADS, key_sums, [&](int head, const float* x) {
       const bool active = quad_sum(x[0] + x[1]) > 0.0f;
       if (lane % 4 == 0) s.active[head] = active;
     });
@@ -220,7 +263,7 @@ struct Folder {
 
   // Σ half · |share| over a column's heads stays at most 1 when the shares are rounded to fp16.
   KS_INLINE void share_out(const Octet& columns) {
-    each_head(columns, [&](int head, const float* x) {
+    each_head(0, end, columns, [&](int head, const float* x) {
       const int owner = s.owners[head];
       if (owner / 2 == lane % 4) s.along[head] = s.halves[head] == 0.0f ? 0.0f : owner % 2 ? x[1] : x[0];
     });
@@ -229,10 +272,11 @@ struct Folder {
       float total = TINY;
 #pragma unroll
       for (int head = lane; head < HEADS; head += 32)
-        total += s.owners[head] == column ? s.halves[head] * fabsf(s.along[head]) : 0.0f;
+        total += head < end && s.owners[head] == column ? s.halves[head] * fabsf(s.along[head]) : 0.0f;
       const float factor = __fdividef(1.0f - 0x1p-10f, sum_over_lanes(total));
 #pragma unroll
       for (int head = lane; head < HEADS; head += 32) {
+        if (head >= end) break;
         const float share = s.along[head] * factor;
         if (s.owners[head] == column)
           s.along[head] = fabsf(share) >= 0x1p-14f && fabsf(share) <= 0x1p15f ? share : 0.0f;
@@ -251,7 +295,7 @@ struct Folder {
   KS_INLINE float spread() const {
     float sum = TINY;
 #pragma unroll 1
-    for (int first = 0; first < HEADS; first += 16) {
+    for (int first = 0; first < end; first += 16) {
       const Octet both[] = {remainders(first), remainders(first + 8)};
       const auto add = [&](int other, const Octet& theirs, float times) {
         const Products gram(both, theirs);
@@ -295,12 +339,20 @@ struct Folder {
   }
 };
 
-// A row has a threshold if it has samples.
+// A row has a threshold if it has samples. Neighbours share their lists, so a CTA's rows vote on whether to go on.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, FP8 ? 4 : 3)
     keysieve_fold_heads(const __grid_constant__ Params p) {
   ptx::pdl_wait();
   const int row = blockIdx.x * WARPS + uniform(warp::index());
-  if (row >= p.count) return;
-  const RowBound bound = p.row_lengths[row] > 0 && p.pages > 0 ? Folder(p, row).fold() : RowBound{};
-  if (warp::lane() == 0) p.bounds[row] = bound;
+  const bool has_threshold = row < p.count && p.row_lengths[row] > 0 && p.pages > 0;
+  Folder folder(p, row);
+  const int vote = !has_threshold ? 0 : folder.sort_heads() || folder.are_alike() ? 1 : -1;
+  if (warp::lane() == 0) folder.s.vote = vote;
+  __syncthreads();
+  int votes = 0;
+  for (const WarpStorage& one : ptx::shared_memory<SharedStorage>()) votes += one.vote;
+  const RowBound bound = has_threshold && votes >= 0 ? folder.fold() : RowBound{};
+  if (warp::lane() > 0 || row >= p.count) return;
+  p.bounds[row] = bound;
+  if (bound.promising) *p.any_promising = 1;
 }

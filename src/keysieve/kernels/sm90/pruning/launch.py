@@ -17,7 +17,7 @@ from keysieve.kernels.sm90.token_scores.plan import DIM, KEYS, Tiling
 from keysieve.runtime.backends import Backend, Call
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
-from keysieve.runtime.symbols import COUNT, STEP, Sizes, given
+from keysieve.runtime.symbols import COUNT, STEP, Operand, Sizes, given
 
 _FORMATS = FP8_INDEX.name, "e4m3", "bf16"
 
@@ -35,25 +35,27 @@ def pruning_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
     return CudaKernel(program, tiling.threads, shared_bytes + tiling.stages * KEYS * key_bytes, pdl=True)
 
 
-@functools.cache
 def fold_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
     shared_bytes = plans.fold_shared_bytes(full.heads)
     defines = scorer.score_defines(full, variant) | {"FOLD_WARPS": plans.FOLD_WARPS, "FOLD_BYTES": shared_bytes}
-    defines |= {"ROW_PERCENT": plans.ROW_PERCENT, "LIST_PERCENT": plans.LIST_PERCENT}
+    defines |= {
+        "ROW_PERCENT": plans.ROW_PERCENT,
+        "LIST_PERCENT": plans.LIST_PERCENT,
+        "ALIKE_PERCENT": plans.ALIKE_PERCENT,
+    }
     program = Program.of("kernels/sm90/pruning/fold.cu", "keysieve_fold_heads", defines)
     return CudaKernel(program, 32 * plans.FOLD_WARPS, shared_bytes, pdl=True)
 
 
 class PrunedSelection(fused.FusedSelection):
-    least_rows_per_request = plans.BOUND_ROWS
+    least_rows_per_request, deviations = plans.BOUND_ROWS, plans.DEVIATIONS
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         inputs, sms = self._inputs, call.gpu.multiprocessors
         full = self._full = plans.full_tiling(inputs.heads, scorer.keys_of(call))
         columns = self.columns = self._scratch.take(inputs.q.dtype, STEP, plans.COLUMNS, DIM)
-        self.bounds = bounds = self._scratch.take(torch.int32, STEP, plans.BOUND_WORDS)
-        fields = scorer.score_fields(inputs, columns) | self._thresholds | {"bounds": bounds}
+        fields = scorer.score_fields(inputs, columns) | self._thresholds
         fields |= {name: given(name) for name in ("first_request", "last_request", "list_room")}
         fields["row_requests"], fields["row_lengths"] = self._found
         slots, of_columns = (scorer.PARAMS.slots(fields | {"q": q}) for q in (inputs.q, columns))
@@ -63,7 +65,11 @@ class PrunedSelection(fused.FusedSelection):
             Launch(call, "bound", pruning_kernel(full, bound), of_columns, [sms]),
             Launch(call, "score lists", pruning_kernel(full, listed), slots, [sms]),
         ]
-        self._scorer = self._filtering("unlisted", bounds=bounds)
+        self._scorer = self._filtering("unlisted")
+
+    def _more_fields(self) -> dict[str, Operand]:
+        self.bounds = self._scratch.take(torch.int32, STEP, plans.BOUND_WORDS)
+        return {"bounds": self.bounds, "any_promising": self._scratch.take(torch.int32, 1)}
 
     def _passes(self, sizes: Sizes, capacity: int) -> FusedPlan | str:
         call, inputs = self._call, self._inputs

@@ -19,6 +19,7 @@ KS_INLINE void run_warps(const Params& p, int releasing_warps, Produce produce) 
   __syncthreads();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  if (!*p.any_promising) return;
 
   const TileScheduler scheduler(p, fractions, smem().scheduling);
   const int role = uniform(warp::index()) - CONSUMER_THREADS / 32;

@@ -11,6 +11,8 @@ MIN_KEYS, MIN_ROWS = 1 << 16, 256
 _MOST_CACHE_BYTES = 16 << 32  # listed.cu counts vectors in 32 bits
 # A row is worth a bound if at most this share of its probes pass it, and a list is used while it has at most that.
 ROW_PERCENT, LIST_PERCENT = 40, 75
+DEVIATIONS = 3  # of a threshold. A tighter one shortens the lists by more than its failures cost.
+ALIKE_PERCENT = 6  # of a head, that another must explain. Among random heads it is 2.5.
 
 
 def row_bytes(keys: Keys) -> int:
@@ -20,7 +22,7 @@ def row_bytes(keys: Keys) -> int:
 
 def fold_shared_bytes(heads: int) -> int:
     """The size of `SharedStorage` in fold.cu."""
-    return FOLD_WARPS * (COLUMNS * DIM + 6 * 4 * max(32, heads))
+    return FOLD_WARPS * (COLUMNS * DIM + 7 * 4 * max(32, heads) + 16)
 
 
 def bound_tiling(keys: Keys) -> Tiling:
@@ -38,8 +40,8 @@ def list_room(full: Tiling, buffer: int, k: int) -> int:
 
 
 def min_keys(full: Tiling) -> int:
-    """The least capacity. With few heads the bound is half of the work that it is to save."""
-    return MIN_KEYS * (2 if full.heads == LEAST_HEADS else 1)
+    """The least capacity. With 16 heads the bound is half of the work, and bf16 leaves small staging buffers."""
+    return MIN_KEYS * (2 if full.heads == LEAST_HEADS or full.keys.size > DIM else 1)
 
 
 def declines(rows: int, rows_per_request: int, cache_bytes: int) -> str | None:

@@ -150,6 +150,7 @@ struct EpilogueOf<Mode::spans> {
 
 // Tells the selection about each row, and clears its count for the filtered launch that follows a sample.
 KS_INLINE void report_rows(const Params& p) {
+  if (MODE == Mode::sample && p.any_promising && blockIdx.x + warp::lane() == 0) *p.any_promising = 0;
 #pragma unroll 1
   for (int row = blockIdx.x * 32 + warp::lane(); row < p.count; row += gridDim.x * 32) {
     const int request = p.batch.request_of(p.offset + row), seen = p.batch.keys_seen(p.offset + row, request);

@@ -66,6 +66,7 @@ PARAMS = params.Struct(
     scale=params.DOUBLE,  # of plain e4m3 keys
     bounds=params.pointer("RowBound"),
     list_room=WORD,
+    any_promising=params.pointer("u32"),  # of the rows; cleared if given
 )
 
 

@@ -77,7 +77,7 @@ class ByBlock(HopperAttention):
         bins, row_picks = cache.k.shape[0] * (per_page * shape.kv_heads), k * shape.kv_heads
         self._bins, self._scratch = evaluator(bins), Scratch(call.device)
         take, launch = self._scratch.take, functools.partial(triton_launch, call, "sort")
-        counts = take(torch.int32, bins + 1)
+        counts, words = take(torch.int32, bins + 1, plans.COUNT_WORDS), (bins + 1) * plans.COUNT_WORDS
         listed, ordered = (take(torch.int32, STEP, 3 * row_picks) for _ in range(2))
         partials = {"states": take(torch.float32, STEP, k, heads, 2), "units": take(torch.float32, STEP, k, heads)}
         partials["acc"] = take(torch.int32, STEP, k, heads, 4 * shape.head_vectors)
@@ -96,7 +96,7 @@ class ByBlock(HopperAttention):
         attend, reduce = pass_kernels(shape, call.q.dtype)
         self._attend = Launch(call, "attend", attend, slots, [plans.CTAS_PER_SM * call.gpu.multiprocessors])
         self._each_pass = [
-            launch(sort.sort_clear_kernel, [(bins + 1).ceil_div(BINS_AT_ONCE)], of_bins | {"words": bins + 1}),
+            launch(sort.sort_clear_kernel, [words.ceil_div(BINS_AT_ONCE)], of_bins | {"words": words}),
             launch(sort.sort_count_kernel, by_picks, counting, num_warps=8),
             launch(sort.sort_offsets_kernel, [bins.ceil_div(BINS_AT_ONCE)], of_bins | {"bins": bins}),
             launch(sort.sort_scatter_kernel, by_picks, of_picks | {"ordered": ordered}, num_warps=8),

@@ -9,7 +9,7 @@ from keysieve.runtime.sizes import power_of_two_above
 
 WARPGROUPS, CTAS_PER_SM, REDUCE_THREADS = 2, 2, 256
 LEAST_ROWS, LEAST_ROWS_PER_REQUEST = DECODE_ROWS + 1, 64
-PICKS_AT_ONCE, BINS_AT_ONCE = 256, 2048
+PICKS_AT_ONCE, BINS_AT_ONCE, COUNT_WORDS = 256, 512, 8
 _PICK_WORDS = 6  # three as the rows list them, and three in the blocks' order
 _HEAD_WORDS = 3  # beside its sums: their unit, the maximum of S and the sum of P
 _SIDES = (64, 128)  # of a block's keys and values, which stay in shared memory
@@ -62,7 +62,7 @@ def plan_by_block(shape: Shape, rows: int, requests: int, bins: int) -> BlockPla
     """There is a bin for each block of the cache and each KV head."""
     if rows < max(LEAST_ROWS, LEAST_ROWS_PER_REQUEST * requests):
         return f"{ONLY_PROMPTS}, and {LEAST_ROWS_PER_REQUEST} for each request"
-    counts_bytes = 4 * (bins + 1)
+    counts_bytes = 4 * COUNT_WORDS * (bins + 1)
     if not bins or 4 * counts_bytes > PARTIALS_BYTES:
         return "a count for each block of the cache would take too much of its scratch"
     pick_bytes = 4 * _PICK_WORDS + shape.group * (16 * shape.head_vectors + 4 * _HEAD_WORDS)

@@ -2,7 +2,7 @@
 // A thread has one vector of one head.
 #include "kernels/sm90/attention_fwd/by_block/picks.cuh"
 
-extern "C" __global__ void __launch_bounds__(KS_REDUCE_THREADS, 2)
+extern "C" __global__ void __launch_bounds__(KS_REDUCE_THREADS, HALF_SUMS&& PICKS_PER_HEAD <= 16 ? 3 : 2)
     keysieve_reduce_picks(const __grid_constant__ Pass pass) {
   const Params& p = pass.attention;
   const u32 thread = blockIdx.x * KS_REDUCE_THREADS + threadIdx.x, vector = thread % PICK_VECTORS;

@@ -1,7 +1,7 @@
 """A counting sort of a pass's picks by their bins.
 
-A pick is one entry of `blocks`, and its bin is that block's place in the cache, with the KV head. `counts` has a word
-for each bin, and then one for the live picks. The order of the bins, and within them, is a race that no result
+A pick is one entry of `blocks`, and its bin is that block's place in the cache, with the KV head. `counts` has a row
+for each bin, and then one for the live picks. Only its first word is used: atomics on one sector take turns. The order of the bins, and within them, is a race that no result
 depends on.
 """
 
@@ -9,7 +9,10 @@ import triton
 import triton.language as tl
 
 from keysieve.batch.device import find_rows
+from keysieve.kernels.sm90.attention_fwd.by_block import plan
 from keysieve.runtime.pdl import pdl_wait_and_launch_dependents
+
+COUNT_WORDS = tl.constexpr(plan.COUNT_WORDS)
 
 
 @triton.jit
@@ -56,7 +59,7 @@ def sort_count_kernel(
     page = tl.load(table + at, live, -1)
     live = (page >= 0) & (page < pages)
     bin = tl.where(live, (page.to(tl.int32) * SHAPE.per_page + block % SHAPE.per_page) * SHAPE.kv_heads + kv_head, -1)
-    rank = tl.atomic_add(counts + bin, 1, live, sem="relaxed")
+    rank = tl.atomic_add(counts + COUNT_WORDS * bin, 1, live, sem="relaxed")
     tl.store(listed + 3 * pick, bin, exists)
     tl.store(listed + 3 * pick + 1, tl.minimum(seen - block * SHAPE.block_size, SHAPE.block_size), live)
     tl.store(listed + 3 * pick + 2, rank, live)
@@ -70,9 +73,9 @@ def sort_offsets_kernel(counts: tl.tensor, bins: tl.tensor, WIDTH: tl.constexpr,
     """Replaces each bin's count by its first place."""
     pdl_wait_and_launch_dependents(PDL)
     bin = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    count = tl.load(counts + bin, bin < bins, 0)
-    first = tl.atomic_add(counts + bins, tl.sum(count), sem="relaxed")
-    tl.store(counts + bin, first + tl.cumsum(count) - count, bin < bins)
+    count = tl.load(counts + COUNT_WORDS * bin, bin < bins, 0)
+    first = tl.atomic_add(counts + COUNT_WORDS * bins, tl.sum(count), sem="relaxed")
+    tl.store(counts + COUNT_WORDS * bin, first + tl.cumsum(count) - count, bin < bins)
 
 
 @triton.jit
@@ -85,7 +88,7 @@ def sort_scatter_kernel(
     bin = tl.load(listed + 3 * pick, pick < picks, -1)
     live = bin >= 0
     seen, rank = tl.load(listed + 3 * pick + 1, live), tl.load(listed + 3 * pick + 2, live, 0)
-    place = tl.load(counts + bin, live, 0) + rank
+    place = tl.load(counts + COUNT_WORDS * bin, live, 0) + rank
     tl.store(ordered + 3 * place, bin, live)
     tl.store(ordered + 3 * place + 1, seen, live)
     tl.store(ordered + 3 * place + 2, pick, live)

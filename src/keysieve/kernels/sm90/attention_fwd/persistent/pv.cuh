@@ -62,12 +62,12 @@ KS_INLINE void run_pv(const Params& p, int wg) {
     for (int tile = -1, tiles = uniform(row.tiles()); tile < tiles; ++tile, iter = iter.next()) {
       if (tile <= 0) s.s_ready.wait(iter);  // the others were waited for an iteration ahead
       s.p_ready.wait(iter);
-      if (tile >= 0) {
-        if (tile > 0) acc.rescale(s.factors[iter.stage][pair_of(ptx::recompute(threadIdx.x))]);
-        // Waiting for the next tile's logits puts these MMAs beside their softmax, when the tensor cores would be idle.
-        if (tile + 1 < tiles) s.s_ready.wait(iter.next());
-        acc.add(s.tiles[iter.stage][LAST], s.tiles[iter.stage][wg * WG_ATOMS], tile > 0);
-      }
+      // Waiting for the next tile's logits puts these MMAs beside their softmax, when the tensor cores would be idle.
+      if (tile >= 0 && tile + 1 < tiles) s.s_ready.wait(iter.next());
+      auto& atoms = s.tiles[iter.stage];
+      if (tile >= 0)
+        acc.add(s.factors[iter.stage][pair_of(ptx::recompute(threadIdx.x))], atoms[LAST], atoms[wg * WG_ATOMS],
+                tile > 0);
       acc.wait();
       s.pipeline.consumer_release(iter);
       // The first warpgroup refills only what it alone has read. The second also overwrites P.
