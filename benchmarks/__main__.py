@@ -50,6 +50,7 @@ SUITES = {
     "indexer-trace": indexer.trace_cases,
     "indexer-gating": indexer.gating_cases,
     "indexer-pruning": indexer.pruning_cases,
+    "indexer-layer": indexer.own_heads_cases,
     "indexer-prompts": indexer.prompt_cases,
     "training": lambda _: training.cases(),
     "warm-up-loss": lambda _: training.warm_up_cases(),

@@ -1,6 +1,7 @@
 """`select_tokens` over the paged FP8 cache."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -256,6 +257,14 @@ def pruning_case(cached: int, new: int, heads: int, bf16: bool, trace: Trace | N
 
 def pruning_cases(path: Path | None) -> Iterator[Case]:
     return (pruning_case(*shape, trace) for trace in _inputs(path) for shape in PRUNING)
+
+
+def own_heads_cases(path: Path | None) -> Iterator[Case]:
+    """On any layer, with as many heads as it has."""
+    if path is not None:
+        trace = load_trace(path, torch.device("cuda"))
+        case = pruning_case(126976, 4096, trace.index_q.shape[1], False, trace)
+        yield dataclasses.replace(case, shape=path.stem)
 
 
 def capacity_case(requests: int, new: int, length: int) -> Case:
