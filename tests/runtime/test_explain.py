@@ -32,11 +32,12 @@ def test_explain_compiles_launches_and_writes_nothing(device, monkeypatch):
 
 
 def test_explain_names_the_kernels_and_why_not_faster_ones(tuned):
-    assert ks.explain(ks.select_tokens, *selecting()).declined.keys() == {"sm90 fused"}
+    assert ks.explain(ks.select_tokens, *selecting()).declined.keys() == {"sm90 pruned", "sm90 fused"}
     assert str(ks.explain(ks.select_tokens, *selecting(heads=80))).splitlines() == [
         "select_tokens takes the portable back end, with 2 kernel launches.",
         "  score: token_score_kernel (Triton), 1-row × 64-key tiles, 4-way split",
         "  select: keysieve_topk (CUDA), resident, 64 threads a row",
+        "  Not sm90 pruned: it takes at most 64 heads, and q has 80.",
         "  Not sm90 fused: it takes 32 or 64 heads on the format fp8_index.",
         "  Not sm90: it takes at most 64 heads, and q has 80.",
     ]
@@ -44,6 +45,8 @@ def test_explain_names_the_kernels_and_why_not_faster_ones(tuned):
     assert plain.declined["sm90"] == "it takes pages whose keys lie end to end"
     filtered = ks.explain(ks.select_tokens, *selecting(rows=200, capacity=1 << 20))
     assert list(filtered.kernels) == ["sample", "find thresholds", "score", "select", "fallback"]
+    pruned = ks.explain(ks.select_tokens, *selecting(rows=300, capacity=1 << 20))
+    assert list(pruned.kernels)[2:6] == ["fold heads", "bound", "score lists", "score"]
 
 
 def test_explain_shows_copies_and_rows_that_share_keys(tuned):

@@ -1,8 +1,8 @@
 """A counting sort of a pass's picks by their bins.
 
 A pick is one entry of `blocks`, and its bin is that block's place in the cache, with the KV head. `counts` has a row
-for each bin, and then one for the live picks. Only its first word is used: atomics on one sector take turns. The order of the bins, and within them, is a race that no result
-depends on.
+for each bin, and then one for the live picks. Only its first word is used: atomics on one sector take turns. The order
+of the bins, and within them, is a race that no result depends on.
 """
 
 import triton
