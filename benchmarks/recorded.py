@@ -23,7 +23,8 @@ PEERS = {
 }
 # The other suites in which an operation has a peer, and how to tell their shapes apart.
 FURTHER_SUITES = {
-    "attention": {"attention-fp8": "", "attention-overlap": ""},
+    "attention": {"attention-fp8": "", "attention-overlap": "", "attention-v4": ""},
+    "gqa": {"gqa-fp8": ", FP8"},
     "blocks": {"blocks-fp8": ", FP8"},
     "topk": {"topk-lengths": ", 1M wide"},
     "indexer": {"indexer-trace": ", trace"},

@@ -69,6 +69,17 @@ def against_ourselves(suite: str, other: str, *headings: str) -> str:
     return table(["Shape", *headings, "Ratio"], [[shape, a, b, f"{a / b:.2f}×"] for shape, a, b in times])
 
 
+def pruning(suite: str) -> str:
+    times = [(row["shape"], row["keysieve"], row["keysieve_unpruned"]) for row in rows_of(suite)]
+    return table(["Shape", "keysieve", "Unpruned", "Speed"], [[shape, a, b, f"{b / a:.2f}×"] for shape, a, b in times])
+
+
+def prompts() -> str:
+    return table(
+        ["Shape", "keysieve, ms"], [[row["shape"], row["keysieve"] / 1000] for row in rows_of("indexer-prompts")]
+    )
+
+
 def eager() -> str:
     ours = {"keysieve": "With `out=`", "keysieve_allocating": "Without", "keysieve_changing": "Rows change"}
     ours |= {"keysieve_unseen": "First at a size"}
@@ -137,6 +148,10 @@ def tables() -> dict[str, str]:
             flashinfer_scores="FlashInfer, scoring alone",
         ),
         "wide-fp8": wide_fp8(),
+        "pruning": pruning("indexer-pruning"),
+        "layers": pruning("indexer-layer"),
+        "prompts": prompts(),
+        **{suite: against_peers(suite) for suite in ("gqa-fp8", "attention-v4")},
         "eager": eager(),
         "warm-up": warm_up(),
         **{suite: against_peers(suite) for suite in (*OPERATIONS, "indexer-trace", "attention-fp8", "queries")},

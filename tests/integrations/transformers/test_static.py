@@ -107,6 +107,16 @@ def test_a_static_cache_is_cropped_and_recorded():
     assert torch.equal(chosen[1], at_once[1])
 
 
+def test_a_static_caches_shared_mask_is_reordered_once():
+    model, given, order = ours(V32), prompts(12, 9, 5), torch.tensor([1, 2, 0])
+    ids, mask, cache = given["input_ids"], given["attention_mask"], static_cache(model)
+    model(ids[:, :-1], mask[:, :-1], past_key_values=cache)
+    assert len({layer.mask.data_ptr() for layer in cache.layers}) == 1 < len(cache.layers)
+    cache.reorder_cache(order)
+    got = model(ids[order, -1:], mask[order], past_key_values=cache).logits
+    assert_same_logits(got, model(ids[order], mask[order]).logits[:, -1:])
+
+
 def test_what_a_static_cache_cannot_take_is_refused_and_it_survives():
     model, ids = ours(V32), prompts(12)["input_ids"]
     cache, filled_by_stock = static_cache(model, 14), static_cache(model)
