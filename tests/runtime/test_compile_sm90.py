@@ -92,12 +92,15 @@ def test_scoring_for_the_newer_models(heads, rows, keys, options):
     assert_sound(score_kernel(tiling, Variant("all", 64, even_rows=rows <= 8, **options)))
 
 
-@pytest.mark.parametrize(("heads", "kind"), [(16, "e4m3"), (32, "e4m3"), (64, "e4m3"), (32, "bf16"), (64, "bf16")])
+@pytest.mark.parametrize(
+    ("heads", "kind", "page_size"),
+    [(16, "e4m3", 16), (32, "e4m3", 64), (64, "e4m3", 64), (32, "bf16", 1), (64, "bf16", 64)],
+)
 @pytest.mark.parametrize("mode", ["fold", "bound", "listed", "unlisted"])
-def test_scoring_with_pruning(heads, kind, mode):
+def test_scoring_with_pruning(heads, kind, page_size, mode):
     full = full_tiling(heads, Keys("plain", 256) if kind == "bf16" else Keys())
     make = {"fold": fold_kernel, "unlisted": score_kernel}.get(mode, pruning_kernel)
-    assert_sound(make(full, Variant("bound" if mode == "fold" else mode, 64, input=kind)))
+    assert_sound(make(full, Variant("bound" if mode == "fold" else mode, page_size, input=kind)))
 
 
 @pytest.mark.parametrize(("rows", "width", "k"), [(2048, 1 << 15, 512), (2048, 1 << 15, 2048), (128, 1 << 16, 2048)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import random
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -20,6 +21,7 @@ from tests.ops.select_tokens.test_sm90 import check_selection, sampled_positions
 
 BUFFER, LENGTH, K = 9216, 9400, 16  # a list has 1,024 entries for each of its rows
 BF16 = torch.bfloat16
+KINDS = [(64, "fp8_index", 64), (32, "fp8_index", 16), (20, "e4m3", 128), (64, "bf16", 1), (16, "bf16", 64)]
 
 
 class Folded(Exception):
@@ -92,7 +94,7 @@ def put(cache, pages, codes, scales):
 
 
 def problem(requests, heads, page_size=64, format="fp8_index", **options):
-    batch, rows = batch_of(requests, page_size, max_queries=99, **options)
+    batch, rows = batch_of(requests, page_size, max_queries=max(99, *(new for _, new in requests)), **options)
     cache = ks.IndexCache.empty(batch.page_table.numel(), page_size, format=format)
     for pages, (length, _) in zip(batch.page_table, requests, strict=True):
         keys = (torch.randn(length, 128) + torch.eye(128)[0]) * torch.rand(length, 1) ** 4
@@ -227,7 +229,7 @@ def test_the_tensor_cores_lose_no_more_than_the_margin_allows(tuned):
 
 @pytest.mark.parametrize(
     ("heads", "page_size", "format"),
-    [(32, 64, "fp8_index"), (64, 128, "fp8_index"), (16, 64, "e4m3"), (24, 64, "bf16"), (64, 64, "bf16")],
+    [(32, 64, "fp8_index"), (64, 128, "fp8_index"), (16, 16, "e4m3"), (24, 1, "bf16"), (64, 64, "bf16")],
 )
 def test_rows_with_and_without_lists_select_the_topk_of_their_scores(tuned, passes, heads, page_size, format):
     q, weights, cache, batch = problem([(200, 3), (LENGTH, 42)], heads, page_size, format)
@@ -236,13 +238,13 @@ def test_rows_with_and_without_lists_select_the_topk_of_their_scores(tuned, pass
     each, lists = 4 if heads > 32 else 8, lists_of(passes)
     assert list(lists) == [row for row in range(3, 43, each) if row != 3 + 8]
     assert max(lists.values()) < LENGTH / 3
-    (found,), slots = passes.seen, reference.slots_of(batch.page_table[1], page_size, torch.arange(9408))
-    keys = cache.read(slots).cpu().double()  # whole tiles, with their scales
+    (found,), slots = passes.seen, reference.slots_of(batch.page_table[1], page_size, torch.arange(LENGTH))
+    keys = cache.read(slots).cpu().double()  # with their scales
     for first, count in lists.items():
         rows, x = slice(first, first + each), found.columns[first : first + each] @ keys.T
         sums, margins = x[:, :-2].abs().sum(1) + x[:, -2:].sum(1), found.margin[rows, None] * keys.norm(dim=1)
         least, most = ((sums + n * margins >= found.threshold[rows, None]).any(0).sum() for n in (0.97, 1.04))
-        assert least <= count <= most
+        assert least <= count <= most + -LENGTH % 64  # tiles are whole
 
 
 def test_any_scale_a_nan_a_missing_page_and_ties_change_nothing(tuned, passes):
@@ -325,6 +327,31 @@ def test_a_long_mixed_batch_in_several_passes_and_in_a_graph(hopper, passes, mon
         inputs[3].lengths[0] = length
         graph.replay()
         assert_same_selection(got, topk_of_scores(*inputs, k))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_calls_select_the_topk_of_their_scores(hopper, passes, monkeypatch, seed):
+    rng, _ = random.Random(seed), torch.manual_seed(seed)
+    replan(monkeypatch, fused, MIN_BUFFER=32 << 10)
+    heads, format, page_size = KINDS[seed % len(KINDS)]
+    requests = [(rng.randint(40_000, 150_000), rng.randint(64, 200)), (rng.randint(9, 50_000), rng.randint(0, 9))]
+    q, weights, cache, batch = problem(rng.sample(requests, 2), heads, page_size, format)
+    weights *= 10.0 ** torch.randint(-6, 6, (len(q), 1))
+    weights[:, : rng.choice([0, 2, heads // 2])] *= -1
+    check_selection(q, weights, cache, batch, rng.choice([1, 77, 512, 2048]), scores=True)
+    assert any(one.room.any() for one in passes.seen)
+
+
+def test_packed_sequences_are_pruned_as_in_training(hopper, passes, monkeypatch):
+    replan(monkeypatch, fused, MIN_BUFFER=32 << 10)
+    keys = (torch.randn(100_000, 1, 128) + torch.eye(128)[0]) * torch.rand(100_000, 1, 1) ** 4
+    queries, (q, weights) = torch.arange(59_800, 60_100), like_trained(300, 32)
+    batch = ks.Batch.packed(torch.tensor([0, 99, 60_000, 100_000]), queries=queries)
+    inputs = in_bf16(q), weights, ks.IndexCache(keys.to(BF16)), batch
+    got = ks.select_tokens(*inputs, 512, return_scores=True)
+    assert len(lists_of(passes)) > 20
+    replan(monkeypatch, plan, declines=lambda *_: "it is left out")
+    assert_same_selection(got, ks.select_tokens(*inputs, 512, return_scores=True))
 
 
 @pytest.mark.skipif(not REAL_LAYER, reason="set KEYSIEVE_TEST_TRACE to the SmolLM2 layer's file")

@@ -89,6 +89,16 @@ def select_with_like_heads(caches: Caches, format: str, heads: int) -> Call:
     return lambda: ks.select_tokens(q, weights, cache, batch, K, return_scores=True)._asdict()
 
 
+def select_from_packed_keys(caches: Caches) -> Call:
+    """The same where each page has one key, as in training."""
+    q, weights = normal(600, 32, 128) / 32 + normal(1, 1, 128), torch.rand(600, 32)
+    batch = ks.Batch(
+        torch.randint(SLOTS, (1, 1 << 18), dtype=torch.int32), torch.full((1,), 200_000, dtype=torch.int32)
+    )
+    cache = ks.IndexCache(caches.index("bf16").buffer.view(-1, 1, 128))
+    return lambda: ks.select_tokens(q, weights, cache, batch, K, return_scores=True)._asdict()
+
+
 def select_with_forced_keys(caches: Caches, step: str) -> Call:
     arguments = _indexer(caches, "bf16", step)
     return lambda: ks.select_tokens(*arguments, K, first=4, local=300, return_scores=True)._asdict()
@@ -229,6 +239,7 @@ CASES = [
     *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "mixed", "long prompt", "long turn")),
     *(Case(select_tokens, (format, step)) for format in ("bf16", "mxfp4_index") for step in ("decode", "mixed")),
     *(Case(select_with_like_heads, one) for one in (("fp8_index", 64), ("fp8_index", 32), ("e4m3", 16), ("bf16", 32))),
+    Case(select_from_packed_keys),
     *(Case(select_with_forced_keys, (step,)) for step in ("decode", "mixed")),
     Case(select_among_candidates, ("drafts",)),
     Case(contiguous_scores, portable_too=True),

@@ -1,7 +1,7 @@
 // Lists the keys whose score may reach a row's threshold. With x = column · key for the row's 8 columns (fold.cu):
 //   bound[row, key] = scale[key] · (|x₀| + … + |x₅| + x₆ + x₇ + margin[row] · ‖key‖)
 //   Consumer warpgroups 0, 1: the WGMMAs for 32 rows each, of which a lane holds 8.
-//   Producer, warp 0 of warpgroup 2: issues TMA for whole tiles, as the scorer's does.
+//   Producer warps, the first two of warpgroup 2: the scorer's.
 //   Relay warps, its last two: find the keys' norms.
 #include "kernels/sm90/pruning/lists.cuh"
 #include "kernels/sm90/pruning/vectors.cuh"
@@ -148,7 +148,11 @@ struct Consumer {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) keysieve_token_bound(const __grid_constant__ Params p) {
   KeyPipeline& pipeline = smem().pipeline;
   run_warps<Consumer>(p, CONSUMER_THREADS / 32, [&](const TileScheduler& scheduler, int role) {
-    if (role == 0) request_tiles(p, pipeline, scheduler);
+    if constexpr (WHOLE_TILES) {
+      if (role == 0) request_tiles(p, pipeline, scheduler);
+    } else {
+      if (role < PRODUCER_WARPS) gather_tiles(p, scheduler, role);
+    }
     if (role >= 2) relay_tiles(p, pipeline, scheduler, role - 2, [](u32 stage) { measure_keys(stage); });
   });
 }

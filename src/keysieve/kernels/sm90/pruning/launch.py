@@ -95,8 +95,6 @@ class PrunedSelection(fused.FusedSelection):
 def _declines(call: Call) -> str | None:
     if call.cache.format not in _FORMATS or call.q.shape[1] < plans.LEAST_HEADS or call.q.shape[2] != DIM:
         return f"it takes {plans.LEAST_HEADS} heads or more of {DIM} dims, on the formats {', '.join(_FORMATS)}"
-    if call.cache.buffer.shape[1] % KEYS:
-        return f"it takes pages of a multiple of {KEYS} keys"
     return scorer.declines(call)
 
 
