@@ -60,7 +60,7 @@ def test_persistent_blocks_keep_off_the_free_sms(tuned):
     arguments = ks.index_scores, q, torch.zeros(1, 64), ks.IndexCache.empty(1), batch
     total = devices.gpu_of(q.device).multiprocessors
     ks.leave_sms_free(32)
-    assert f" {2 * (total - 32)} persistent CTAs" in str(ks.explain(*arguments))
+    assert f" {total - 32} persistent CTAs" in str(ks.explain(*arguments))
     assert ks.leave_sms_free(total // 2 + 1) == 32
     with pytest.raises(ks.Unsupported, match="at most half"):
         ks.explain(*arguments)

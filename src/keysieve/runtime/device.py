@@ -60,7 +60,7 @@ def current_multiprocessors() -> int:
 def leave_sms_free(count: int) -> int:
     """Plans this process's later calls for a GPU on which other kernels, such as those that communicate, hold some SMs.
 
-    Persistent kernels then fit on that many fewer SMs, and no cluster is so wide that it would have to wait for the
+    Persistent kernels then launch that many fewer CTAs, and no cluster is so wide that it would have to wait for the
     other kernel to end. A graph keeps the plans that it was captured with.
 
     Args:

@@ -6,7 +6,7 @@ from keysieve.runtime.gpu import Gpu
 from keysieve.runtime.sizes import ceil_div
 
 BLOCK_SIZE, DIM, MOST_HEADS = 128, 128, 64
-_PIPELINE_BYTES = 128 << 10
+_PIPELINE_BYTES, _DECODE_STAGES = 128 << 10, 4
 _BLOCKS_EACH = 2  # with fewer, one warpgroup would idle
 
 
@@ -28,12 +28,13 @@ class Tiling(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return _PIPELINE_BYTES // (BLOCK_SIZE * self.key_bytes)
+        """With more in decode, a short run's blocks all arrive last."""
+        return _PIPELINE_BYTES // (BLOCK_SIZE * self.key_bytes) if self.shared_tiles else _DECODE_STAGES
 
     @property
     def shared_bytes(self) -> int:
         """The size of `SharedStorage` in kernel.cu."""
-        return _PIPELINE_BYTES + (256 if self.shared_tiles else 128) * self.key_bytes + 1024
+        return (self.stages * BLOCK_SIZE + (256 if self.shared_tiles else 128)) * self.key_bytes + 1024
 
 
 class HopperPlan(NamedTuple):

@@ -17,9 +17,7 @@ from keysieve.kernels.sm90.token_scores.plan import (
     SAMPLE_STRIDE,
     Keys,
     Tiling,
-    may_stay_in_l2,
     plan_hopper,
-    plan_scores_alone,
     tiling_for,
 )
 from keysieve.runtime import params
@@ -142,7 +140,6 @@ def shared_defines(variant: Variant, tiling: Any, key_bytes: int, tile_keys: int
 def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
     return {
         **shared_defines(variant, tiling, tiling.keys.size, KEYS),
-        **({"READ_ONCE": False} if tiling.in_l2 else {}),
         "ROWS": tiling.rows,
         "STAGED": tiling.staged,
         "STORED": tiling.keys.stored,
@@ -203,7 +200,6 @@ class HopperScorer(Scorer):
     def __init__(self, *arguments: Any, mode: str = "all", more: dict[str, Any] | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._mode, self._sampling = mode, mode == "sample"
-        self._alone = self._found[0] is None
         fields = score_fields(self._inputs, self._out) | {"fill": self._fill, "skip_up_to": self._skip_up_to}
         fields |= {name: given(name) for name in PER_STEP} | (more or {})
         fields["row_requests"], fields["row_lengths"] = self._found
@@ -218,8 +214,6 @@ class HopperScorer(Scorer):
         inputs, batch = self._inputs, self._inputs.batch
         each, keys = min(batch.rows_per_request(sizes), sizes.rows), batch.capacity(sizes)
         plan = plan_hopper(inputs.call.gpu, count, each, keys, inputs.heads, self._sampling, keys_of(inputs.call))
-        if self._alone:
-            plan = plan_scores_alone(inputs.call.gpu, plan, sizes.requests * keys)
         launch = self._launch(plan.tiling, batch.even and each <= plan.tiling.group)
         run = launch.bind(
             ctas=plan.ctas,
@@ -236,9 +230,7 @@ class HopperScorer(Scorer):
         inputs, even = self._inputs, self._inputs.batch.even
         counts = range(least_rows, min(KEYS, inputs.batch.most_rows_per_request) + 1)
         tilings = {each: tiling_for(each, inputs.heads, self._sampling, keys_of(inputs.call)) for each in counts}
-        found = {(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}
-        found |= {(one._replace(in_l2=True), even) for one, even in found if self._alone and may_stay_in_l2(one)}
-        return {self._launch(*one) for one in found}
+        return {self._launch(tiling, even and each <= tiling.group) for each, tiling in tilings.items()}
 
 
 def backend(prepare: Callable[[type[Scorer], Call], Prepared]) -> Backend:

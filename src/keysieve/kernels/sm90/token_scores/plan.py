@@ -16,7 +16,6 @@ _PREFILL_STAGED, _DECODE_STAGED = 47, 15  # candidates for each thread
 _CANDIDATE_BYTES = _MBARRIER_BYTES = 8
 _ATOM_ALIGNMENT = 1024
 _HALF_AN_SM = 114 << 10  # of shared memory
-_STAYS_IN_L2 = 36 << 20
 _TILES_PER_CTA = 4  # with fewer, a CTA would spend most of its time starting
 
 
@@ -38,7 +37,6 @@ class Tiling(NamedTuple):
     shared_tiles: bool
     keys: Keys = PACKED
     filters: bool = False  # whether it leaves room for staging buffers
-    in_l2: bool = False  # whether keys may stay there. Consumers are then the limit, so an SM takes two CTAs.
 
     @property
     def stages(self) -> int:
@@ -82,7 +80,7 @@ class Tiling(NamedTuple):
         """Over half an SM's, so that CTAs which start early cannot crowd onto the SMs that are free first."""
         staging = _CONSUMER_THREADS * self.lane_rows * self.staged * _CANDIDATE_BYTES * self.filters
         mxfp4 = self.stages * KEYS * _MXFP4_KEY_BYTES if self.keys.stored == "mxfp4" else 0
-        return max(self.shared_bytes + staging + mxfp4, 0 if self.in_l2 else _HALF_AN_SM)
+        return max(self.shared_bytes + staging + mxfp4, _HALF_AN_SM)
 
 
 class HopperPlan(NamedTuple):
@@ -110,15 +108,3 @@ def plan_hopper(
     scored = capacity // SAMPLE_STRIDE if sampling else capacity
     groups = ceil_div(rows, max(1, min(rows_per_request, tiling.group)))
     return HopperPlan(tiling, max(1, min(gpu.multiprocessors, groups * ceil_div(scored, _TILES_PER_CTA * KEYS))))
-
-
-def may_stay_in_l2(tiling: Tiling) -> bool:
-    return tiling.keys == PACKED and tiling.few_registers and not tiling.shared_tiles
-
-
-def plan_scores_alone(gpu: Gpu, plan: HopperPlan, keys: int) -> HopperPlan:
-    """For a decode step whose table holds so many `keys`, where no selection follows that they could slow."""
-    if not may_stay_in_l2(plan.tiling) or keys * DIM > _STAYS_IN_L2:
-        return plan
-    ctas = min(2 * gpu.multiprocessors, ceil_div(keys, _TILES_PER_CTA * KEYS))
-    return HopperPlan(plan.tiling._replace(in_l2=True), max(plan.ctas, ctas))
