@@ -19,7 +19,7 @@ def test_traffic_reaches_only_the_kernels_that_warming_up_compiles(kernels, mode
     warmed = set().union(*(kernels_of(call, at_any_size=True) for call in traffic.first_steps()))
     reached = set().union(*(kernels_of(call) for _ in range(150) for call in traffic.random_step(rng)))
     assert reached <= warmed
-    assert len(warmed) / 2 < len(reached) <= len(warmed) <= {"glm-5.3-flash": 81}.get(model, 72)
+    assert len(warmed) / 2 < len(reached) <= len(warmed) <= {"glm-5": 75, "glm-5.3-flash": 85}.get(model, 72)
 
 
 @pytest.mark.parametrize("window", [None, 700])

@@ -51,9 +51,9 @@ def test_ten_thousand_random_cases(gpu, first_seed):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("crowd", [0, 400, 20_000])
 def test_a_clusters_long_segments_go_through_a_bitmap(kernels, monkeypatch, dtype, crowd):
-    """With a whole span, one tile more, and an odd end. A crowd of winners fills its words, or the list."""
+    """With whole spans, one tile more, and an odd end. A crowd of winners fills its words, or the list."""
     plan = force(monkeypatch, kernels, "cluster of 2")
-    lengths = plan.cluster * plan.tile * ints(8, 9, 19) - ints(0, 0, 777)
+    lengths = plan.cluster * plan.tile * ints(16, 9, 19) - ints(0, 0, 777)
     scores = torch.randn(3, int(lengths.max()) + 1)[:, 1 if crowd else 0 :]
     scores[:, 5000 : 5000 + crowd] += 9
     checked_topk(scores.to(dtype), 512, lengths=lengths)

@@ -107,7 +107,7 @@ struct TieThreshold {
 };
 
 constexpr u32 FEW_IN_WARP = 12;
-constexpr int MOST_PLACED_TILES = 4;  // of a cluster's segment. A longer one takes a `Bitmap`.
+constexpr int MOST_PLACED_TILES = 8;  // of a cluster's segment. A longer one takes a `Bitmap`.
 
 // Appends the tile's masked entries to the list after `count` others, if they fit. Returns the new count.
 KS_INLINE int append(Cta& cta, const Tile& tile, u32 mask, int count) {

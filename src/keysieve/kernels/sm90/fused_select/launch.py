@@ -38,12 +38,12 @@ def _declines(call: Call) -> str | None:
 
 class FusedSelection(Prepared):
     takes_every_size = False
-    least_rows_per_request, deviations = 1, plans.DEVIATIONS
+    least_rows_per_request = 1
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._scratch = scratch = Scratch(call.device)
-        rank, room = plans.threshold_rank(call.k, self.deviations), longest_list(call.k)
+        rank, room = plans.threshold_rank(call.k), longest_list(call.k)
         start = scratch.take(torch.float32, given("floats")).address
         buffers = Operand.contiguous(torch.float32, start, (STEP, _BUFFER))
         samples = Operand(torch.float32, start + 4 * plans.SAMPLES_AT, (STEP, given("samples")), buffers.strides)

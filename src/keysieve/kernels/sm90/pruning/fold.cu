@@ -3,6 +3,7 @@
 // That holds for both sides as the tensor cores compute them; docs/pruning.md derives it. Each warp takes a row.
 // For bf16 keys the columns are stored in bf16, and each head is first brought to the size of e4m3 codes.
 #include "kernels/sm90/pruning/probes.cuh"
+#include "kernels/sm90/pruning/samples.cuh"
 
 struct Folder : Heads {
   using Heads::Heads;
@@ -120,21 +121,14 @@ struct Folder : Heads {
   }
 
   // In the row's unit, and lowered by what rounding or underflow may add to a score.
-  KS_INLINE float threshold() const {
-    float worst = -minus_infinity();
-#pragma unroll 1
-    for (int n = lane; n < p.threshold_rank; n += 32)
-      worst = fminf(worst, fmaxf(p.best_samples.row_ptr(row)[n], minus_infinity()));
-#pragma unroll
-    for (int mask = 1; mask < 32; mask *= 2) worst = fminf(worst, shfl_xor(worst, mask));
-    return (worst - 0x1p-20f * fabsf(worst) - TINY) * inverse - TINY;
-  }
+  KS_INLINE float lowered(float threshold) const { return (threshold - 0x1p-20f * fabsf(threshold) - TINY) * inverse - TINY; }
 
   KS_INLINE RowBound fold() {
     const Probes probes(p, row);
     float margin = measure();
-    const float least = threshold();
-    if (!(size > 1.0f / SAFE && size < SAFE && fabsf(least) < -minus_infinity())) return {};
+    const BestSamples samples(p, row);
+    const float loose = lowered(samples.worst(p.threshold_rank)), tight = lowered(samples.worst(p.tight_rank));
+    if (!(size > 1.0f / SAFE && size < SAFE && fabsf(loose) + fabsf(tight) < -minus_infinity())) return {};
     find_active(probes.sums()), cluster();
     margin += make_columns();
     const Octet columns = Octet::of_codes(s.columns[quad]);
@@ -142,7 +136,9 @@ struct Folder : Heads {
     margin = (margin + spread() + sum_over_lanes<4>(mma_error(columns))) * (1.0f + 0x1p-6f);  // for its own rounding
     if (!(margin < SAFE)) return {};
     const u32 room = min(int(p.list_room), p.row_lengths[row] * SAMPLE_STRIDE / 100 * KS_LIST_PERCENT);
-    return {margin, least, room, probes.mostly_fail(columns, margin, least)};
+    const bool promising = probes.mostly_fail(columns, margin, tight);
+    if (promising) samples.tighten(p);
+    return {margin, promising ? tight : loose, room, promising};
   }
 };
 

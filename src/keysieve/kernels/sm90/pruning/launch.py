@@ -10,11 +10,12 @@ import torch
 
 from keysieve.formats.fp8_index import FP8_INDEX
 from keysieve.kernels.sm90.fused_select import launch as fused
-from keysieve.kernels.sm90.fused_select.plan import FusedPlan, plan_fused
+from keysieve.kernels.sm90.fused_select.plan import FusedPlan, plan_fused, threshold_rank
 from keysieve.kernels.sm90.pruning import plan as plans
 from keysieve.kernels.sm90.token_scores import launch as scorer
 from keysieve.kernels.sm90.token_scores.plan import DIM, KEYS, Tiling
 from keysieve.runtime.backends import Backend, Call
+from keysieve.runtime.checks import MAX_K
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.symbols import COUNT, STEP, Operand, Sizes, given
@@ -35,10 +36,11 @@ def pruning_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
     return CudaKernel(program, tiling.threads, shared_bytes + tiling.stages * KEYS * key_bytes, pdl=True)
 
 
-def fold_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
+def fold_kernel(full: Tiling, variant: scorer.Variant, k: int = MAX_K) -> CudaKernel:
     shared_bytes = plans.fold_shared_bytes(full.heads)
     defines = scorer.score_defines(full, variant) | {"FOLD_WARPS": plans.FOLD_WARPS, "FOLD_BYTES": shared_bytes}
     defines |= {
+        "THRESHOLD_RANK": threshold_rank(k),
         "ROW_PERCENT": plans.ROW_PERCENT,
         "LIST_PERCENT": plans.LIST_PERCENT,
         "ALIKE_PERCENT": plans.ALIKE_PERCENT,
@@ -48,7 +50,7 @@ def fold_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
 
 
 class PrunedSelection(fused.FusedSelection):
-    least_rows_per_request, deviations = plans.BOUND_ROWS, plans.DEVIATIONS
+    least_rows_per_request = plans.BOUND_ROWS
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -57,11 +59,12 @@ class PrunedSelection(fused.FusedSelection):
         columns = self.columns = self._scratch.take(inputs.q.dtype, STEP, plans.COLUMNS, DIM)
         fields = scorer.score_fields(inputs, columns) | self._thresholds
         fields |= {name: given(name) for name in ("first_request", "last_request", "list_room")}
+        fields["tight_rank"] = threshold_rank(call.k, plans.DEVIATIONS)
         fields["row_requests"], fields["row_lengths"] = self._found
         slots, of_columns = (scorer.PARAMS.slots(fields | {"q": q}) for q in (inputs.q, columns))
         bound, listed = (scorer.Variant.of(mode, inputs) for mode in ("bound", "listed"))
         self._launches = [
-            Launch(call, "fold heads", fold_kernel(full, bound), slots, [COUNT.ceil_div(plans.FOLD_WARPS)]),
+            Launch(call, "fold heads", fold_kernel(full, bound, call.k), slots, [COUNT.ceil_div(plans.FOLD_WARPS)]),
             Launch(call, "bound", pruning_kernel(full, bound), of_columns, [sms]),
             Launch(call, "score lists", pruning_kernel(full, listed), slots, [sms]),
         ]

@@ -11,7 +11,7 @@ MIN_KEYS, MIN_ROWS = 1 << 16, 256
 _MOST_CACHE_BYTES = 16 << 32  # listed.cu counts vectors in 32 bits
 # A row is worth a bound if at most this share of its probes pass it, and a list is used while it has at most that.
 ROW_PERCENT, LIST_PERCENT = 40, 75
-DEVIATIONS = 3  # of a threshold. A tighter one shortens the lists by more than its failures cost.
+DEVIATIONS = 3  # of a promising row's threshold
 ALIKE_PERCENT = 6  # of a head, that another must explain. Among random heads it is 2.5.
 
 

@@ -45,7 +45,7 @@ PARAMS = params.Struct(
     batch=batches.STRUCT.as_field("Batch"),
     row_requests=params.pointer("int"),  # written if given
     row_lengths=params.pointer("int"),
-    best_samples=params.matrix("const float"),  # a row's threshold is the worst of these `threshold_rank`
+    best_samples=params.matrix("float"),  # a row's threshold is the worst of these `threshold_rank`
     best_strata=params.matrix("const int"),  # where they lie, ascending
     candidates=params.matrix("Candidate"),  # a row has `room`. The first counts the others, even any that did not fit
     threshold_rank=WORD,
@@ -66,6 +66,7 @@ PARAMS = params.Struct(
     scale=params.DOUBLE,  # of plain e4m3 keys
     bounds=params.pointer("RowBound"),
     list_room=WORD,
+    tight_rank=WORD,  # in place of `threshold_rank`, for a promising row
     any_promising=params.pointer("u32"),  # of the rows; cleared if given
 )
 
