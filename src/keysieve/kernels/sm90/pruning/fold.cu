@@ -121,7 +121,9 @@ struct Folder : Heads {
   }
 
   // In the row's unit, and lowered by what rounding or underflow may add to a score.
-  KS_INLINE float lowered(float threshold) const { return (threshold - 0x1p-20f * fabsf(threshold) - TINY) * inverse - TINY; }
+  KS_INLINE float lowered(float threshold) const {
+    return (threshold - 0x1p-20f * fabsf(threshold) - TINY) * inverse - TINY;
+  }
 
   KS_INLINE RowBound fold() {
     const Probes probes(p, row);
