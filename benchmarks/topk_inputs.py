@@ -7,7 +7,7 @@ import torch
 
 import keysieve as ks
 from benchmarks import scores as makers
-from benchmarks.timing import Calls, Case, replanned
+from benchmarks.timing import Case, under
 from benchmarks.topk import Problem
 from keysieve.kernels.topk import plan as plans
 
@@ -63,16 +63,9 @@ def _hint_with_hit_rate(scores: torch.Tensor, k: int, rate: float) -> torch.Tens
 
 
 def _hint_case(kind: str, problem: Problem, hint: torch.Tensor) -> Case:
-    def radix() -> Calls:
-        plan = plans.plan_topk
-
-        def run() -> None:
-            with replanned(plans, plan_topk=lambda *shape: plan(*shape)._replace(guess=False)):
-                problem.run()
-
-        return [run]
-
-    others = {"keysieve_unhinted": lambda: [problem.run], "keysieve_radix": radix}
+    plan = plans.plan_topk
+    radix = under(problem.run, plans, plan_topk=lambda *shape: plan(*shape)._replace(guess=False))
+    others = {"keysieve_unhinted": lambda: [problem.run], "keysieve_radix": lambda: [radix]}
     return Case(
         f"{problem.name}: {kind}", [lambda: problem.run(hint=hint)], lambda: problem.check(hint=hint), None, others
     )

@@ -1,5 +1,6 @@
 """Hopper's scoring and attention kernels compile, keep their registers, and keep their MMAs asynchronous."""
 
+import functools
 import re
 
 import pytest
@@ -31,6 +32,7 @@ from keysieve.kernels.sm90.token_scores.plan import Keys
 from keysieve.kernels.topk.launch import TopkVariant, topk_kernel
 from keysieve.kernels.topk.plan import plan_filtered
 from keysieve.runtime import compiler
+from keysieve.runtime.checks import MAX_K
 from keysieve.runtime.gpu import Gpu
 from tests.runtime.sass import assert_waits_first, sass_of
 
@@ -99,7 +101,7 @@ def test_scoring_for_the_newer_models(heads, rows, keys, options):
 @pytest.mark.parametrize("mode", ["fold", "bound", "listed", "unlisted"])
 def test_scoring_with_pruning(heads, kind, page_size, mode):
     full = full_tiling(heads, Keys("plain", 256) if kind == "bf16" else Keys())
-    make = {"fold": fold_kernel, "unlisted": score_kernel}.get(mode, pruning_kernel)
+    make = {"fold": functools.partial(fold_kernel, k=MAX_K), "unlisted": score_kernel}.get(mode, pruning_kernel)
     assert_sound(make(full, Variant("bound" if mode == "fold" else mode, page_size, input=kind)))
 
 

@@ -234,8 +234,10 @@ class StaticPagedLayer(PagedLayer):
     def batch_select_indices(self, indices: Tensor) -> None:
         if (count := len(_picked(self.mask[:, :0], indices))) != self.batch_size:
             raise ValueError(f"indices pick {count} sequences; a static cache keeps its {self.batch_size}")
-        for tensor in (*self.tensors.values(), *[self.mask] * self.is_last):
+        for tensor in self.tensors.values():
             tensor.copy_(_picked(tensor, indices))
+        if self.is_last:
+            self.mask.copy_(_picked(self.mask, indices))
 
     reorder_cache = batch_select_indices
 

@@ -85,8 +85,9 @@ class Step:
     @property
     def real_first(self) -> Tensor:
         """[sequences, new tokens], the order that moves the padding after the real tokens."""
-        real = (self.positions >= 0).to(torch.uint8)
-        return self.once("order", lambda: real.argsort(dim=1, descending=True, stable=True))
+        return self.once(
+            "order", lambda: (self.positions >= 0).to(torch.uint8).argsort(dim=1, descending=True, stable=True)
+        )
 
     def on(self, device: torch.device) -> "Step":
         if device == self.positions.device:

@@ -39,6 +39,7 @@ def _declines(call: Call) -> str | None:
 class FusedSelection(Prepared):
     takes_every_size = False
     least_rows_per_request = 1
+    scorer_mode = "filtered"
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -67,7 +68,9 @@ class FusedSelection(Prepared):
         self._threshold_finder = Selector(
             call, Rows(samples, rank, (strata, None, best), lengths), stage="find thresholds"
         )
-        self._scorer = self._filtering("filtered")
+        self._scorer = HopperScorer(
+            inputs, None, mode=self.scorer_mode, found=self._found, skip_up_to=skip_up_to(call), more=self._thresholds
+        )
         rows = Rows.of(call, buffers, inputs.batch.table, page_size=inputs.batch.page_size, requests=requests)
         self._selector = Selector(call, rows._replace(lengths=lengths, to_fallback=to_fallback, list_room=room))
         whole_rows = Operand.contiguous(torch.float32, start, (given("fallback_rows"), given("width", 4)))
@@ -76,10 +79,6 @@ class FusedSelection(Prepared):
     def _more_fields(self) -> dict[str, Operand]:
         """What a subclass gives all of the scorer's launches."""
         return {}
-
-    def _filtering(self, mode: str) -> HopperScorer:
-        options = {"found": self._found, "skip_up_to": skip_up_to(self._call)}
-        return HopperScorer(self._inputs, None, mode=mode, more=self._thresholds, **options)
 
     def _passes(self, sizes: Sizes, capacity: int) -> plans.FusedPlan | str:
         call = self._call

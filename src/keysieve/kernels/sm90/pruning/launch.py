@@ -15,7 +15,6 @@ from keysieve.kernels.sm90.pruning import plan as plans
 from keysieve.kernels.sm90.token_scores import launch as scorer
 from keysieve.kernels.sm90.token_scores.plan import DIM, KEYS, Tiling
 from keysieve.runtime.backends import Backend, Call
-from keysieve.runtime.checks import MAX_K
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.symbols import COUNT, STEP, Operand, Sizes, given
@@ -36,7 +35,7 @@ def pruning_kernel(full: Tiling, variant: scorer.Variant) -> CudaKernel:
     return CudaKernel(program, tiling.threads, shared_bytes + tiling.stages * KEYS * key_bytes, pdl=True)
 
 
-def fold_kernel(full: Tiling, variant: scorer.Variant, k: int = MAX_K) -> CudaKernel:
+def fold_kernel(full: Tiling, variant: scorer.Variant, k: int) -> CudaKernel:
     shared_bytes = plans.fold_shared_bytes(full.heads)
     defines = scorer.score_defines(full, variant) | {"FOLD_WARPS": plans.FOLD_WARPS, "FOLD_BYTES": shared_bytes}
     defines |= {
@@ -51,6 +50,7 @@ def fold_kernel(full: Tiling, variant: scorer.Variant, k: int = MAX_K) -> CudaKe
 
 class PrunedSelection(fused.FusedSelection):
     least_rows_per_request = plans.BOUND_ROWS
+    scorer_mode = "unlisted"
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -68,7 +68,6 @@ class PrunedSelection(fused.FusedSelection):
             Launch(call, "bound", pruning_kernel(full, bound), of_columns, [sms]),
             Launch(call, "score lists", pruning_kernel(full, listed), slots, [sms]),
         ]
-        self._scorer = self._filtering("unlisted")
 
     def _more_fields(self) -> dict[str, Operand]:
         self.bounds = self._scratch.take(torch.int32, STEP, plans.BOUND_WORDS)
@@ -91,8 +90,7 @@ class PrunedSelection(fused.FusedSelection):
         return steps + super()._filter(sizes, offset, count, buffer)
 
     def variants(self) -> Iterable[Launch]:
-        has_prompts = self._inputs.batch.most_rows_per_request >= self.least_rows_per_request
-        return [*super().variants(), *self._launches] if has_prompts else ()
+        return [*super().variants(), *self._launches]
 
 
 def _declines(call: Call) -> str | None:
