@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import keysieve as ks
 from benchmarks.attention import picks
-from benchmarks.timing import BF16_FLOP, Calls, Case, require_within_limits, without_default_device
+from benchmarks.timing import (
+    BF16_FLOP,
+    Calls,
+    Case,
+    filled,
+    require_alike,
+    require_within_limits,
+    without_default_device,
+)
 from keysieve import reference
 from keysieve.testing.outcome import Outcome, elapsed, relative_error, some_rows
 
@@ -74,25 +83,52 @@ def _grouped(tokens: int) -> tuple[list[Tensor], ks.Batch]:
 
 
 def latent_case(tokens: int, heads: int, k: int = K) -> Case:
-    """Each row lists k keys at random. The floor counts five products."""
+    """Each row lists k keys at random. The floor counts five products. cuDNN has a sink, which is given no mass."""
     inputs, scale = _leaves((tokens, heads, 576), (tokens, 1, 576)), 576**-0.5
     slots = _random_lists(tokens, k)
 
     def one_row(row: int, q: Tensor, keys: Tensor) -> Tensor:
         return reference.attend(q, [(ks.LatentCache(keys), slots[row].cpu())], scale).out
 
-    out = ks.sparse_attention(inputs[0], ks.LatentCache(inputs[1]), slots, scale=scale).out
+    def cudnn(deterministic: bool) -> Calls:
+        from cudnn import DSA
+
+        q, keys, d_out = inputs[0].detach(), inputs[1].detach()[:, 0], torch.randn_like(out)
+        given = q, keys, out.detach(), d_out, lse.detach(), torch.full((heads,), -1e4), slots, scale
+        calls = [lambda: DSA.sparse_attention_backward_wrapper(*given, deterministic=deterministic)]
+        require_alike(calls[0]()["dkv"], _backward(out, inputs, d_out)[0]()[1][:, 0])
+        return calls
+
+    out, lse = ks.sparse_attention(inputs[0], ks.LatentCache(inputs[1]), slots, scale=scale)
     flop = 2 * tokens * heads * k * (3 * 576 + 2 * 512)
-    return _case(f"latent {tokens} h={heads} k={k}", out, inputs, one_row, flop)
+    case = _case(f"latent {tokens} h={heads} k={k}", out, inputs, one_row, flop)
+    case.others |= {"cudnn": partial(cudnn, False), "cudnn_deterministic": partial(cudnn, True)}
+    return case
+
+
+def frozen_case(tokens: int, heads: int, format: str, k: int = K) -> Case:
+    """The same for dQ alone, which counts three products."""
+    inputs, slots, scale = _leaves((tokens, heads, 576)), _random_lists(tokens, k), 576**-0.5
+    cache = filled(ks.LatentCache.empty(tokens, 1, 576 if format == "bf16" else None, format=format))
+
+    def one_row(row: int, q: Tensor) -> Tensor:
+        return reference.attend(q, [(ks.LatentCache(cache.buffer.cpu(), format), slots[row].cpu())], scale).out
+
+    out, flop = ks.sparse_attention(inputs[0], cache, slots, scale=scale).out, 2 * tokens * heads * k * (2 * 576 + 512)
+    return _case(f"latent {tokens} h={heads} k={k}, frozen {format}", out, inputs, one_row, flop)
+
+
+def _causal_blocks(tokens: int) -> tuple[Tensor, int]:
+    """A row takes its own block, and others at random. Also gives the keys in all the blocks that are seen."""
+    pages, own = tokens // BLOCK_SIZE, (torch.arange(tokens) // BLOCK_SIZE)[:, None, None]
+    ranks = torch.rand(tokens, KV_HEADS, pages) + (torch.arange(pages) == own) - 2 * (torch.arange(pages) > own)
+    blocks = ranks.topk(min(BLOCKS, pages)).indices.sort().values.int()  # any that it does not see come last
+    return blocks, int((blocks <= own).sum()) * BLOCK_SIZE
 
 
 def block_case(tokens: int) -> Case:
-    """Causal. A row takes its own block, and others at random."""
-    pages, scale, table = tokens // BLOCK_SIZE, DIM**-0.5, torch.arange(tokens // BLOCK_SIZE)
-    inputs, batch = _grouped(tokens)
-    own = (torch.arange(tokens) // BLOCK_SIZE)[:, None, None]
-    ranks = torch.rand(tokens, KV_HEADS, pages) + (table == own) - 2 * (table > own)
-    blocks = ranks.topk(min(BLOCKS, pages)).indices.sort().values.int()  # any that it does not see come last
+    (inputs, batch), (blocks, pairs), scale = _grouped(tokens), _causal_blocks(tokens), DIM**-0.5
+    table = batch.page_table[0]
 
     def one_row(row: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return reference.attend_blocks(
@@ -107,7 +143,7 @@ def block_case(tokens: int) -> Case:
         return _backward(out, theirs, torch.randn_like(out))
 
     out = ks.block_attention(inputs[0], ks.KVCache(*inputs[1:]), batch, blocks, scale=scale).out
-    flop = 2 * int((blocks <= own).sum()) * BLOCK_SIZE * GROUP * 5 * DIM
+    flop = 2 * pairs * GROUP * 5 * DIM
     case = _case(f"block {tokens} h={KV_HEADS * GROUP}", out, inputs, one_row, flop)
     case.others["flash_linear_attention"] = flash_linear_attention
     return case
@@ -167,6 +203,30 @@ def loss_case(tokens: int, heads: int, k: int | None = K, kv_heads: int = 0, ind
     return case
 
 
+def block_loss_case(tokens: int) -> Case:
+    """The same in MiniMax-M3's form."""
+    (given, batch), (blocks, pairs), scale = _grouped(tokens), _causal_blocks(tokens), DIM**-0.5
+    (q, k, v), inputs = (
+        (one.detach() for one in given),
+        _leaves((tokens, KV_HEADS, DIM), (len(given[1]), BLOCK_SIZE, DIM)),
+    )
+    cache = ks.KVCache(k, v)
+    options = {"scale": scale, "lse": ks.block_attention(q, cache, batch, blocks, scale=scale).lse}
+
+    def loss() -> Tensor:
+        student = inputs[0], None, ks.IndexCache(inputs[1])
+        return ks.indexer_loss(*student, q, cache, batch, blocks, block_size=BLOCK_SIZE, **options)
+
+    def one_row(row: int, index_q: Tensor, index: Tensor) -> Tensor:
+        own = (blocks[row, :, :, None].cpu() * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
+        teacher = q[row].cpu(), ks.KVCache(k.cpu(), v.cpu()), own.where(own <= row, -1), scale
+        return reference.indexer_loss(index_q, None, ks.IndexCache(index), *teacher)
+
+    case = _case(f"loss {tokens} h={q.shape[1]} blocks", loss(), inputs, one_row, 2 * pairs * (GROUP + 3) * DIM)
+    case.calls = [lambda: torch.autograd.grad(loss().mean(), inputs)]
+    return case
+
+
 def warm_up_cases() -> Iterator[Case]:
     """The grouped-query shape is Qwen3-8B's, with the indexer that `add_indexers` gives it."""
     yield from (loss_case(tokens, 64, None) for tokens in TOKENS)
@@ -178,3 +238,5 @@ def cases() -> Iterator[Case]:
     yield from (latent_case(tokens, heads) for tokens in TOKENS for heads in HEADS)
     yield from (make(tokens) for make in (block_case, dense_case) for tokens in TOKENS)
     yield from (loss_case(tokens, 64) for tokens in TOKENS)
+    yield from (block_loss_case(tokens) for tokens in TOKENS)
+    yield from (frozen_case(16384, 64, format) for format in ("bf16", "fp8_v32"))

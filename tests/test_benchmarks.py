@@ -85,6 +85,8 @@ def test_so_does_a_newer_models_layer(real_device, model):
         (training.block_case, (128,)),
         (training.dense_case, (128,)),
         (training.loss_case, (12, 2, 5)),
+        (training.block_loss_case, (128,)),
+        (training.frozen_case, (12, 2, "fp8_v32", 5)),
         (training.loss_case, (12, 2, None)),
         (training.loss_case, (20, 4, None, 2, 3)),
     ],

@@ -78,3 +78,8 @@ def leave_sms_free(count: int) -> int:
 def describe(device: torch.device) -> str:
     gpu = gpu_of(device)
     return "CPU" if gpu is None else f"{torch.cuda.get_device_name(device)} ({gpu.describe()})"
+
+
+def is_capturing(like: torch.Tensor) -> bool:
+    """Whether work on its device goes into a CUDA graph, so that the host cannot wait for it."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()

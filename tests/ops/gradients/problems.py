@@ -6,6 +6,7 @@ from tests.helpers import relative_error, withhold
 
 # Against fp64 on the same values. The first is for bf16, to which a result and then its gradients are rounded.
 TOLERANCE, FP32_TOLERANCE = 6e-3, 1e-5
+KERNELS = "sm90", "sm90 by list", "sm90 by range", "portable by block", "portable by tile", "portable"
 
 
 def randoms(device, **shapes):
@@ -48,7 +49,7 @@ def assert_same_gradients(ours, definition, inputs):
 def assert_as_in_torch(monkeypatch, attend, inputs):
     """For a test that is `on_the_kernels`."""
     _, d_results, got = gradients_of(attend, inputs)
-    withhold(monkeypatch, "sm90", "portable by block", "portable by tile", "portable")
+    withhold(monkeypatch, *KERNELS)
     wanted = gradients_of(attend, inputs, d_results)[2]
     for name in inputs:
         assert relative_error(got[name], wanted[name]) < TOLERANCE, name

@@ -9,6 +9,7 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.kernels.portable.attention_bwd import block as launch
 from keysieve.kernels.portable.attention_bwd import block_schedule as items
+from keysieve.runtime import device as devices
 from tests.helpers import batch_of, captured, ints, same_bits, withhold
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, by_rows, gradients_of, randoms
 
@@ -29,7 +30,7 @@ def _in_pieces(monkeypatch):
 
 @pytest.fixture(params=[(24, 8), (128, 128)], ids=["triton", "sm90"])
 def dims(request):
-    """Of the keys and the values. Hopper's own kernel takes the second, for blocks of 128."""
+    """Of the keys and the values. Hopper's own kernels take the second, for ranges and for blocks of 128."""
     return request.param
 
 
@@ -44,8 +45,8 @@ def problem(device, dims, group=3, **options):
     return batch, found, inputs
 
 
-def assert_ranges_as_defined(device, window, **options):
-    batch, rows, inputs = problem(device, (24, 8), **options)
+def assert_ranges_as_defined(device, dims, window, **options):
+    batch, rows, inputs = problem(device, dims, **options)
 
     def definition(q, sinks, **kv):
         own = ks.KVCache(**kv)
@@ -58,14 +59,15 @@ def assert_ranges_as_defined(device, window, **options):
     )
 
 
-def test_ranges_whose_lines_fill_several_tiles(tuned):
-    assert_ranges_as_defined(tuned, None, group=50)
+@pytest.mark.memcheck
+def test_ranges_whose_lines_fill_several_tiles(tuned, dims):
+    assert_ranges_as_defined(tuned, dims, None, group=50)
 
 
 @pytest.mark.usefixtures("_in_pieces")
-def test_windows_that_end_and_begin_at_a_tiles_edge(tuned):
+def test_windows_that_end_and_begin_at_a_tiles_edge(tuned, dims):
     """The first three rows see 128 to 129 keys, from key 127 on or not, in no order."""
-    assert_ranges_as_defined(tuned, 2, visible=ints(130, 128, 129, 2, 0, 21, 5))
+    assert_ranges_as_defined(tuned, dims, 2, visible=ints(130, 128, 129, 2, 0, 21, 5))
 
 
 @pytest.mark.usefixtures("_in_pieces")
@@ -116,12 +118,31 @@ def test_minimax_m3s_shape_round_hoppers_pipeline(tuned, monkeypatch, dtype, lan
     assert_as_in_torch(monkeypatch, attend, {name: one.to(dtype) for name, one in inputs.items()})
 
 
-def test_a_key_that_is_not_finite_spoils_only_the_queries_that_see_it(tuned, dims):
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.memcheck
+def test_ranges_round_hoppers_pipelines(tuned, monkeypatch, window):
+    """On three SMs, a CTA of dQ takes several items, and those of dKV go both ways."""
+    emulated = tuned == "emulated"
+    requests, kv_heads = ([(460, 26)], 1) if emulated else ([(5000, 4500), (70, 70), (3000, 1), (2100, 2100)], 4)
+    batch, rows = batch_of(requests, 16)
+    shape = int(batch.page_table.max()) + 1, 16, kv_heads, 128
+    if emulated:
+        monkeypatch.setattr(devices, "gpu_of", lambda _: devices.Gpu((9, 0), 3))
+
+    def attend(q, k, v):
+        return ks.paged_attention(q, ks.KVCache(k, v), batch, scale=0.1, window=window)
+
+    assert_as_in_torch(monkeypatch, attend, randoms(tuned, q=(rows, 16 * kv_heads, 128), k=shape, v=shape))
+
+
+@pytest.mark.parametrize("operation", ["block", "paged"])
+def test_a_key_that_is_not_finite_spoils_only_the_queries_that_see_it(tuned, dims, operation):
     batch, blocks = ks.Batch(ints(0)[None], ints(5)), torch.zeros(4, 1).int()
     inputs = randoms(tuned, q=(4, 2, dims[0]), k=(1, 128, 1, dims[0]), v=(1, 128, 1, dims[1]))
 
     def attend(q, k, v):
-        return ks.block_attention(q, ks.KVCache(k, v), batch, blocks, scale=0.1)
+        picked = [blocks] if operation == "block" else []
+        return getattr(ks, f"{operation}_attention")(q, ks.KVCache(k, v), batch, *picked, scale=0.1)
 
     _, d_results, clean = gradients_of(attend, inputs)
     inputs["k"][0, 3, 0, 1], inputs["v"][0, 4], inputs["k"][0, 4, 0, 0] = math.nan, math.nan, math.inf
@@ -169,9 +190,9 @@ def test_nan_stays_within_what_its_request_sees(tuned, operation, dims):
 
 
 @pytest.mark.parametrize("operation", ["block", "paged"])
-def test_rows_without_keys(tuned, operation):
-    attend = attention_over(operation, ks.Batch(ints(0, 1)[None], ints(0)), torch.zeros(2, 1).int())
-    inputs = randoms(tuned, q=(2, 2, 16), k=(2, 1, 1, 16))
+def test_rows_without_keys(tuned, operation, dims):
+    attend = attention_over(operation, ks.Batch(ints(0, 1)[None], ints(0)), torch.zeros(2, 1).int(), dims[0])
+    inputs = randoms(tuned, q=(2, 2, dims[0]), k=(2, 1, 1, dims[0]))
     found = gradients_of(attend, inputs)[2]
     assert all(torch.equal(found[name], torch.zeros_like(inputs[name])) for name in inputs)
 

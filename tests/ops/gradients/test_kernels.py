@@ -9,7 +9,7 @@ import keysieve as ks
 from keysieve import reference
 from keysieve.kernels.common import attention_bwd as runs
 from keysieve.kernels.portable.attention_bwd import fixed_point as passes
-from keysieve.kernels.sm90.attention_bwd import plan
+from keysieve.kernels.sm90.attention_bwd import key_table, plan
 from tests.helpers import batch_of, same_bits, withhold
 from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
 
@@ -101,6 +101,28 @@ def test_many_rows_of_any_length(hopper, monkeypatch, heads, count):
     slots.masked_fill_(torch.rand(slots.shape) < torch.rand(len(slots), 1), -1)
     inputs = randoms(hopper, q=(len(slots), heads, 576), keys=(count, 1, 576))
     assert_as_in_torch(monkeypatch, on_latents(slots), inputs)
+
+
+@pytest.mark.parametrize("room", [100, 12], ids=["whole", "listed"])
+@pytest.mark.parametrize(
+    ("format", "dim", "beside"),
+    [("bf16", 576, False), ("fp8_v32", 576, False), ("fp8_v4", 512, True), ("e4m3", 512, False), ("bf16", 512, True)],
+)
+def test_frozen_caches_stay_on_hoppers_kernels(tuned, monkeypatch, format, dim, beside, room):
+    """Alone, or beside a trained window. Three rows list more keys than the smaller room has."""
+    withhold(monkeypatch, "portable", "torch")
+    monkeypatch.setattr(key_table, "_ROOM", room)
+    monkeypatch.setattr(key_table, "LEAST_ROOM", room)
+    cache = ks.LatentCache.empty(10, 4, None if "fp8" in format else dim, format=format)
+    cache.write(torch.arange(40), torch.randn(40, dim))
+    slots, recent = odd_slots(4, 9, 40), odd_slots(4, 4, 7)
+
+    def attend(q, window=None):
+        return ks.sparse_attention(
+            q, cache, slots, scale=0.05, extra=(ks.LatentCache(window), recent) if beside else None
+        )
+
+    assert_as_in_torch(monkeypatch, attend, randoms(tuned, q=(4, 3, dim), **{"window": (7, 1, dim)} if beside else {}))
 
 
 def test_strided_and_broadcast_tensors(tuned, language, monkeypatch):

@@ -11,6 +11,7 @@ from keysieve.errors import UnsupportedValue
 from keysieve.integrations.transformers.cache import Format, PagedLayer, StaticPagedLayer
 from keysieve.integrations.transformers.losses import Losses, Stage
 from keysieve.runtime import checks
+from keysieve.runtime.device import is_capturing
 from keysieve.runtime.sizes import ceil_div
 
 _ROWS_AT_ONCE = 2048
@@ -102,7 +103,7 @@ class Step:
 
 
 def in_graph(like: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (like.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or is_capturing(like)
 
 
 def expect(holds: Tensor, message: str, error: type[Exception] = UnsupportedValue) -> None:

@@ -41,7 +41,9 @@ class Listed(NamedTuple):
         def tiles(rows: slice) -> Iterator[Tile]:
             for source, slots in enumerate(self.lists):
                 for kv_heads, own in _by_kv_head(slots[rows]):
-                    yield from (Tile(own[:, some], None, kv_heads, source) for some in slices(0, own.shape[1], keys))
+                    yield from (
+                        Tile(own[:, some], None, kv_heads, source, some) for some in slices(0, own.shape[1], keys)
+                    )
 
         return _runs(tiles, 0, len(self.lists[0]), step)
 
@@ -80,7 +82,7 @@ class InBlocks(NamedTuple):
                     index = torch.arange(some.start, some.stop, device=own.device)
                     positions = own[:, index // each] * block_size + index % each
                     positions = positions.where(positions < ends, -1)
-                    yield Tile(slots_in(batch.page_table, page_size, request[rows], positions), None, kv_heads)
+                    yield Tile(slots_in(batch.page_table, page_size, request[rows], positions), None, kv_heads, 0, some)
 
         return _runs(tiles, 0, len(blocks), step)
 

@@ -23,14 +23,20 @@ from keysieve.kernels.common.sources import Cache, dims
 from keysieve.kernels.common.tiles import Room, Tile
 from keysieve.runtime.signature import Arguments
 
+MOST_KEPT = 8192  # keys in a row's list, for which dI is kept. More would make memory follow rows × keys.
+
 
 class Results(NamedTuple):
-    """The loss, and the logarithms of the sums that normalise each head [rows, heads] and each side [rows, s]."""
+    """The loss, and the logarithms of the sums that normalise each head [rows, heads] and each side [rows, s].
+
+    `d_scores` [rows, s, keys] is the loss' gradient dI for a row's list. Without keys, the backward pass recomputes it.
+    """
 
     loss: Tensor
     heads: Tensor
     target: Tensor
     student: Tensor
+    d_scores: Tensor
 
 
 class Sums(NamedTuple):
@@ -42,9 +48,9 @@ class Sums(NamedTuple):
 
 
 class Student(NamedTuple):
-    """A tile's scores [B, R, s, n], which are -inf where it is not live, and a function that takes their gradients."""
+    """What gives a tile's scores [B, R, s, n], which are -inf where it is not live, and what takes their gradients."""
 
-    scores: Tensor
+    scores: Callable[[], Tensor]
     add: Callable[[Tensor, Sums], None]
 
 
@@ -58,6 +64,11 @@ def join(divergences: Tensor, target: Tensor, scores: Tensor) -> tuple[Tensor, T
     ratios[..., : divergences.shape[-1]] += divergences
     counts = (shares != 0) & (target_total != -math.inf)[..., None]
     return (shares * ratios).where(counts, 0).sum(-1), target_total, scores.logsumexp(-1)
+
+
+def _d_scores(target: Tensor, scores: Tensor, target_total: Tensor, student_total: Tensor) -> Tensor:
+    """dI = softmax I - softmax T."""
+    return softmax_weights(scores, student_total) - softmax_weights(target, target_total)
 
 
 def _after(total: Tensor, logarithms: Tensor) -> Tensor:
@@ -121,41 +132,50 @@ class Loss(ABC):
     def _by_kv_head(self, values: Tensor, tile: Tile) -> Tensor:
         return torch.unflatten(values, 1, (dims(self.cache)[0], -1))[:, tile.kv_heads]
 
-    def forward(self, totals: Results) -> None:
-        for total in totals[1:]:
-            total.fill_(-math.inf)
+    def find_head_totals(self, totals: Tensor) -> None:
         if self.lse is not None:
-            totals.heads.copy_(self.lse)
+            totals.copy_(self.lse)
+            return
+        totals.fill_(-math.inf)
         for rows, tiles_of in self._runs():
-            for tile in tiles_of() if self.lse is None else ():
-                total = self._by_kv_head(totals.heads[rows], tile)
+            for tile in tiles_of():
+                total = self._by_kv_head(totals[rows], tile)
                 total.copy_(total.logaddexp(self.head_totals(rows, tile, tile.live(self.cache, self.index_cache))))
-            divergences = torch.zeros_like(totals.target[rows])
+
+    def forward(self, results: Results) -> None:
+        self.find_head_totals(results.heads)
+        results.target.fill_(-math.inf), results.student.fill_(-math.inf)
+        for rows, tiles_of in self._runs():
+            divergences = torch.zeros_like(results.target[rows])
+            kept = divergences.new_full((2, *results.d_scores[rows].shape), -math.inf)
             for tile in tiles_of():
                 live = tile.live(self.cache, self.index_cache)
-                target = self.target(rows, tile, live, totals.heads).flatten(0, 1)
-                scores = self.student(rows, tile, live).scores.flatten(0, 1)
+                target = self.target(rows, tile, live, results.heads).flatten(0, 1)
+                scores = self.student(rows, tile, live).scores().flatten(0, 1)
                 own = rows, tile.kv_heads
-                sides = _after(totals.target[own], target), _after(totals.student[own], scores)
+                sides = _after(results.target[own], target), _after(results.student[own], scores)
                 found = join(divergences[:, tile.kv_heads, None], *sides)
-                divergences[:, tile.kv_heads], totals.target[own], totals.student[own] = found
-            totals.loss[rows] = divergences.mean(1)
+                divergences[:, tile.kv_heads], results.target[own], results.student[own] = found
+                if kept.numel():
+                    kept[0, :, tile.kv_heads, tile.columns], kept[1, :, tile.kv_heads, tile.columns] = target, scores
+            results.loss[rows] = divergences.mean(1)
+            results.d_scores[rows] = _d_scores(kept[0], kept[1], *(one[rows, :, None] for one in results[2:4]))
 
     def backward(self, args: Arguments) -> None:
-        """dI = softmax(I) - target."""
-        totals, d_loss, for_keys = args.out, args.d_out.loss, args.grads.index_cache_buffer is not None
+        results, d_loss, for_keys = args.out, args.d_out.loss, args.grads.index_cache_buffer is not None
         d_q = gradient_buffer(args, "index_q")
         found = {"weights": d_q.new_zeros(d_q.shape[:2], dtype=self._dtype)}
         for rows, tiles_of in self._runs():
             sums = Sums(torch.zeros_like(d_q[rows], dtype=self._dtype), found["weights"][rows], for_keys)
-            factors = d_loss[rows, None].to(self._dtype) / totals.target.shape[1]
+            factors = d_loss[rows, None].to(self._dtype) / results.target.shape[1]
             for tile in tiles_of():
                 live = tile.live(self.cache, self.index_cache)
                 scores, add = self.student(rows, tile, live)
-                target, student = (tiles.of_rows(one[rows, tile.kv_heads, None], live) for one in totals[2:])
-                d_scores = softmax_weights(scores, student) - softmax_weights(
-                    self.target(rows, tile, live, totals.heads), target
-                )
-                add(d_scores.mul_(tiles.of_rows(factors, live)[..., None]), sums)
+                if results.d_scores.numel():
+                    d_scores = results.d_scores[rows, None, tile.kv_heads, tile.columns]
+                else:
+                    totals = (tiles.of_rows(one[rows, tile.kv_heads, None], live) for one in results[2:4])
+                    d_scores = _d_scores(self.target(rows, tile, live, results.heads), scores(), *totals)
+                add(d_scores * tiles.of_rows(factors, live)[..., None], sums)
             d_q[rows] = sums.d_q
         store_gradients(args, **found | {"index_cache_buffer": self.d_keys} if for_keys else found)

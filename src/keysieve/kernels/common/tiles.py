@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     visible: Tensor | None = None
     kv_heads: slice = EVERY_HEAD
     source: int = 0
+    columns: slice = slice(None)  # of a list
 
     def live(self, *caches: Cache) -> Tensor:
         """[B, R, n], whether a row attends to a key."""

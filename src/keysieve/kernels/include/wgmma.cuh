@@ -55,6 +55,20 @@ struct Fragment {
       : warp(thread / 32 % 4), row(16 * warp + thread % 32 / 4), quad_lane(thread % 4) {}
 };
 
+// An MMA's sums, rounded to 16 bits as the register operand of another, a step for each 16 columns.
+template <ptx::Input INPUT, int STEPS>
+KS_INLINE void pack_operand(uint4 (&steps)[STEPS], const float (&sums)[8 * STEPS]) {
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const auto pair = [&](int n) { return ptx::pack<INPUT>(sums[8 * step + 2 * n], sums[8 * step + 2 * n + 1]); };
+    steps[step] = {pair(0), pair(1), pair(2), pair(3)}, ptx::pin(steps[step]);
+  }
+}
+
+// The two bf16 values of a word.
+KS_INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
+KS_INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
 // A value that a warp's lanes share, in a form from which the compiler knows that they do.
 KS_INLINE int uniform(int value) { return warp::shfl(value, 0); }
 

@@ -36,6 +36,13 @@ class InTorch(Loss):
         weights = None if self.weights is None else tiles.of_rows(self.weights[rows].to(self._dtype), live)
         keys = self.index_cache.read(tile.slots).to(self._dtype)
         products = torch.einsum("brsjd,bnd->brsjn", q, keys)
+        products = products if weights is None else products.relu_()
+
+        def scores() -> Tensor:
+            found = (
+                products[:, :, :, 0] / root if weights is None else torch.einsum("brj,brsjn->brsn", weights, products)
+            )
+            return found.masked_fill(~live[:, :, None], -math.inf)
 
         def add(d_scores: Tensor, sums: Sums) -> None:
             if weights is None:
@@ -51,8 +58,4 @@ class InTorch(Loss):
                 d_keys = torch.einsum("brsjn,brsjd->bnd", tiles.only_live(d_products, live), q)[:, :, None]
                 tiles.add_at(self.d_keys, Tile(tile.slots), live, d_keys)
 
-        if weights is None:
-            scores = products[:, :, :, 0] / root
-        else:
-            scores = torch.einsum("brj,brsjn->brsn", weights, products.relu_())
-        return Student(scores.masked_fill(~live[:, :, None], -math.inf), add)
+        return Student(scores, add)

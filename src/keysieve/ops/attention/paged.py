@@ -14,6 +14,7 @@ from keysieve.kernels.portable.attention_bwd import sparse as sparse_bwd
 from keysieve.kernels.portable.attention_fwd import paged_launch as portable
 from keysieve.kernels.sm90.attention_bwd import block as sm90_block_bwd
 from keysieve.kernels.sm90.attention_bwd import latent as latent_bwd
+from keysieve.kernels.sm90.attention_bwd import ranges as sm90_range_bwd
 from keysieve.kernels.sm90.attention_fwd import launch as sm90
 from keysieve.kernels.sm90.attention_fwd.by_block import launch as by_block
 from keysieve.ops.attention import reference as definition
@@ -81,7 +82,7 @@ def _check_sizes(call: Call, sizes: Sizes) -> None:
 
 PAGED_KV = differentiable(
     _paged("paged_attention", kv_cache(), by_block.BACKEND),
-    [sm90_block_bwd.BACKEND, block_bwd.BACKEND, sparse_bwd.BACKEND],
+    [sm90_block_bwd.BACKEND, sm90_range_bwd.BACKEND, block_bwd.BACKEND, sparse_bwd.BACKEND],
 )
 PAGED_LATENT = differentiable(
     _paged("paged_attention_latent", key_cache(LatentCache)), [latent_bwd.BACKEND, sparse_bwd.BACKEND]

@@ -87,19 +87,24 @@ class Differentiable:
         return tuple(results)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.set_materialize_grads(False)
         ctx.watch = Watch(zip(self._paths, inputs, strict=True))
         ctx.options = {index: one for index, one in enumerate(inputs) if not isinstance(one, Tensor)}
         tensors = [one.clone() if one.is_inference() else one for one in inputs if isinstance(one, Tensor)]
         ctx.save_for_backward(*output, *tensors)
 
-    def _gradients(self, ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+    def _gradients(self, ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.watch.check()
         saved = ctx.saved_tensors
         results, tensors = list(saved[: self._results]), iter(saved[self._results :])
+        d_results = [
+            result.new_zeros(()).expand(result.shape) if one is None else one
+            for one, result in zip(given, results, strict=True)
+        ]
         leaves = [ctx.options[index] if index in ctx.options else next(tensors) for index in range(len(self._paths))]
         asked = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
         with torch.no_grad():
-            found = self.backward_operator(results, list(d_results), asked, *leaves)
+            found = self.backward_operator(results, d_results, asked, *leaves)
         if torch.is_grad_enabled():
             zero = refusal("keysieve has no second derivatives", [*saved, *d_results], results[0].device)
             found = [one + zero for one in found]

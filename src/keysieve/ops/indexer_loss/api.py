@@ -11,11 +11,13 @@ from keysieve.caches.kv import KVCache, kv_cache
 from keysieve.caches.latent import LatentCache
 from keysieve.caches.write import key_cache
 from keysieve.kernels.common.gradients import precision
-from keysieve.kernels.common.indexer_loss import Results
+from keysieve.kernels.common.indexer_loss import MOST_KEPT, Results
+from keysieve.kernels.portable.indexer_loss import blocks as by_block
 from keysieve.kernels.portable.indexer_loss import lists as by_list
 from keysieve.kernels.portable.indexer_loss import ranges as by_tile
 from keysieve.kernels.pytorch.indexer_loss import InTorch
-from keysieve.kernels.sm90.indexer_loss import launch as sm90
+from keysieve.kernels.sm90.indexer_loss import lists as sm90_by_list
+from keysieve.kernels.sm90.indexer_loss import ranges as sm90
 from keysieve.ops.autograd.differentiable import Differentiable
 from keysieve.ops.autograd.refusal import refuse_if_written
 from keysieve.ops.indexer_loss.checks import check
@@ -73,13 +75,18 @@ def indexer_loss(
 def _allocate(args: Arguments) -> Results:
     q, (rows, heads, _) = args.q, args.q.shape
     divergences = args.index_q.shape[1] if args.weights is None else 1
-    one, two, three = (q.new_empty(rows, n, dtype=precision(q.device)) for n in (heads, divergences, divergences))
-    return Results(q.new_empty(rows, dtype=torch.float32), one, two, three)
+    dtype, listed = precision(q.device), 0 if args.slots is None else args.slots.shape[2] * (args.block_size or 1)
+    one, two, three = (q.new_empty(rows, n, dtype=dtype) for n in (heads, divergences, divergences))
+    # Blocks have many times the keys of a list, and their kernels multiply dI in bf16 anyway.
+    kept = torch.bfloat16 if args.block_size and dtype == torch.float32 else dtype
+    d_scores = q.new_empty(rows, divergences, listed if listed <= MOST_KEPT else 0, dtype=kept)
+    return Results(q.new_empty(rows, dtype=torch.float32), one, two, three, d_scores)
 
 
 def _loss(name: str, cache: Group) -> Differentiable:
     """Its caller has checked the arguments, and given `slots` an axis of KV heads."""
-    totals = dict.fromkeys(Results._fields[1:], Array("rows _", written=True))
+    totals = dict.fromkeys(Results._fields[1:4], Array("rows _", written=True))
+    totals["d_scores"] = Array("rows _ _", written=True)
     parameters: dict[str, Leaf | Group] = {
         "index_q": Array("rows _ _"),
         "weights": Array("rows _", optional=True),
@@ -93,8 +100,9 @@ def _loss(name: str, cache: Group) -> Differentiable:
         "block_size": Option(int, optional=True),
         "out": Group(Results, {"loss": Array("rows", written=True), **totals}),
     }
-    forward = [sm90.FORWARD, by_tile.FORWARD, by_list.FORWARD, *in_torch(InTorch.run_forward)]
-    backward = [sm90.BACKWARD, by_tile.BACKWARD, by_list.BACKWARD, *in_torch(InTorch.run_backward)]
+    kernels = sm90, sm90_by_list, by_tile, by_block, by_list
+    forward = [*(one.FORWARD for one in kernels), *in_torch(InTorch.run_forward)]
+    backward = [*(one.BACKWARD for one in kernels), *in_torch(InTorch.run_backward)]
     operation = Operation(name, parameters, None, forward, operator=False)
     return Differentiable(operation, _allocate, ("index_q", "weights", "index_cache"), backward)
 

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from keysieve.batch.rows import seen_by
-from keysieve.kernels.common import tiles
 from keysieve.kernels.common.attended import InBlocks, InRange
 from keysieve.kernels.common.attention_bwd import Backward, Pass, Work
 from keysieve.kernels.common.passes import slices
 from keysieve.kernels.common.sources import Reach
-from keysieve.kernels.common.tiles import Tile
 from keysieve.kernels.portable.attention_bwd import block_kernels as kernels
 from keysieve.kernels.portable.attention_bwd import block_plan as plan
 from keysieve.kernels.portable.attention_bwd import sparse
 from keysieve.kernels.portable.attention_bwd.block_schedule import Items, Sorter
+from keysieve.kernels.portable.attention_bwd.partials import add_partials
 from keysieve.kernels.portable.attention_bwd.sparse_launch import gathered
 from keysieve.runtime import device as devices
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, HostFunction
@@ -53,8 +52,8 @@ PARAMETERS: dict[str, Leaf | Group] = {
     "scale": Option(float),
 }
 DKV_OUTPUTS = {
-    "places": Array("rows _", written=True),
-    **dict.fromkeys(("d_keys", "d_values"), Array("rows _ _", written=True, vectors=True)),
+    "places": Array("tiles _", written=True),
+    **dict.fromkeys(("d_keys", "d_values"), Array("tiles _ _", written=True, vectors=True)),
 }
 
 
@@ -119,6 +118,7 @@ class ByBlock(Backward):
         block_size, k = (0, 1) if isinstance(keys, InRange) else (keys.block_size, keys.k)
         self._window = keys.reach if isinstance(keys, InRange) else self._capacity
         assert gpu is not None
+        self._gpu = gpu
         self._dq, self._dkv = _shapes(gpu, q.shape[1], cache.k, cache.v, block_size)
         self._request, self._seen = seen_by(keys.batch, len(q), self._capacity)
         self._shared = cache.k, cache.v, keys.batch.page_table, block_size, args.scale
@@ -156,17 +156,15 @@ class ByBlock(Backward):
             )
             self._add(items, rows, _DKV)
 
-    def _add(self, items: Items, rows: Rows, dkv: Callable[..., None], *more: Tensor) -> None:
-        """Requests may share pages, so the items' sums are added by slot, in sorted order."""
-        shape, widths = self._dkv, (self.args.cache.dim, self.args.cache.value_dim)
-        for some in slices(0, len(items.words), max(1, _VALUES // (shape.keys * sum(widths)))):
-            words = items.words[some]
-            places = words.new_full((len(words), shape.keys), -1, dtype=torch.int64)
+    def _add(self, items: Items, rows: Rows, dkv: Callable[..., None], *more: object, splits: int = 1) -> None:
+        """The kernel gives `splits` partial sums for each item."""
+        cache, keys = self.args.cache, self._dkv.keys
+        widths, count = (cache.dim, cache.value_dim), len(cache.k) * cache.page_size * cache.kv_heads
+        for words in items.words.split(max(1, _VALUES // (keys * sum(widths)))):
+            places = words.new_full((splits * len(words), keys), -1, dtype=torch.int64)
             partials = [places.new_empty(*places.shape, width, dtype=torch.float32) for width in widths]
             dkv(words, items.order, rows, *self._shared, places, *partials, *more)
-            for total, partial in zip(self._sums[1:], partials, strict=True):
-                if total is not None:
-                    tiles.add_at(total.flatten(0, 1)[:, None], Tile(places), places[:, None] >= 0, partial[:, :, None])
+            add_partials(places, count, zip(self._sums[1:], partials, strict=True))
 
 
 def declines(call: Call) -> str | None:

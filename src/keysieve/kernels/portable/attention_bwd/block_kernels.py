@@ -48,7 +48,7 @@ def bwd_preprocess_kernel(
 
 
 @triton.jit
-def _item(items: tl.tuple, word: tl.constexpr) -> tl.tensor:
+def item_word(items: tl.tuple, word: tl.constexpr) -> tl.tensor:
     return tl.load(items[0] + tl.program_id(0).to(tl.int64) * items[1] + word)
 
 
@@ -121,7 +121,12 @@ def block_bwd_dq_kernel(
     SHAPE: tl.constexpr,
 ) -> None:
     """An item is one tile. With `blocks` [rows, kv_heads, k] it is one query's, and an unseen block is -1."""
-    begin, end, request, kv_head = _item(items, 0), _item(items, 1), _item(items, 2), _item(items, 3).to(tl.int64)
+    begin, end, request, kv_head = (
+        item_word(items, 0),
+        item_word(items, 1),
+        item_word(items, 2),
+        item_word(items, 3).to(tl.int64),
+    )
     at, q, d_out, lse, delta, seen, oldest = _load_rows(rows, order, begin, end, kv_head, SHAPE)
     latest, parts = tl.max(seen).to(tl.int32), (SHAPE.block_size + SHAPE.keys - 1) // SHAPE.keys
     if blocks is None:
@@ -162,7 +167,7 @@ def block_bwd_dq_kernel(
 
 
 @triton.jit
-def _store_partial(out: tl.tensor, place: tl.tensor, acc: tl.tensor, DIM: tl.constexpr) -> None:
+def store_partial(out: tl.tensor, place: tl.tensor, acc: tl.tensor, DIM: tl.constexpr) -> None:
     dim = tl.arange(0, acc.shape[1])[None, :]
     tl.store(out + place[:, None] * DIM + dim, acc, dim < DIM)
 
@@ -185,10 +190,15 @@ def block_bwd_dkv_kernel(
 
     It gives their part of dK and dV, and each key's place in a [slots × kv_heads], or -1.
     """
-    begin, end, request, kv_head = _item(items, 0), _item(items, 1), _item(items, 2), _item(items, 3).to(tl.int64)
-    start = _item(items, 4)
+    begin, end, request, kv_head = (
+        item_word(items, 0),
+        item_word(items, 1),
+        item_word(items, 2),
+        item_word(items, 3).to(tl.int64),
+    )
+    start = item_word(items, 4)
     position = start + tl.arange(0, SHAPE.keys)
-    slot, live, key, value = _load_keys(keys, values, table, request, kv_head, start, _item(items, 5), SHAPE)
+    slot, live, key, value = _load_keys(keys, values, table, request, kv_head, start, item_word(items, 5), SHAPE)
     own = tl.program_id(0).to(tl.int64) * SHAPE.keys + tl.arange(0, SHAPE.keys)
     tl.store(places + own, tl.where(live, slot * SHAPE.kv_heads + kv_head, -1))
     dk = tl.full((SHAPE.keys, SHAPE.dim_block), 0.0, tl.float32)
@@ -202,5 +212,5 @@ def block_bwd_dkv_kernel(
         ds = tl.where(allowed, p * (tl.dot(value, tl.trans(d_out)) - delta[None, :]), 0.0)
         dv, dk = add_products(dv, p, d_out), add_products(dk, ds, q)
 
-    _store_partial(d_keys, own, dk * scale, SHAPE.dim)
-    _store_partial(d_values, own, dv, SHAPE.value_dim)
+    store_partial(d_keys, own, dk * scale, SHAPE.dim)
+    store_partial(d_values, own, dv, SHAPE.value_dim)

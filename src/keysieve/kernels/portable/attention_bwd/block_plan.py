@@ -7,6 +7,15 @@ from keysieve.runtime.sizes import dot_side, power_of_two_above
 LEAST_BLOCK = 32  # smaller ones would leave most of a tile empty
 
 
+class KeyTiles(NamedTuple):
+    """The part of a `Shape` that decides the dKV items."""
+
+    kv_heads: int
+    group: int
+    block_size: int
+    keys: int
+
+
 class Shape(NamedTuple):
     """A step multiplies `block_m` tile rows by `keys`. Ranges have a `block_size` of 0."""
 

@@ -3,13 +3,16 @@
 The sorts are stable, so a key's gradient is summed in the same order on every run.
 """
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from keysieve.kernels.portable.attention_bwd.block_plan import Shape
+from keysieve.kernels.portable.attention_bwd.block_plan import KeyTiles, Shape
+from keysieve.runtime.device import is_capturing
 from keysieve.runtime.sizes import ceil_div
 
 _MOST_TILE_ROWS = 8192  # of a dKV item. A block that every row chose would otherwise keep one SM for the whole pass.
@@ -30,7 +33,7 @@ def _split(begins: Tensor, ends: Tensor, size: int, most: int, trim: bool = Fals
     """
     counts = (ends - begins + (size - 1)) // size
     totals = counts.cumsum(0)
-    if trim and not (totals.is_meta or (totals.is_cuda and torch.cuda.is_current_stream_capturing())):
+    if trim and not (totals.is_meta or is_capturing(totals)):
         most = int(totals[-1])
     piece = torch.arange(most, device=totals.device)
     owner = torch.searchsorted(totals, piece, right=True).clamp_(max=len(totals) - 1)
@@ -43,7 +46,8 @@ def _words(*columns: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*columns), -1).flatten(0, -2).int()
 
 
-class Sorter(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Sorter:
     """For rows of `request` that have `seen` keys, among at least one request and a `capacity` of at least 1."""
 
     request: Tensor
@@ -69,45 +73,62 @@ class Sorter(NamedTuple):
         return request, first.where(first < end, each * size)
 
     def _dkv(
-        self, shape: Shape, order: Tensor, entries: Sequence[Tensor], tiles: Sequence[Tensor], pairs: int
+        self,
+        shape: Shape | KeyTiles,
+        order: Tensor,
+        entries: Sequence[Tensor],
+        tiles: Sequence[Tensor],
+        pairs: int,
+        size: int | None = None,
     ) -> Items:
         """For each KV head, the `tiles` (request, first, limit) have the `entries` [begins, ends), `pairs` at most.
 
-        A tile's entries are in the order of how much of it they see.
+        A tile's entries are in the order of how much of it they see. With a `size` for the items, nothing waits.
         """
         begins, ends = ((one * shape.group).expand(shape.kv_heads, -1).flatten() for one in entries)
-        most = pairs * shape.group // _MOST_TILE_ROWS + min(pairs, len(begins))
-        owner, begin, end = _split(begins, ends, _MOST_TILE_ROWS, most, trim=True)
+        most = pairs * shape.group // (size or _MOST_TILE_ROWS) + min(pairs, len(begins))
+        owner, begin, end = _split(begins, ends, size or _MOST_TILE_ROWS, most, trim=size is None)
         kv_head, tile = owner // len(tiles[0]), owner % len(tiles[0])
         request, first, limit = (one[tile] for one in tiles)
         limit = limit.minimum(self.seen[order[(end - 1) // shape.group]]).where(begin < end, 0)
         return Items(_words(begin, end, request, kv_head, first, limit), order)
 
+    @functools.cached_property
     def _by_length(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each request's least rank, the rows' ranks in order, and that order."""
         ranks, order = (self.request * (self.capacity + 1) + self.seen).sort(stable=True)
         return self._count(self.requests + 1) * (self.capacity + 1), ranks, order.int()
 
     def ranges_for_dq(self, shape: Shape) -> Items:
-        (least, ranks, order), rows = self._by_length(), len(self.seen)
+        (least, ranks, order), rows = self._by_length, len(self.seen)
         most = rows * shape.group // shape.block_m + min(rows, self.requests)
         return Items(self._dq(shape, torch.searchsorted(ranks, least), self._count(self.requests), most), order)
 
+    def _seeing(self, keys: int, window: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each tile's entries [2, tiles], its request and its first position."""
+        (least, ranks, _), (request, first) = self._by_length, self._tiles(keys)
+        lengths = torch.stack([first, first + (keys - 1 + window)]).clamp_(max=self.capacity)
+        return torch.searchsorted(ranks, lengths.add_(least[request]), right=True), request, first
+
     def ranges_for_dkv(self, shape: Shape, window: int) -> Items:
-        (least, ranks, order), (request, first) = self._by_length(), self._tiles(shape.keys)
-        lengths = (one.clamp(max=self.capacity) for one in (first, first + (shape.keys - 1 + window)))
-        least = least[request]
-        entries = [torch.searchsorted(ranks, least + one, right=True) for one in lengths]
+        (entries, request, first), order = self._seeing(shape.keys, window), self._by_length[2]
         pairs = len(order) * shape.kv_heads * (ceil_div(window, shape.keys) + 1)
-        return self._dkv(shape, order, entries, (request, first, first + shape.keys), pairs)
+        return self._dkv(shape, order, entries.unbind(), (request, first, first + shape.keys), pairs)
+
+    def whole_ranges_for_dkv(self, shape: Shape, window: int) -> Items:
+        """An item for each tile and KV head, however many entries it has."""
+        (entries, request, first), order = self._seeing(shape.keys, window), self._by_length[2]
+        limit = (first + shape.keys).minimum(self.seen[order[entries[1] - 1]]).where(entries[0] < entries[1], 0)
+        begin, end, request, first, limit = (one[:, None] for one in (*entries * shape.group, request, first, limit))
+        return Items(_words(begin, end, request, self._count(shape.kv_heads), first, limit), order)
 
     def blocks_for_dq(self, shape: Shape) -> Items:
         rows = len(self.seen)
         most = rows * ceil_div(shape.group, shape.block_m)
         return Items(self._dq(shape, self._count(rows + 1), self.request, most), None)
 
-    def blocks_for_dkv(self, shape: Shape, blocks: Tensor) -> tuple[Items, Tensor]:
-        """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that."""
+    def blocks_for_dkv(self, shape: Shape | KeyTiles, blocks: Tensor, most: int | None = None) -> tuple[Items, Tensor]:
+        """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that. `most` is `_dkv`'s `size`."""
         size, parts = shape.block_size, ceil_div(min(shape.block_size, self.capacity), shape.keys)
         span, kv_heads = (ceil_div(self.capacity, size) + 1) * size, self._count(shape.kv_heads)[:, None]
         request_heads, starts = self.request[:, None, None] * shape.kv_heads + kv_heads, blocks.long() * size
@@ -121,4 +142,4 @@ class Sorter(NamedTuple):
             entries = [one.repeat_interleave(parts, 1) for one in entries]
             first = first[:, None] + self._count(parts) * shape.keys
             tiles = [one.expand_as(first).flatten() for one in (request[:, None], first, limit[:, None])]
-        return self._dkv(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts), picks
+        return self._dkv(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts, most), picks

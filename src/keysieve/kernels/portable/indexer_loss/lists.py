@@ -75,7 +75,7 @@ class OnKernels(Loss):
         return passes.room_for(1, max(self.index_q.shape[1], dims(self.cache)[0]), _PRODUCTS)
 
     @functools.cached_property
-    def _fixed(self) -> Target:
+    def fixed(self) -> Target:
         return Target.of(self.d_keys)
 
     def _target(self, rows: slice, tile: Tile, live: Tensor, totals: Tensor | None, width: int) -> Tensor:
@@ -101,17 +101,20 @@ class OnKernels(Loss):
         q, keys = self.index_q[rows, tile.kv_heads].contiguous(), live.shape[2]
         weights = None if self.weights is None else self.weights[rows].contiguous()
         inputs = q, self.index_cache.buffer[:, :, None], tile.lists(live), weights
-        scores = q.new_empty(len(q), q.shape[1] if weights is None else 1, keys, dtype=torch.float32)
-        _SCORE(*inputs, scores)
+
+        def scores() -> Tensor:
+            found = q.new_empty(len(q), q.shape[1] if weights is None else 1, keys, dtype=torch.float32)
+            _SCORE(*inputs, found)
+            return torch.unflatten(found, 0, live.shape[:2])
 
         def add(d_scores: Tensor, sums: Sums) -> None:
-            parts = scores.new_empty(len(q), ceil_div(keys, KEYS), q.shape[1])
-            outputs = sums.d_q[:, tile.kv_heads], parts, self._fixed if sums.for_keys else None
+            parts = d_scores.new_empty(len(q), ceil_div(keys, KEYS), q.shape[1])
+            outputs = sums.d_q[:, tile.kv_heads], parts, self.fixed if sums.for_keys else None
             _BACKWARD(*inputs, d_scores.flatten(0, 1).contiguous(), max_abs_of(q), *outputs)
             if weights is not None:
                 sums.d_weights.add_(parts.sum(1))
 
-        return Student(torch.unflatten(scores, 0, live.shape[:2]), add)
+        return Student(scores, add)
 
 
 def declines(call: Call) -> str | None:

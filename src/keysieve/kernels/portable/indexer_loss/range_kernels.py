@@ -48,6 +48,14 @@ def _load_rows(matrix: tl.tensor, row: tl.tensor, SHAPE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def add_head(row_max: tl.tensor, acc: tl.tensor, logits: tl.tensor) -> tl.tuple:
+    """Sums 2^logit over heads as an online softmax sums its tiles, since their mass on these keys may underflow."""
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    safe_max = tl.where(new_max == float("-inf"), 0.0, new_max)
+    return new_max, acc * tl.exp2(row_max - safe_max)[:, None] + tl.exp2(logits - safe_max[:, None])
+
+
+@triton.jit
 def range_target_kernel(
     q: tl.tuple,
     keys: tl.tuple,
@@ -58,10 +66,7 @@ def range_target_kernel(
     out: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Gives T where a row sees a key. Without `lse`, it gives each used tile's part of that, [rows, tiles × heads].
-
-    The heads are summed as an online softmax sums its tiles, since their mass on these keys may underflow.
-    """
+    """Gives T where a row sees a key. Without `lse`, it gives each used tile's part of that, [rows, tiles × heads]."""
     row, column, start, end, is_used = _own_tile(ranges, SHAPE)
     if not is_used:
         return
@@ -80,10 +85,7 @@ def range_target_kernel(
             else:
                 total = tl.load(lse[0] + row * lse[1] + head * lse[2], end > 0, 0.0) * LOG2_E
                 logits = tl.where(visible, products * (scale * LOG2_E) - total[:, None], float("-inf"))
-                new_max = tl.maximum(row_max, tl.max(logits, 1))
-                safe_max = tl.where(new_max == float("-inf"), 0.0, new_max)
-                acc = acc * tl.exp2(row_max - safe_max)[:, None] + tl.exp2(logits - safe_max[:, None])
-                row_max = new_max
+                row_max, acc = add_head(row_max, acc, logits)
             products = tl.zeros_like(acc)
     if lse is not None:
         tl.store(out[0] + row[:, None] * out[1] + column[None, :], (tl.log2(acc) + row_max[:, None]) * LN_2)

@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 
@@ -11,53 +10,20 @@ from keysieve.kernels.common.attention_bwd import Pass
 from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.portable.attention_bwd import block as portable
 from keysieve.kernels.portable.attention_bwd.block_schedule import Sorter
-from keysieve.runtime import params
+from keysieve.kernels.sm90.attention_bwd import grouped
 from keysieve.runtime.backends import Backend, Call, FixedLaunches
-from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.gpu import HOPPER_SHARED_BYTES, Needs
-from keysieve.runtime.launch import Launch
 from keysieve.runtime.operation import launcher
 from keysieve.runtime.signature import Arguments, Array
 from keysieve.runtime.sizes import ceil_div
 from keysieve.runtime.triton_kernels import triton_launch
 
-_SIZE, _STAGES = 128, 3  # of a block, and of its keys' dims
-_SHARED_BYTES = (96 + 32 * _STAGES + 4) << 10
 _PICKED_VALUES = 1 << 29  # of a pass' partial sums for the queries, which take 1 GiB
-
-PARAMS = params.Struct(
-    "PARAMS",
-    items=params.pointer("const WorkTile"),
-    order=params.pointer("const int"),
-    **dict.fromkeys(("q", "d_out"), params.pointer("const u16")),
-    stats=params.pointer("const float4"),
-    **dict.fromkeys(("keys", "values"), params.STRIDED),
-    table=params.integers(2),
-    places=params.pointer("i64"),
-    **dict.fromkeys(("d_keys", "d_values"), params.pointer("float")),
-    dq_partials=params.pointer("u16"),
-    **dict.fromkeys(("pages", "picks"), params.WORD),
-    scale=params.DOUBLE,
-)
-
-
-@functools.cache
-def bwd_block_kernel(kv_heads: int, group: int, page_size: int) -> CudaKernel:
-    defines = PARAMS.defines | {"KV_HEADS": kv_heads, "GROUP": group, "PAGE_SIZE": page_size, "STAGES": _STAGES}
-    defines |= {"SHARED_BYTES": _SHARED_BYTES}
-    program = Program.of("kernels/sm90/attention_bwd/bwd_block.cu", "keysieve_bwd_block", defines)
-    return CudaKernel(program, 3 * 128, _SHARED_BYTES)
 
 
 def _dkv(call: Call) -> FixedLaunches:
-    (pages, page_size, kv_heads, _), q = call.keys.shape, call.queries.q
-    fields = {name: getattr(call, name) for name in ("items", "order", "table", "places", "d_keys", "d_values")}
-    fields |= {name: call.copies.in_vectors(getattr(call, name)) for name in ("keys", "values")} | vars(call.queries)
-    fields |= {"dq_partials": call.dq_partials, "pages": pages, "picks": kv_heads * call.dq_partials.shape[2]}
-    kernel = bwd_block_kernel(kv_heads, q.shape[1] // kv_heads, page_size)
-    return FixedLaunches(
-        Launch(call, "dKV", kernel, PARAMS.slots(fields | {"scale": call.scale}), [call.items.shape[0]])
-    )
+    _, kv_heads, k, _ = call.dq_partials.shape
+    return grouped.dkv_launches(call, dq_partials=call.dq_partials, picks=kv_heads * k, splits=1)
 
 
 @triton.jit
@@ -94,11 +60,9 @@ _REDUCE_DQ = launcher(
 
 
 def _declines(call: Call) -> str | None:
-    """dS is too small for fp16's range."""
-    sides = call.cache.k.shape[3], call.cache.v.shape[3], Reach.of(call).block_size
-    if call.q.dtype != torch.bfloat16 or set(sides) != {_SIZE}:
-        return f"it takes bf16 blocks of {_SIZE} keys of {_SIZE} dims"
-    return portable.declines(call)
+    if Reach.of(call).block_size != grouped.TILE_KEYS:
+        return f"it takes blocks of {grouped.TILE_KEYS} keys"
+    return grouped.declines(call)
 
 
 class _ByPick(portable.ByBlock):
@@ -106,12 +70,12 @@ class _ByPick(portable.ByBlock):
 
     def __init__(self, args: Arguments) -> None:
         super().__init__(args)
-        self._step = max(1, min(self._step, _PICKED_VALUES // (args.q.shape[1] * _SIZE * self.keys.k)))
+        self._step = max(1, min(self._step, _PICKED_VALUES // (args.q.shape[1] * grouped.DIM * self.keys.k)))
 
     def _run(self, some: slice, own: Pass) -> None:
         keys, seen, shape = self.keys, self._seen[some], self._dkv
         rows, blocks = self._with_stats(seen, own), self._picked(keys, some)
-        dq_partials = own.d_q.new_empty(*blocks.shape, shape.group * _SIZE)
+        dq_partials = own.d_q.new_empty(*blocks.shape, shape.group * grouped.DIM)
         items, picks = Sorter(self._request[some], seen, keys.batch.requests, self._capacity).blocks_for_dkv(
             shape, blocks
         )

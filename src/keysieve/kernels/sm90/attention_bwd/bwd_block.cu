@@ -1,36 +1,36 @@
-// The backward pass of block attention, for one block of 128 keys and the queries that picked it:
+// The backward pass for one tile of 128 keys of a grouped-query cache, and the queries that attend to it:
 //   Pᵀ = exp(scale · K Qᵀ - lse)    dSᵀ = Pᵀ ∘ (V dOᵀ - delta)
-//   dV += Pᵀ dO                     dK += scale · dSᵀ Q         partial dQ = scale · dS K
-// A tile row is one head of one pick. Work tiles are those of portable/attention_bwd/block_kernels.py.
+//   dV += Pᵀ dO                     dK += scale · dSᵀ Q         partial dQ = scale · dS K, only BY_PICK of a block
+// A tile row is one head of one entry. Work tiles are those of portable/attention_bwd/block_kernels.py.
 //   Consumer warpgroups 0, 1: each holds dK and dV of 64 keys in registers, and finds half the dims of dQ.
 //   Producer warpgroup 2: a warp for each pipeline stage gathers Q, dO and their row statistics.
-#include "kernels/include/params.cuh"
-#include "kernels/include/pipeline.cuh"
+#include "kernels/sm90/attention_bwd/grouped.cuh"
 
-constexpr ptx::Input INPUT = ptx::Input::bf16;
-constexpr int KV_HEADS = KS_KV_HEADS, GROUP = KS_GROUP, PAGE_SIZE = KS_PAGE_SIZE;
-constexpr int WARPGROUPS = 2, TILE_KEYS = WARPGROUPS * KEYS, TILE_M = 64, DIM = 128, ATOMS = DIM / 64,
-              STAGES = KS_STAGES;
-constexpr int CONSUMER_THREADS = WARPGROUPS * WARPGROUP, CONSUMER_BARRIER = 1, CONSUMER_REGISTERS = 232,
-              PRODUCER_REGISTERS = 40;
+constexpr bool BY_PICK = KS_BY_PICK;
+constexpr int TILE_KEYS = WARPGROUPS * KEYS, TILE_M = 64, CONSUMER_BARRIER = 1;
 
-using Integer = i64;
-
+// `splits` CTAs share a work tile, and take its steps in turn.
 struct WorkTile {
   int begin, end, request, kv_head, first, limit;
+
+  KS_INLINE int steps(u32 splits) const {
+    return uniform((u32(end - begin + TILE_M - 1) / TILE_M + splits - 1 - blockIdx.x % splits) / splits);
+  }
 };
 
 KS_HOST_STRUCT(Params, PARAMS);
 
 struct alignas(8) RowStats {
-  float lse[TILE_M], delta[TILE_M], seen[TILE_M];
+  float lse[TILE_M], delta[TILE_M], seen[TILE_M], oldest[TILE_M];
   int partial[TILE_M];  // the row of `dq_partials`, or -1
   int masked;           // whether any tile row misses a key
 };
 
 struct SharedStorage {
   SwizzleAtom<TILE_KEYS> keys[ATOMS], values[ATOMS];
+#if KS_BY_PICK
   SwizzleAtom<TILE_KEYS> ds[2];  // the steps take them in turn
+#endif
   SwizzleAtom<TILE_M> q[STAGES][ATOMS], d_out[STAGES][ATOMS];
   RowStats stats[STAGES];
   Pipeline<STAGES, Route::stores_to_mma> pipeline;
@@ -41,20 +41,27 @@ static_assert(sizeof(SharedStorage) == KS_SHARED_BYTES, "the plan has another sh
 KS_INLINE SharedStorage& smem() { return ptx::shared_memory<SharedStorage>(); }
 
 // Each stage has a warp of its own, which has no other copy in flight when it fences them for the tensor cores.
+//
+// A prompt's tiles of keys have its rows from their own position to the end. So a wave of CTAs that goes backward reads
+// the same queries at the same time, which L2 then holds. Those finish one by one, just as the next wave needs to start
+// if it goes forward.
 KS_INLINE void produce(const Params& p, const WorkTile& work, int stage) {
   SharedStorage& s = smem();
   RowStats& own = s.stats[stage];
+  const int steps = work.steps(p.splits);
+  const bool backward = !BY_PICK && blockIdx.x / p.wave % 2 == 0;
 #pragma unroll 1
-  for (int step = stage; work.begin + step * TILE_M < work.end; step += STAGES) {
+  for (int step = stage; step < steps; step += STAGES) {
+    const u32 first = work.begin + ((backward ? steps - 1 - step : step) * p.splits + blockIdx.x % p.splits) * TILE_M;
     int at[2], partial[2];
     float4 stats[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 m = work.begin + step * TILE_M + 32 * half + warp::lane();
+      const u32 m = first + 32 * half + warp::lane();
       at[half] = partial[half] = -1, stats[half] = {};
       if (m >= work.end) continue;
       const u32 pick = p.order[m / GROUP];
-      at[half] = (pick / p.picks * KV_HEADS + work.kv_head) * GROUP + m % GROUP;
+      at[half] = head_index(BY_PICK ? pick / p.picks : pick, work.kv_head, m);
       stats[half] = p.stats[at[half]], partial[half] = pick * GROUP + m % GROUP;
     }
     s.pipeline.producer_acquire(step);
@@ -62,16 +69,21 @@ KS_INLINE void produce(const Params& p, const WorkTile& work, int stage) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int m = 32 * half + warp::lane();
-      const auto [lse, delta, seen, unused] = stats[half];
+      const auto [lse, delta, seen, oldest] = stats[half];
       own.lse[m] = lse, own.delta[m] = delta, own.seen[m] = seen;
-      own.partial[m] = partial[half], masked |= seen < work.limit;
+      masked |= seen < work.limit;
+      if constexpr (BY_PICK)
+        own.partial[m] = partial[half];
+      else
+        own.oldest[m] = oldest, masked |= oldest > work.first;
     }
     masked = warp::ballot(masked);
     if (warp::lane() == 0) own.masked = masked;
 #pragma unroll 1
     for (int round = 0; round < TILE_M / 4; ++round) {
       const int m = 4 * round + warp::lane() / 8, chunk = warp::lane() % 8;
-      const int place = warp::shfl(round < 8 ? at[0] : at[1], m % 32), from = max(place, 0) * DIM + 8 * chunk;
+      const int place = warp::shfl(round < 8 ? at[0] : at[1], m % 32);
+      const i64 from = i64(max(place, 0)) * DIM + 8 * chunk;
 #pragma unroll
       for (int atom = 0; atom < ATOMS; ++atom) {
         const int offset = SwizzleAtom<TILE_M>::offset(m, chunk);
@@ -82,14 +94,6 @@ KS_INLINE void produce(const Params& p, const WorkTile& work, int stage) {
     ptx::cp_async_wait_all();
     s.pipeline.producer_commit(step);
   }
-}
-
-// Zeroes the values that are not finite, and says whether there were any.
-KS_INLINE bool clear_if_not_finite(u32& pair) {
-  constexpr u32 EXPONENT = 0x7f80;
-  const u32 cleared = (~pair & EXPONENT ? 0 : 0xffff) | (~pair & EXPONENT << 16 ? 0 : 0xffff0000);
-  pair &= ~cleared;
-  return cleared;
 }
 
 // A quad brings in a key and its value, as zeros if it is dead. Returns what to add to the key's logits: -inf if so. A
@@ -107,8 +111,7 @@ KS_INLINE float load_key(const Params& p, const WorkTile& work, int key) {
     const int offset = SwizzleAtom<TILE_KEYS>::offset(key, n % 2 * 4 + quad_lane), from = 64 * n + 16 * quad_lane;
     ptx::cp_async_16(s.values[n / 2].address() + offset, p.values.at(live * page, token, work.kv_head) + from, live);
     uint4 v = live ? *reinterpret_cast<const uint4*>(p.keys.at(page, token, work.kv_head) + from) : uint4{};
-    not_finite |=
-        clear_if_not_finite(v.x) | clear_if_not_finite(v.y) | clear_if_not_finite(v.z) | clear_if_not_finite(v.w);
+    not_finite |= clear_if_not_finite(v);
     s.keys[n / 2].at<uint4>(offset) = v;
   }
   not_finite = warp::ballot(not_finite) >> (warp::lane() & ~3) & 15;
@@ -117,14 +120,6 @@ KS_INLINE float load_key(const Params& p, const WorkTile& work, int key) {
 
 using Products = float[TILE_M / 2];  // Sᵀ or dPᵀ, [keys, tile rows]
 using Held = uint4[TILE_M / 16];
-
-KS_INLINE void pack(Held& held, const Products& values) {
-#pragma unroll
-  for (int step = 0; step < TILE_M / 16; ++step) {
-    const auto pair = [&](int n) { return ptx::pack<INPUT>(values[8 * step + 2 * n], values[8 * step + 2 * n + 1]); };
-    held[step] = {pair(0), pair(1), pair(2), pair(3)}, ptx::pin(held[step]);
-  }
-}
 
 struct Consumer {
   const Params& p;
@@ -170,10 +165,12 @@ struct Consumer {
     ptx::wgmma_fence();
     multiply(probs, s.keys[0], s.q[stage][0]), multiply(ds, s.values[0], s.d_out[stage][0]);
     const bool masked = biased | uniform(stats.masked);
-    const float scale = float(p.scale) * 1.44269504f;
+    const float scale = float(p.scale) * LOG2_E;
     u32 hidden = 0;
     if (masked) {
       each(stats.seen, [&](int n, float seen) { hidden |= u32(position + n / 2 % 2 * 8 >= seen) << n; });
+      if constexpr (!BY_PICK)
+        each(stats.oldest, [&](int n, float oldest) { hidden |= u32(position + n / 2 % 2 * 8 < oldest) << n; });
       hidden |= (biases[0] < 0.0f ? 0x33333333 : 0) | (biases[1] < 0.0f ? 0xcccccccc : 0);
     }
     ptx::wgmma_wait<1>();
@@ -190,7 +187,7 @@ struct Consumer {
         ds[n] = hidden >> n & 1 ? 0.0f : ds[n] + biases[n / 2 % 2];
       }
     }
-    pack(held_p, probs), pack(held_ds, ds);
+    pack_operand<INPUT>(held_p, probs), pack_operand<INPUT>(held_ds, ds);
   }
 
   // Neighbouring lanes trade pairs of dims, so that every store fills whole sectors.
@@ -213,27 +210,38 @@ struct Consumer {
     }
   }
 
+  KS_INLINE void add_dkv(u32 stage, const Held& probs, const Held& ds) {
+    ptx::pin(d_keys), ptx::pin(d_values);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int n = 0; n < TILE_M / 16; ++n) {
+      ptx::wgmma<INPUT, true>(d_values, probs[n], SmemDescriptor(smem().d_out[stage][0]) + n * 16 * 128, true);
+      ptx::wgmma<INPUT, true>(d_keys, ds[n], SmemDescriptor(smem().q[stage][0]) + n * 16 * 128, true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  KS_INLINE void release(int step) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(d_keys), ptx::pin(d_values);
+    smem().pipeline.consumer_release(step);
+  }
+
   KS_INLINE void add(int step) {
     SharedStorage& s = smem();
     const u32 stage = s.pipeline.stage(step);
-    const Fragment at(ptx::recompute(threadIdx.x));
-    SwizzleAtom<TILE_KEYS>& all_ds = s.ds[step % 2];
     Held probs, ds;
     s.pipeline.consumer_wait(step);
     recompute_p_ds(stage, probs, ds);
+#if KS_BY_PICK
+    const Fragment at(ptx::recompute(threadIdx.x));
+    SwizzleAtom<TILE_KEYS>& all_ds = s.ds[step % 2];
     const int key = KEYS * index + 16 * at.warp + warp::lane() % 16;
 #pragma unroll
     for (int n = 0; n < TILE_M / 16; ++n)
       ptx::stmatrix(all_ds.address() + all_ds.offset(key, 2 * n + warp::lane() / 16), ds[n]);
     ptx::fence_proxy_async();
-    ptx::pin(d_keys), ptx::pin(d_values);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int n = 0; n < TILE_M / 16; ++n) {
-      ptx::wgmma<INPUT, true>(d_values, probs[n], SmemDescriptor(s.d_out[stage][0]) + n * 16 * 128, true);
-      ptx::wgmma<INPUT, true>(d_keys, ds[n], SmemDescriptor(s.q[stage][0]) + n * 16 * 128, true);
-    }
-    ptx::wgmma_commit();
+    add_dkv(stage, probs, ds);
 
     float dq_partials[32];
     const int partials[] = {s.stats[stage].partial[at.row], s.stats[stage].partial[at.row + 8]};
@@ -246,10 +254,12 @@ struct Consumer {
                                     n);
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(d_keys), ptx::pin(d_values);
-    s.pipeline.consumer_release(step);
+    release(step);
     ptx::pin(dq_partials), store_dq(dq_partials, partials);
+#else
+    add_dkv(stage, probs, ds);
+    release(step);
+#endif
   }
 
   KS_INLINE void store(float* out, const float (&acc)[DIM / 2], float scale) const {
@@ -264,15 +274,14 @@ struct Consumer {
 
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + WARPGROUP, 1)
     keysieve_bwd_block(const __grid_constant__ Params p) {
-  const WorkTile work = p.items[blockIdx.x];
+  const WorkTile work = p.items[blockIdx.x / p.splits];
   smem().pipeline.init(1, CONSUMER_THREADS / 32);
   __syncthreads();
   if (uniform(threadIdx.x < CONSUMER_THREADS)) {
     ptx::setmaxnreg_inc<CONSUMER_REGISTERS>();
     Consumer wg(p, work);
 #pragma unroll 1
-    for (int step = 0, steps = uniform((work.end - work.begin + TILE_M - 1) / TILE_M); step < steps; ++step)
-      wg.add(step);
+    for (int step = 0, steps = work.steps(p.splits); step < steps; ++step) wg.add(step);
     wg.store(p.d_keys, wg.d_keys, p.scale), wg.store(p.d_values, wg.d_values, 1.0f);
   } else {
     ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();

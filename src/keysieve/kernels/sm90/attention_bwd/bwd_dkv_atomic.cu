@@ -49,14 +49,6 @@ struct Entries {
   }
 };
 
-// Leaves the bits of the int32 fixed-point values in place of the floats.
-KS_INLINE void to_fixed_point(float (&acc)[32], const float (&inverse_scale)[2]) {
-  ptx::pin(acc);
-#pragma unroll
-  for (int n = 0; n < 32; ++n) acc[n] = __uint_as_float(__float2int_rn(acc[n] * inverse_scale[n / 2 % 2]));
-  ptx::pin(acc);
-}
-
 // Each warp stages and sends its own 16 keys, so none waits for another.
 extern "C" __global__ void __launch_bounds__(WARPGROUPS* WARPGROUP)
     keysieve_bwd_dkv_atomic(const __grid_constant__ Params p) {

@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) keysieve_bwd_sort(const
   for (int range = lane; range < p.ranges; range += 32) places[range] = 0;
   __syncwarp();
   walk(p, row, [&](int slot, int range) {
-    if (range >= 0) atomicAdd(places + range, 1), atomicAdd(&p.bounds[slot].count, 1);
+    if (range >= 0) atomicAdd(places + range, 1);
+    if (range >= 0 && FOR_KEYS) atomicAdd(&p.bounds[slot].count, 1);
   });
   __syncwarp();
 
@@ -46,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) keysieve_bwd_sort(const
   }
   if (lane == 0) {
     p.starts_of(row)[p.ranges] = live;
-    p.summaries[row] = {live, p.least_for_smem && live >= used_ranges * p.least_for_smem};
+    p.summaries[row] = {live, FOR_KEYS && p.least_for_smem && live >= used_ranges * p.least_for_smem};
   }
   for (int entry = live + lane; entry < p.width; entry += 32) p.sorted_of(row)[entry] = -1;
 

@@ -87,13 +87,13 @@ KS_INLINE void run_dq(const Params& p) {
         ptx::wgmma<INPUT, true>(acc[atom], keys + (atom * KEYS + 16 * step) * 128, ds + 32 * step, true);
       }
       ptx::wgmma_commit();
-      const float most = GROUPS * store_ds_p(p, work, tile, at);
+      const float most = FOR_KEYS ? GROUPS * store_ds_p(p, work, tile, at) : 0.0f;
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (auto& of_atom : acc) ptx::pin(of_atom);
       s.pipeline.consumer_release(iter++);
       s.ds_ready.consumer_release(ds_iter++);
-      if (slot >= 0 && at.quad_lane < 2) atomicMax(&p.bounds[slot].most, abs_bits(__float_as_uint(most)));
+      if (FOR_KEYS && slot >= 0 && at.quad_lane < 2) atomicMax(&p.bounds[slot].most, abs_bits(__float_as_uint(most)));
     }
     store_dq(p, work, acc);
   });

@@ -36,18 +36,21 @@ PARAMS = params.Struct(
 
 
 @functools.cache
-def gradient_kernels(shape: Shape) -> dict[str, CudaKernel]:
+def gradient_kernels(shape: Shape, for_keys: bool = True) -> dict[str, CudaKernel]:
     """By name, in the order in which they run."""
     kernels = {}
 
     def add(name: str, threads: int, shared_bytes: int, **own: int) -> None:
         defines = PARAMS.defines | own | {"HEADS": shape.heads, "GROUP": shape.group, "KEY_ATOMS": shape.atoms}
         defines |= {"RANGE": plan.RANGE, "LEAST_COUNT": plan.LEAST_COUNT, "SHARED_BYTES": shared_bytes}
+        defines |= {"FOR_KEYS": int(for_keys)}
         program = Program.of(f"kernels/sm90/attention_bwd/{name}.cu", f"keysieve_{name}", defines)
         kernels[name] = CudaKernel(program, threads, shared_bytes)
 
     add("bwd_sort", 32 * plan.SORTING_WARPS, plan.SORTING_BYTES, WARPS=plan.SORTING_WARPS, MOST_RANGES=plan.MOST_RANGES)
     add("bwd_dq", 3 * 128, shape.dq_bytes, STAGES=plan.STAGES)
+    if not for_keys:
+        return kernels
     add("bwd_dkv_atomic", 128 * shape.warpgroups, shape.atomic_bytes, SPAN=shape.span, WARPGROUPS=shape.warpgroups)
     if (smem_tiling := shape.smem_tiling) is not None:
         add("bwd_dkv_smem", 32 * smem_tiling.warps, plan.SMEM_BYTES, WARPS=smem_tiling.warps, DEPTH=smem_tiling.depth)
@@ -62,23 +65,25 @@ class _Launches(Prepared):
         fields |= {name: call.copies.in_vectors(getattr(call, name)) for name in ("q", "out", "d_out", "d_q", "keys")}
         fields |= {name: getattr(call, name) for name in ("lse", "d_lse", "deltas", "scale")}
         fields |= {"slots": call.copies.dense(call.slots), "k": call.slots.shape[1], "count": call.keys.shape[0]}
-        fields |= {"rows": rows, "fixed": call.d_keys.fixed.permute(0, 2), "bounds": call.d_keys.bounds}
-        fields["summaries"] = scratch.take(torch.int64, rows)
+        fields |= {"rows": rows, "summaries": scratch.take(torch.int64, rows)}
         fields["sorted"] = scratch.take(torch.int32, rows, given("width"))
         fields["starts"] = scratch.take(torch.int32, rows, given("ranges") + 1)
-        fields["ds_p"] = scratch.take(call.q.dtype, rows, given("width"), shape.qdo_rows)
-        fields["fragments"] = shape.smem_tiling and scratch.take(call.q.dtype, rows, shape.qdo_rows, dim)
+        if for_keys := call.d_keys is not None:
+            fields |= {"fixed": call.d_keys.fixed.permute(0, 2), "bounds": call.d_keys.bounds}
+            fields["ds_p"] = scratch.take(call.q.dtype, rows, given("width"), shape.qdo_rows)
+            fields["fragments"] = shape.smem_tiling and scratch.take(call.q.dtype, rows, shape.qdo_rows, dim)
         ctas = {
             "bwd_sort": (rows + plan.SORTING_WARPS - 1) // plan.SORTING_WARPS,
             "bwd_dq": given("dq_ctas"),
             "bwd_dkv_atomic": rows * (shape.atoms // shape.span),
             "bwd_dkv_smem": given("smem_ctas"),
         }
-        slots, kernels = PARAMS.slots(fields), gradient_kernels(shape)
+        slots, kernels = PARAMS.slots(fields), gradient_kernels(shape, for_keys)
         self._launches = [
             Launch(call, _STAGES.get(name, "dKV"), kernel, slots, [ctas[name]]) for name, kernel in kernels.items()
         ]
-        self._launches.append(passes.convert_launch(call, call.d_keys, plan.LEAST_COUNT))
+        if for_keys:
+            self._launches.append(passes.convert_launch(call, call.d_keys, plan.LEAST_COUNT))
 
     def plan(self, sizes: Sizes) -> Sequence[Step]:
         values = plan.plan_for(self._shape, sizes.rows, sizes.k, sizes.entries, self._gpu.multiprocessors)._asdict()

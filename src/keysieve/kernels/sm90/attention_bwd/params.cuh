@@ -1,30 +1,19 @@
-// What the backward kernels for latents share: sorted lists, the stored dS and P, and each key's fixed-point scale.
+// What the backward kernels for latents share: sorted lists, and the stored dS and P.
 #pragma once
+#include "kernels/include/fixed_point.cuh"
 #include "kernels/include/params.cuh"
 #include "kernels/include/pipeline.cuh"
 
 constexpr ptx::Input INPUT = ptx::Input::bf16;
 constexpr int HEADS = KS_HEADS, GROUP = KS_GROUP, GROUPS = (HEADS + GROUP - 1) / GROUP;
 constexpr int KEY_ATOMS = KS_KEY_ATOMS, VALUE_ATOMS = 8;
-constexpr int RANGE = KS_RANGE;  // the slots whose accumulators bwd_dkv_smem.cu holds at once
-constexpr u32 LEAST_COUNT = KS_LEAST_COUNT;
+constexpr bool FOR_KEYS = KS_FOR_KEYS;  // or they are frozen, and only dQ is found
+constexpr int RANGE = KS_RANGE;         // the slots whose accumulators bwd_dkv_smem.cu holds at once
 
 // What a row adds to a latent is [dS | P]ᵀ [Q; dO]. Each group of heads stacks its rows of Q, and then those of dO.
 // [dS | P] is stored in planes of 32 such rows. An entry's part of a plane is four vectors, and vector t holds rows
 // 8 j + 2 t and 8 j + 2 t + 1, which is how lane t of a quad gives them to two MMA steps.
 constexpr int QDO_ROWS = 2 * GROUP * GROUPS, PLANE_ROWS = 32, PLANES = QDO_ROWS / PLANE_ROWS;
-
-// The bits of the most that one listing of a key adds to its gradient, and the number of listings.
-struct alignas(8) Bound {
-  u32 most, count;
-
-  // What turns a gradient into fixed point. If e is the biased exponent of `most × count`, the key's sum is under
-  // 2^(e - 126), so 2^(156 - e) keeps it under 2^30. That has the biased exponent 283 - e, which e >= 30 keeps finite.
-  KS_INLINE float inverse_scale() const {
-    const u32 exponent = __float_as_uint(__uint_as_float(most) * float(max(count, LEAST_COUNT))) >> 23 & 0xff;
-    return __uint_as_float((283 - max(exponent, 30u)) << 23);
-  }
-};
 
 // Floats that are not negative order as their bits do, with NaN last.
 KS_INLINE u32 abs_bits(u32 bits) { return bits & 0x7fffffff; }

@@ -19,9 +19,6 @@ static_assert(sizeof(SharedStorage) == KS_SHARED_BYTES, "the plan has another sh
 
 KS_INLINE SharedStorage& smem() { return ptx::shared_memory<SharedStorage>(); }
 
-KS_INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
-KS_INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-
 // One group of heads of one row. It takes one pipeline stage for its Q and dO, and then one for each tile of keys.
 struct WorkTile {
   int row, group;

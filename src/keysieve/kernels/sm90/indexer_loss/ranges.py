@@ -1,4 +1,4 @@
-"""The loss over ranges of a bf16 latent cache: target.cu, and for the rest the Triton kernels."""
+"""The loss over ranges of a bf16 latent cache: range_target.cu, and for the rest the Triton kernels."""
 
 import functools
 
@@ -33,7 +33,7 @@ PARAMS = params.Struct(
 def target_kernel(heads: int, dim: int, page_size: int) -> CudaKernel:
     defines = PARAMS.defines | {"HEADS": heads, "ATOMS": dim // 64, "PAGE_SIZE": page_size, "STAGES": _STAGES}
     defines |= {"TILE_N": _TILE_N, "CHUNK_N": _CHUNK_N, "SHARED_BYTES": _SHARED_BYTES}
-    program = Program.of("kernels/sm90/indexer_loss/target.cu", "keysieve_loss_target", defines)
+    program = Program.of("kernels/sm90/indexer_loss/range_target.cu", "keysieve_loss_target", defines)
     return CudaKernel(program, 3 * 128, _SHARED_BYTES)
 
 

@@ -4,15 +4,14 @@
 //   Consumer warpgroups 0, 1: each keeps 64 keys in registers. They run half a tile apart, so that one multiplies
 //     while the other sums.
 //   Producer, a warp of warpgroup 2: streams Q by TMA, a swizzle atom of 128 tile rows for each pipeline stage.
-#include "kernels/include/params.cuh"
 #include "kernels/include/pipeline.cuh"
+#include "kernels/sm90/indexer_loss/heads.cuh"
 
 constexpr int HEADS = KS_HEADS, ATOMS = KS_ATOMS, PAGE_SIZE = KS_PAGE_SIZE, STAGES = KS_STAGES;
 constexpr int WARPGROUPS = 2, TILE_KEYS = WARPGROUPS * KEYS, TILE_N = KS_TILE_N, TILE_ROWS = TILE_N / HEADS;
 constexpr int CHUNK_ROWS = KS_CHUNK_N / HEADS;
 constexpr int CONSUMER_THREADS = WARPGROUPS * WARPGROUP, STAGGER_BARRIER = 1;
 constexpr int CONSUMER_REGISTERS = 240, PRODUCER_REGISTERS = 24;
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
 
 KS_HOST_STRUCT(Params, PARAMS);
 
@@ -105,13 +104,6 @@ struct Consumer {
     ptx::pin(products);
   }
 
-  // Calls `visit` on this thread's logits of one row and one of its two keys.
-  template <class Visit>
-  static KS_INLINE void each(const Products& products, int row, int half, Visit visit) {
-#pragma unroll
-    for (int n = 0; n < HEADS / 4; ++n) visit(products[row * HEADS / 2 + n / 2 * 4 + 2 * half + n % 2]);
-  }
-
   KS_INLINE void sum_heads(Products& products, int tile) const {
     const int quad_lane = ptx::recompute(threadIdx.x) % 4;
     const float2* lse = reinterpret_cast<const float2*>(smem().lse + tile * TILE_N) + quad_lane;
@@ -122,13 +114,7 @@ struct Consumer {
 #pragma unroll
     for (int n = 0; n < 2 * TILE_ROWS; ++n) {
       const int row = n / 2, half = n % 2;
-      float top = minus_infinity(), sum = 0.0f;
-      each(products, row, half, [&](float logit) { top = fmaxf(top, logit); });
-      top = fmaxf(top, shfl_xor(top, 1)), top = fmaxf(top, shfl_xor(top, 2));
-      top = top == minus_infinity() ? 0.0f : top;
-      each(products, row, half, [&](float logit) { sum += ptx::exp2(logit - top); });
-      sum += shfl_xor(sum, 1), sum += shfl_xor(sum, 2);
-      const float target = fmaf(top, LN_2, __logf(sum));
+      const float target = log_sum_of_heads<HEADS>(products + row * HEADS / 2, half);
       if (quad_lane == n % 4) p.out.row_ptr(work.first_row + tile * TILE_ROWS + row)[own_key() + 8 * half] = target;
     }
   }
