@@ -20,7 +20,7 @@ run: .venv/installed
 soak: .venv/installed
 	$(BIN)/keysieve soak $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/megatron
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 # The newer huggingface_hub in .venv registers a pytest plugin that the older one lacks.
@@ -80,4 +80,10 @@ $(ENGINES)/installed: pyproject.toml
 
 .venv/oldest: pyproject.toml | .venv/created
 	$(INSTALL) --upgrade --no-warn-conflicts --target $@ "transformers==5.17.*" "numpy<2.4"
+	touch $@
+
+# Its wheels are for Python 3.12, but the parts that the tests use also run on older ones.
+.venv/megatron: Makefile | .venv/created
+	$(INSTALL) --upgrade --no-deps --only-binary=:all: --python-version 3.12 --ignore-requires-python \
+	  --target $@ "megatron-core==0.21.*"
 	touch $@

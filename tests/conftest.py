@@ -52,7 +52,14 @@ def pytest_collection_modifyitems(items):
         item.stash[BEYOND_SAMPLE] = True
         if not item.nodeid.startswith(CHANGED):
             item.add_marker(pytest.mark.skip("not in this commit's sample; KEYSIEVE_TEST_EVERYTHING=1 runs every case"))
-    long = {"test_retrofit.py", "test_compile.py", "test_torch.py", "test_distributed.py", "test_docs.py"}
+    long = {
+        "test_retrofit.py",
+        "test_compile.py",
+        "test_torch.py",
+        "test_distributed.py",
+        "test_megatron.py",
+        "test_docs.py",
+    }
     items.sort(key=lambda item: (BEYOND_SAMPLE in item.stash, item.path.name not in long))
 
 

@@ -1,0 +1,5 @@
+"""A back end for Megatron-Core's DeepSeek sparse attention."""
+
+from keysieve.integrations.megatron.register import enable
+
+__all__ = ["enable"]
