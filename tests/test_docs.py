@@ -13,7 +13,7 @@ EXAMPLES = {
     page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)) for page in report.PAGES
 }
 EXAMPLES |= {program.name: program.read_text("utf-8") for program in sorted((report.ROOT / "examples").glob("*.py"))}
-LONG = ("fine_tune.py", "retrofit.py")  # each has a shorter test
+LONG = ("fine_tune.py", "grpo.py", "megatron_training.py", "retrofit.py")  # each has a test of its own
 
 
 def anchor_of(heading):

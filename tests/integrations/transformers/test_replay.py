@@ -6,10 +6,11 @@ import re
 import pytest
 import torch
 
-from keysieve.integrations.transformers import enable, record, replay
+from keysieve.integrations.transformers import enable, pack_selections, pad_selections, record, replay, split_selections
 from tests.integrations.transformers.models import (
     FAMILIES,
     GLM,
+    HYBRID,
     M3,
     V4,
     V32,
@@ -101,6 +102,45 @@ def test_a_record_that_has_padding_where_the_input_has_none_is_refused(family):
     second = {layer: chosen[1:] for layer, chosen in selections.items()}
     with replay(model, second), pytest.raises(ValueError, match="has no key for a real token that sees some"):
         model(tokens[1:, 1:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_rollouts_column_is_padded_on_the_other_side_and_packed(family):
+    """Each sequence's last token was never run, and selects for itself."""
+    model, changed, inputs = ours(family), with_other_indexers(family), prompts(21, 16)
+    with record(model) as selections:
+        tokens = model.generate(**inputs, max_new_tokens=2)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
+    own, ids, real = split_selections(selections, mask), tokens[mask.bool()], mask.flip(1).bool()
+    padded = {"input_ids": torch.zeros_like(tokens).masked_scatter(real, ids), "attention_mask": real.long()}
+    column, is_recorded = pad_selections([one.tolist() for one in own], real), real.roll(-1, 1) & real
+    is_recorded[:, -1] = False
+    with record(changed) as again:
+        got = changed(**padded, selections=column).logits
+    assert_same_logits(got[is_recorded], model(**padded).logits[is_recorded])
+    assert all((one[real].flatten(1).amax(1)[[22, 40]] >= 0).all() for one in again.values())
+    assert all(map(torch.equal, split_selections(column, real), own))
+    if family not in HYBRID:
+        packed = {"position_ids": (real.cumsum(1) - 1)[real][None], "selections": pack_selections(own)}
+        assert_same_logits(changed(ids[None], **packed, use_cache=False).logits[0], got[real])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: split_selections({}, torch.ones(1, 6)), "selections is empty"),
+        (lambda: split_selections({0: own_tokens(4)}, torch.ones(1, 6)), "it takes attention_mask's [1, 6]"),
+        (lambda: pad_selections(own_tokens(4)[..., None], torch.ones(1, 6)), "selections for [4] tokens"),
+        (lambda: pack_selections([torch.zeros(3, 2, 4).int(), torch.zeros(3, 1, 4).int()]), "of one model"),
+        (lambda: pack_selections([torch.zeros(3, 2, 4)]), "has dtype float32"),
+        (lambda: ours(V32)(**prompts(6), selections=own_tokens()[:, :, None]), "tokens, 2 layers, ..., k]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_column_that_does_not_fit_is_refused(call, message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        call()
 
 
 def own_tokens(tokens=6, k=1):

@@ -2,13 +2,15 @@
 
 import copy
 import functools
+import runpy
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from keysieve.integrations.transformers import enable, indexer_losses
+from keysieve.integrations.transformers import add_indexers, enable, indexer_losses, record, split_selections
+from keysieve.integrations.transformers.patch import _Patch, patches_of
 from tests.integrations.transformers.models import (
     M3,
     V4,
@@ -21,6 +23,8 @@ from tests.integrations.transformers.models import (
     prompts,
     stock,
 )
+from tests.integrations.transformers.test_replay import with_other_indexers
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 LENGTHS, IGNORED = (24, 24, 15, 9), (4, 16, 1, 2)
@@ -84,9 +88,9 @@ def only_indexers(model):
     return model
 
 
-def plain_trainer(model, folder, size, accumulated, kind=transformers.Trainer, collator=None, **options):
+def plain_trainer(model, folder, size, accumulated, kind=transformers.Trainer, collator=None, rows=EXAMPLES, **options):
     arguments = transformers.TrainingArguments(**one_step(folder, size, accumulated, **options))
-    return kind(model, arguments, collator or transformers.DataCollatorForSeq2Seq(tokenizer()), EXAMPLES)
+    return kind(model, arguments, collator or transformers.DataCollatorForSeq2Seq(tokenizer()), rows)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +104,9 @@ def test_a_trainers_step_does_not_depend_on_how_its_batch_is_split(tmp_path, opt
     assert not none
     for split in ((4, 1), (1, 4)):
         model = ours(V32, indexer_loss="sparse")
-        rest, got, loss = stepped(plain_trainer(model, tmp_path, *split, gradient_checkpointing=True, **options))
+        trainer = plain_trainer(model, tmp_path, *split, gradient_checkpointing=True, logging_steps=1, **options)
+        rest, got, loss = stepped(trainer)
+        assert trainer.state.log_history[0]["indexer_loss"] == pytest.approx(own_loss, rel=1e-5)
         assert_same_gradients(rest, wanted, 1e-3)
         assert_same_gradients(got, indexers)
         assert loss == pytest.approx(stock_loss + own_loss, rel=1e-5)
@@ -133,9 +139,9 @@ def test_a_trainer_raises_if_a_lora_leaves_every_indexer_frozen(tmp_path):
         plain_trainer(enable(model, indexer_loss="sparse"), tmp_path, 4, 1).train()
 
 
-def sft(trl, model, folder, size, accumulated, **options):
+def sft(trl, model, folder, size, accumulated, rows=EXAMPLES, **options):
     arguments = trl.SFTConfig(**one_step(folder, size, accumulated, **options))
-    return trl.SFTTrainer(model, arguments, train_dataset=data_set(EXAMPLES), processing_class=tokenizer())
+    return trl.SFTTrainer(model, arguments, train_dataset=data_set(rows), processing_class=tokenizer())
 
 
 @pytest.mark.parametrize(
@@ -200,3 +206,75 @@ def test_grpo(trl, tmp_path, stage):
     assert_same_gradients(got, taught(rollouts, stage=stage, lines_alike=True)[0])
     if stage == "sparse":
         assert_same_gradients(rest, step(copy.deepcopy(stock(V32)))[0], 1e-3)
+
+
+@functools.cache
+def recorded_examples():
+    model, inputs = ours(V32), tokenizer().pad({"input_ids": SEQUENCES}, return_tensors="pt")
+    with record(model) as selections, torch.no_grad():
+        model(**inputs)
+    own = split_selections(selections, inputs["attention_mask"])
+    return [example | {"selections": one.tolist()} for example, one in zip(EXAMPLES, own, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"collator": transformers.DataCollatorWithFlattening()}], ids=["padded", "packed"]
+)
+def test_a_trainer_replays_a_data_sets_selections(tmp_path, options):
+    wanted = stepped(plain_trainer(ours(V32), tmp_path, 2, 2, **options))[0]
+    trainer = plain_trainer(with_other_indexers(V32), tmp_path, 2, 2, rows=recorded_examples(), **options)
+    before = trainer.evaluate(recorded_examples())["eval_loss"]
+    assert before == pytest.approx(plain_trainer(ours(V32), tmp_path, 2, 2, **options).evaluate(EXAMPLES)["eval_loss"])
+    assert_same_gradients(stepped(trainer)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_length": 20}, {"padding_free": True, "max_length": None, "pad_to_multiple_of": 32}], ids=str
+)
+@pytest.mark.newest_only
+def test_so_does_sft(trl, tmp_path, options):
+    wanted = stepped(sft(trl, ours(V32), tmp_path, 2, 2, **options))[0]
+    assert_same_gradients(
+        stepped(sft(trl, with_other_indexers(V32), tmp_path, 2, 2, recorded_examples(), **options))[0], wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"packing": True}, "dropped the selections column"),
+        ({"truncation_mode": "keep_end"}, "selections for 24 tokens"),
+    ],
+)
+@pytest.mark.newest_only
+def test_a_column_that_sft_would_lose_or_shift_is_refused(trl, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        sft(trl, ours(V32), tmp_path, 4, 1, recorded_examples(), max_length=20, **options).train()
+
+
+@pytest.mark.parametrize("family", [M3, "dense"])
+@pytest.mark.newest_only
+def test_the_reference_model_that_trl_builds_starts_with_no_divergence(trl, tmp_path, family):
+    """The prompts are padded, from which the stock M3 would cut its blocks."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    dense = transformers.LlamaConfig(vocab_size=VOCABULARY, initializer_range=0.3, **sizes)
+    (transformers.LlamaForCausalLM(dense) if family == "dense" else stock(family)).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    enable(add_indexers(model, k=4, dim=16) if family == "dense" else model, batch_invariant=True)
+    options = one_step(tmp_path, 4, 1, num_generations=2, max_completion_length=3, beta=0.1, logging_steps=1)
+    rows = data_set([{"prompt": text(ids)} for ids in SEQUENCES[1:3]])
+    trainer = trl.GRPOTrainer(
+        model, lambda prompts, **_: [0.0] * len(prompts), trl.GRPOConfig(**options), rows, processing_class=tokenizer()
+    )
+    trainer.train()
+    assert patches_of(trainer.ref_model)[0].options.batch_invariant
+    assert trainer.state.log_history[0]["kl"] < 1e-9
+
+
+@pytest.mark.newest_only
+def test_the_grpo_example_trains_on_its_rollouts_selections(trl, monkeypatch):
+    replayed, replaying = [], _Patch._replaying
+    monkeypatch.setattr(_Patch, "_replaying", lambda *given: replayed.append(given[1].is_training) or replaying(*given))
+    (logged,) = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"](steps=1)
+    assert replayed == [True, True]
+    assert logged["indexer_loss"] > 0

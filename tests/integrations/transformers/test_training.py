@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from keysieve import Unsupported
-from keysieve.integrations.transformers import enable, indexer_losses, record, step
+from keysieve.integrations.transformers import disable, enable, indexer_losses, record, step
 from keysieve.ops.attention import api
 from tests.helpers import relative_error, same_bits
 from tests.integrations.transformers.models import (
@@ -100,9 +100,37 @@ def test_a_lora(family, options):
     assert_same_gradients(trained(enable(model)), wanted)
 
 
-def test_dropout_on_the_absorbed_projection_is_refused():
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_loras_dropout_on_the_absorbed_projection_has_one_mask_for_a_call(checkpoints):
+    """The stock model is then given those masks. The other adapters drop nothing here."""
+    model, masks = with_lora(V32, lora_dropout=0.5), {}
+    dropouts = {name: one for name, one in model.named_modules() if isinstance(one, torch.nn.Dropout)}
+    for name, one in dropouts.items():
+        one.p *= "kv_b_proj" in name
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def keep(module, inputs, out):
+        if module.training and module.p and out.any():
+            masks.setdefault(module, 2.0 * out.flatten(0, 1).any(0))
+
+    hooks = [one.register_forward_hook(keep) for one in dropouts.values()]
+    got = trained(enable(model))
+    assert [0.5 < mask.mean() < 1.5 for mask in masks.values()] == [True, True]
+    assert not all(torch.equal(one, got[name]) for name, one in trained(model).items())
+    for hook in hooks:
+        hook.remove()
+    for module, mask in masks.items():
+        module.forward = mask.mul
+    assert_same_gradients(got, trained(disable(model)))
+
+
+def test_any_other_dropout_on_the_absorbed_projection_is_refused():
+    model = build(V32)
+    attention = model.model.layers[0].self_attn
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj, torch.nn.Dropout(0.1))
     with pytest.raises(Unsupported, match="layer 0's kv_b_proj has dropout"):
-        trained(enable(with_lora(V32, lora_dropout=0.1)))
+        trained(enable(model))
 
 
 @pytest.mark.parametrize("family", [V32, V4, M3])

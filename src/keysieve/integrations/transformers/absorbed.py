@@ -2,8 +2,13 @@
 
 A quantised, adapted, hooked or offloaded projection shows them by what it does to probes. Those are as large as real
 latents, since a static quantiser saturates above what it was calibrated on.
+
+The matrix is its answer to the identity, whose lines each have one latent dim. So a LoRA's dropout keeps or drops a dim
+for all of a call's tokens at once. A mask for each token would leave nothing to absorb.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +38,18 @@ def _described(value: object) -> object:
     return value if isinstance(value, bool | int | float | str) else id(value)
 
 
+def _dropouts(linear: nn.Module) -> dict[str, nn.Module]:
+    return {name: one for name, one in linear.named_modules() if isinstance(one, nn.Dropout) and one.training and one.p}
+
+
+@contextlib.contextmanager
+def _without_dropout(linear: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for one in _dropouts(linear).values():
+            stack.callback(one.eval().train)
+        yield
+
+
 class Probed(NamedTuple):
     """The projection, its layer's name for it and the norm before it, and the form of their input."""
 
@@ -45,7 +62,7 @@ class Probed(NamedTuple):
     device: torch.device
 
     def __call__(self, lines: Tensor) -> Tensor:
-        with probes.probing(self.device):
+        with probes.probing(self.device), _without_dropout(self.linear):
             out: Tensor = self.linear(lines.to(self.dtype).repeat(self.sequences, 1, 1))
         return out
 
@@ -96,9 +113,8 @@ class Probed(NamedTuple):
 
     def size_and_gain(self) -> tuple[float, float]:
         """It must be one affine map of all tokens, at some size from the latents' largest down to their usual."""
-        if any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.linear.modules()):
-            takes = "keysieve absorbs it, so it takes none: leave it out of target_modules, or set lora_dropout=0"
-            raise UnsupportedValue(f"{self.name} has dropout; {takes}")
+        if any("lora_dropout" not in name.split(".") for name in _dropouts(self.linear)):
+            raise UnsupportedValue(f"{self.name} has dropout; keysieve absorbs it, so it takes none but lora_dropout")
         with probes.probing(self.device):
             latents = self.norm(probes.tokens(self.sequences, self.rank, self.dtype, self.device)).float()
         size, usual = map(probes.power_of_two_below, (latents.abs().amax(), latents.square().mean().sqrt()))
@@ -141,7 +157,7 @@ class Absorbed:
         self._size, self._gain = probed.size_and_gain()
         self._digest = probed.digest(self._size)
         if not torch.is_grad_enabled() and not any(one.is_meta for one in probed.linear.parameters()):
-            with probes.probing(device):
+            with probes.probing(device), _without_dropout(probed.linear):
                 self._kept = self._measured(probed.linear, probed.rank, probed.sequences, probed.dtype, device)
         self._state = probed.state()
 
@@ -149,7 +165,7 @@ class Absorbed:
         """[out, in] and [out], after `check`. A graph cannot notice a change, so it measures them on every replay."""
         if probes.is_plain(linear):
             return linear.weight, linear.bias  # type: ignore[return-value]
-        if torch.is_grad_enabled() or in_graph(hidden) or self._kept is None:
+        if torch.is_grad_enabled() or in_graph(hidden) or self._kept is None or _dropouts(linear):
             return self._measured(linear, rank, len(hidden), hidden.dtype, hidden.device)
         return self._kept
 

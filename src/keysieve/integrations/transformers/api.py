@@ -14,9 +14,9 @@ from keysieve.integrations.transformers.dense.decoder import RECIPE, decoder_of
 from keysieve.integrations.transformers.dense.indexer import Recipe
 from keysieve.integrations.transformers.dense.prefill import PREFILLS, Prefill
 from keysieve.integrations.transformers.losses import STAGES, Stage
-from keysieve.integrations.transformers.patch import ATTRIBUTE, FAMILIES, Options, _Patch, is_stock
-from keysieve.integrations.transformers.replayed import checked_record
+from keysieve.integrations.transformers.patch import FAMILIES, Options, _Patch, decoders_of, patches_of
 from keysieve.integrations.transformers.selections import Selections
+from keysieve.integrations.transformers.trainer import follow_trainers
 from keysieve.integrations.transformers.trial import difference
 from keysieve.integrations.transformers.versions import NEWEST, is_tested
 from keysieve.runtime import checks
@@ -53,7 +53,7 @@ def enable(
         raise ValueError(f"indexer_loss is {indexer_loss!r}; it takes None, {' or '.join(map(repr, STAGES))}")
     checks.number("indexer_weight", indexer_weight)
     _check_prefill(prefill)
-    decoders = _decoders(model)
+    decoders = decoders_of(model)
     if not decoders:
         takes = ", ".join(sorted(name for family in FAMILIES.values() for name in family.model_types))
         got, others = f"model is a {type(model).__name__}", ", or a dense model after add_indexers()"
@@ -65,6 +65,7 @@ def enable(
             _try_release(decoder)
     options = Options(batch_invariant, indexer_loss, float(indexer_weight), prefill)
     patches = [_Patch(decoder, fp8, _generators(model, decoder), options) for decoder in decoders]
+    follow_trainers(enable)
     disable(model)
     for patch in patches:
         patch.apply()
@@ -126,7 +127,7 @@ def load_indexers(model: Model, folder: str | os.PathLike[str], *, prefill: Pref
 
 def disable(model: Model) -> Model:
     """Restores the stock attention, if `enable` replaced it. Returns `model`."""
-    for patch in _patches(model):
+    for patch in patches_of(model):
         patch.remove()
     return model
 
@@ -152,21 +153,16 @@ def record(model: nn.Module) -> Iterator[Mapping[int, Tensor]]:
 
 
 @contextlib.contextmanager
-def replay(model: nn.Module, selections: Mapping[int, Tensor]) -> Iterator[None]:
+def replay(model: nn.Module, selections: Mapping[int, Tensor] | Tensor) -> Iterator[None]:
     """Calls inside the `with` block attend to `selections`, and so does their backward pass, wherever it runs.
 
     Args:
         selections: as `record` gives them, on any device, in any order and with any k. Their tokens line up with the
             input's, cached ones and padding included. A layer that is left out selects as usual.
+            Or a column, as `pad_selections` gives it, which a call also takes as `selections=`.
     """
-    patch = _one_patch(model, "replay")
-    if patch.replayed is not None:
-        raise ValueError("model is replaying already")
-    patch.replayed = checked_record(selections, [one.index for one in patch.forwards if one.selects()])
-    try:
+    with _one_patch(model, "replay").replaying(selections):
         yield
-    finally:
-        patch.replayed = None
 
 
 def indexer_losses(model: nn.Module) -> dict[int, Tensor]:
@@ -198,23 +194,14 @@ def _try_release(decoder: nn.Module) -> None:
         raise RuntimeError(f"{got} does not match the stock one: {found}; {takes}")
 
 
-def _decoders(model: object) -> list[Any]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [module for module in modules if is_stock(module, FAMILIES) or RECIPE in vars(module)]
-
-
 def _generators(model: nn.Module, decoder: nn.Module) -> list[Any]:
     """The modules that `generate` with this decoder."""
     kind = transformers.GenerationMixin
     return [module for module in model.modules() if isinstance(module, kind) and decoder in module.modules()]
 
 
-def _patches(model: object) -> list[_Patch]:
-    return [getattr(decoder, ATTRIBUTE) for decoder in _decoders(model) if hasattr(decoder, ATTRIBUTE)]
-
-
 def _one_patch(model: object, function: str) -> _Patch:
-    patches = _patches(model)
+    patches = patches_of(model)
     if len(patches) != 1:
         raise ValueError(
             f"model has {len(patches)} decoders with keysieve enabled; {function} takes one, after enable()"

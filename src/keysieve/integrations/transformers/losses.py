@@ -4,7 +4,7 @@ The indexers' inputs are detached, so the model's own loss leads to none of thei
 layer's loss by the first of these that it has:
 
 1. The caller put it into a loss: the model's own, or one made with `indexer_losses`.
-2. A `Trainer` added it, with its share of the accumulated batch (trainer.py).
+2. A `Trainer` added it, with its share of the accumulated batch (teaching.py).
 3. The pass goes through the decoder's output, to which the losses are tied by a zero.
 """
 
@@ -125,9 +125,11 @@ class Losses:
         parts = self.by_tokens()
         return {layer: (rows * parts.to(rows.device)).sum() for layer, rows in self.for_caller.items()}
 
-    def total(self, by_layer: dict[int, Tensor], parts: Tensor, device: torch.device) -> Tensor:
-        sums = [(rows * parts.to(rows.device)).sum().to(device) for rows in by_layer.values()]
-        return self.weight * torch.stack(sums).sum()
+    def summed(self, by_layer: dict[int, Tensor], parts: Tensor, device: torch.device) -> Tensor:
+        return torch.stack([(rows * parts.to(rows.device)).sum().to(device) for rows in by_layer.values()]).sum()
+
+    def total(self, parts: Tensor, device: torch.device) -> Tensor:
+        return self.weight * self.summed(self.for_caller, parts, device)
 
 
 class WithIndexerLoss:
@@ -141,10 +143,10 @@ class WithIndexerLoss:
         if not losses.for_caller or losses.is_added_by_trainer:
             return loss
         if (items := options.get("num_items_in_batch")) is None:
-            return loss + losses.total(losses.for_caller, losses.by_tokens(), loss.device)
+            return loss + losses.total(losses.by_tokens(), loss.device)
         # Of an accumulated batch we know only its labels. A sequence's share of those is the same however it is split.
         shifted = labels[..., 1:] if options.get("shift_labels") is None else options["shift_labels"]
         counts = (shifted != options.get("ignore_index", -100)).reshape(len(losses.real), -1)
         counts = torch.nn.functional.pad(counts, (losses.real.shape[1] - counts.shape[1], 0))
-        total = losses.total(losses.for_caller, losses.by_sequences(counts), loss.device)
+        total = losses.total(losses.by_sequences(counts), loss.device)
         return loss + total / torch.as_tensor(items, device=loss.device).clamp(min=1).sum()

@@ -1,8 +1,9 @@
 """Putting our attention into a model, and taking it out again."""
 
+import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from transformers.cache_utils import DynamicCache, StaticCache
 from keysieve.errors import UnsupportedType, UnsupportedValue
 from keysieve.integrations.transformers.blocks import MiniMaxM3
 from keysieve.integrations.transformers.cache import Format, PagedLayer
+from keysieve.integrations.transformers.columns import COLUMN
 from keysieve.integrations.transformers.compressed import DeepseekV4
 from keysieve.integrations.transformers.dense.attention import Retrofitted
-from keysieve.integrations.transformers.dense.decoder import layer_kinds
+from keysieve.integrations.transformers.dense.decoder import RECIPE, layer_kinds
 from keysieve.integrations.transformers.dense.prefill import Prefill, prompt_rows
 from keysieve.integrations.transformers.forward import LINEAR, Forward, forward_name, is_sharded
 from keysieve.integrations.transformers.latent import AxK2, DeepseekV32, Glm5, Hunyuan4
@@ -23,9 +25,9 @@ from keysieve.integrations.transformers.layers import begin_update, layers_for, 
 from keysieve.integrations.transformers.losses import NOT_TRAINING, Losses, Stage, WithIndexerLoss
 from keysieve.integrations.transformers.packing import RESTART, PackedCache, find_packing
 from keysieve.integrations.transformers.pooled import Glm5Next, Qwen4Exp
-from keysieve.integrations.transformers.replayed import for_call
+from keysieve.integrations.transformers.replayed import checked_record, for_call
 from keysieve.integrations.transformers.step import Step, check_call, in_graph, setting, step_of
-from keysieve.integrations.transformers.trainer import follow_trainers, leave_to_trainer
+from keysieve.integrations.transformers.teaching import leave_to_trainer
 from keysieve.runtime import device as devices
 from keysieve.runtime.refusal import refusal
 
@@ -128,6 +130,19 @@ class _Patch:
     def latest_losses(self) -> Losses:
         return self._losses or Losses()
 
+    def _checked(self, selections: object) -> dict[int, Tensor]:
+        if self.replayed is not None:
+            raise ValueError("model is replaying already")
+        return checked_record(selections, [one.index for one in self.forwards if one.selects()])
+
+    @contextlib.contextmanager
+    def replaying(self, selections: object) -> Iterator[None]:
+        self.replayed = self._checked(selections)
+        try:
+            yield
+        finally:
+            self.replayed = None
+
     @torch.compiler.assume_constant_result
     def _check_model(self, sequences: int, continues: bool) -> None:
         """A model can be adapted, moved or converted after `enable`. torch.compile runs this once, as it traces."""
@@ -145,7 +160,6 @@ class _Patch:
         for generator in self.generators:
             generator.create_masks_for_generate = self._mask_for_generate
         if self.options.indexer_loss is not None:
-            follow_trainers()
             self.hooks.append(self.decoder.register_forward_hook(self._after_call, prepend=True))
             self._loss_functions = [(one, vars(one).get("_loss_function")) for one in self.generators]
             for one in self.generators:
@@ -204,6 +218,8 @@ class _Patch:
         wants_cache = cache is None and setting(decoder, arguments, "use_cache") and not checkpoints
 
         check_call(decoder, arguments)
+        column = arguments.pop(COLUMN, None)
+        replayed = self.replayed if column is None else self._checked(column)
         filled_by = Format(type(decoder).__name__, self._dtype(), self.fp8)
         packing = find_packing(arguments, inputs, cache is not None, wants_cache, decoder.training)
         if packing is not None and LINEAR in layer_kinds(decoder.config):
@@ -216,9 +232,9 @@ class _Patch:
         first = None if layers is None else layers[indices[0]]
         step = step_of(inputs, mask, first, filled_by)
         self._check_model(operator.index(len(inputs)), step.continues)
-        step = self._with_options(step if packing is None else step.packed(packing), first)
-        if self.replayed is not None:
-            step = self._replaying(step, self.replayed, first)
+        step = self._with_options(step if packing is None else step.packed(packing), first, replayed is not None)
+        if replayed is not None:
+            step = self._replaying(step, replayed, first)
         for forward in self.forwards:
             forward.check_step(step, arguments.get("position_ids"))
         if layers is not None:
@@ -243,7 +259,7 @@ class _Patch:
         leave_to_trainer(losses)
         return _mapped(output, tied)
 
-    def _with_options(self, step: Step, layer: PagedLayer | None) -> Step:
+    def _with_options(self, step: Step, layer: PagedLayer | None, replays: bool) -> Step:
         why = None
         if self.fp8:
             why = "keysieve has no gradients with fp8=True; call enable(model) without it"
@@ -253,7 +269,7 @@ class _Patch:
         if is_training and why is not None:
             raise RuntimeError(f"the model is in training mode, and {why}, or call model.eval()")
         if self.family is Retrofitted:
-            step = self._with_prompts(step, is_training)
+            step = self._with_prompts(step, is_training and not replays)
         stage = self.options.indexer_loss if is_training else None
         if self.options.indexer_loss is not None:
             self._losses = Losses(step.positions >= 0, step.sequences(), self.options.indexer_weight)
@@ -266,9 +282,9 @@ class _Patch:
             losses=self._losses if stage else None,
         )
 
-    def _with_prompts(self, step: Step, is_training: bool) -> Step:
+    def _with_prompts(self, step: Step, trains_on_its_own: bool) -> Step:
         dense, whole = self.options.prefill == "dense", not step.continues and step.packing is None
-        if dense and is_training and self.replayed is None and self.options.indexer_loss != "warm-up":
+        if dense and trains_on_its_own and self.options.indexer_loss != "warm-up":
             got = "the model is in training mode with prefill='dense', so nothing would be sparse"
             raise ValueError(f"{got}; load or enable it with prefill='sparse', or replay a record")
         is_plain = whole and not in_graph(step.positions) and bool((step.positions >= 0).all())
@@ -285,3 +301,13 @@ class _Patch:
             if one.index in selections
         }
         return replace(step, replayed=replayed)
+
+
+def decoders_of(model: object) -> list[Any]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [module for module in modules if is_stock(module, FAMILIES) or RECIPE in vars(module)]
+
+
+def patches_of(model: object) -> list[_Patch]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [vars(module)[ATTRIBUTE] for module in modules if ATTRIBUTE in vars(module)]
