@@ -110,15 +110,19 @@ void copy_box(unsigned to, const TensorMap& map, int page, int token, int byte, 
   emulator::await_copies();
 }
 
-void tma_add(int* to, unsigned from, int bytes) {
+template <class T>
+static void add_later(T* to, unsigned from, int bytes) {
   if ((reinterpret_cast<uintptr_t>(to) | from | bytes) % 16) emulator::fault = "a misaligned addition";
   const ordering::Access access = ordering::by_running_warp(from, bytes);
   ordering::begin_async_read(access);
-  emulator::copy_later([=, words = reinterpret_cast<const unsigned*>(&shared_memory<char>() + from)] {
+  emulator::copy_later([=, words = reinterpret_cast<const T*>(&shared_memory<char>() + from)] {
     for (int n = 0; n < bytes / 4; ++n) to[n] += words[n];
     ordering::end_async_read(access);
   });
 }
+
+void tma_add(int* to, unsigned from, int bytes) { add_later(reinterpret_cast<unsigned*>(to), from, bytes); }
+void tma_add(float* to, unsigned from, int bytes) { add_later(to, from, bytes); }
 
 float e4m3_value(unsigned code) {
   const int exponent = code >> 3 & 15, mantissa = code & 7;

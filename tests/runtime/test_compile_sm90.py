@@ -10,8 +10,8 @@ from keysieve.formats.base import Layout
 from keysieve.formats.fp8_nope import FP8_NOPE
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
-from keysieve.kernels.sm90.attention_bwd import grouped
 from keysieve.kernels.sm90.attention_bwd import launch as backward
+from keysieve.kernels.sm90.attention_bwd.by_key.launch import by_key_kernel
 from keysieve.kernels.sm90.attention_fwd.by_block.launch import pass_kernels
 from keysieve.kernels.sm90.attention_fwd.by_block.plan import Shape
 from keysieve.kernels.sm90.attention_fwd.dequant.launch import dequant_kernel
@@ -23,7 +23,7 @@ from keysieve.kernels.sm90.block_scores import plan as block_scoring
 from keysieve.kernels.sm90.block_scores.launch import block_score_kernel
 from keysieve.kernels.sm90.fused_select.fallback import fallback_kernel
 from keysieve.kernels.sm90.fused_select.plan import AMONG_SAMPLES
-from keysieve.kernels.sm90.indexer_loss.lists import bwd_kernel, products_kernel
+from keysieve.kernels.sm90.indexer_loss.lists import bounds_kernel, bwd_kernel, products_kernel
 from keysieve.kernels.sm90.indexer_loss.ranges import target_kernel
 from keysieve.kernels.sm90.pruning.launch import fold_kernel, pruning_kernel
 from keysieve.kernels.sm90.pruning.plan import full_tiling
@@ -190,8 +190,8 @@ def test_gradients_target(heads, dim):
 @pytest.mark.parametrize(
     ("kernel", "sizes"),
     [
-        *((grouped.dkv_kernel, ((4, 16, 128), by_pick)) for by_pick in (False, True)),
-        (grouped.dq_kernel, [(8, 3, 1)]),
+        *((by_key_kernel, (4, 16, 128, by_pick)) for by_pick in (False, True)),
+        (bounds_kernel, [64]),
         *((products_kernel, (True, heads, dim, 64)) for heads, dim in ((16, 512), (64, 576), (128, 576))),
         (products_kernel, (False, 64, 128, 1)),
         *((bwd_kernel, (64, 1, for_keys)) for for_keys in (False, True)),

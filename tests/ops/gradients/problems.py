@@ -2,6 +2,8 @@
 
 import torch
 
+from keysieve.kernels.common.tiles import Room
+from keysieve.kernels.portable.attention_bwd import fixed_point
 from tests.helpers import relative_error, withhold
 
 # Against fp64 on the same values. The first is for bf16, to which a result and then its gradients are rounded.
@@ -20,6 +22,10 @@ def odd_slots(rows, k, count):
     slots = torch.randint(count, (rows, k), dtype=torch.int32)
     slots[0, 1], slots[0, -2:], slots[1], slots[2, 0], slots[2, 1] = count, -1, -1, 3, 3
     return slots
+
+
+def in_passes_of(rows, monkeypatch):
+    monkeypatch.setattr(fixed_point, "Room", lambda *sizes: Room(*sizes[:3], rows))
 
 
 def gradients_of(function, inputs, d_results=None):

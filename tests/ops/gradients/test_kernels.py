@@ -11,7 +11,14 @@ from keysieve.kernels.common import attention_bwd as runs
 from keysieve.kernels.portable.attention_bwd import fixed_point as passes
 from keysieve.kernels.sm90.attention_bwd import key_table, plan
 from tests.helpers import batch_of, same_bits, withhold
-from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
+from tests.ops.gradients.problems import (
+    assert_as_in_torch,
+    assert_same_gradients,
+    gradients_of,
+    in_passes_of,
+    odd_slots,
+    randoms,
+)
 
 pytestmark = pytest.mark.usefixtures("on_the_kernels")
 
@@ -78,7 +85,7 @@ def test_lists_that_go_round_hoppers_pipeline(tuned, monkeypatch, dim, heads):
     withhold(monkeypatch, "portable", "torch")
     plan_for = plan.plan_for
     monkeypatch.setattr(plan, "plan_for", lambda *sizes: plan_for(*sizes[:-1], 1))
-    monkeypatch.setattr(passes, "_MOST_ROWS", 3)
+    in_passes_of(3, monkeypatch)
     slots = odd_slots(4, 8 * 64 + 3, 150)
     slots[0, :64], slots[0, 128:256], slots[2, 100:], slots[3, 64:] = -1, 150, -1, -1
     assert_latents_as_defined(tuned, slots, heads, dim, 150)
@@ -176,7 +183,7 @@ def test_ranges_too_long_for_lists(tuned, monkeypatch):
 
 @pytest.mark.parametrize("frozen", [(), ("k",), ("k", "v")], ids=str)
 def test_grouped_heads_in_several_passes(tuned, monkeypatch, frozen):
-    monkeypatch.setattr(passes, "_MOST_ROWS", 2)
+    in_passes_of(2, monkeypatch)
     slots, given = odd_slots(3, 9, 12), randoms(tuned, q=(3, 6, 24), k=(3, 4, 2, 24), v=(3, 4, 2, 72))
     given = {name: one.half() for name, one in given.items()}
 

@@ -7,11 +7,17 @@ import torch
 
 import keysieve as ks
 from keysieve import reference
-from keysieve.kernels.portable.attention_bwd import fixed_point
 from keysieve.kernels.portable.indexer_loss import blocks as by_block
 from keysieve.kernels.sm90.indexer_loss import lists as by_list
 from tests.helpers import batch_of, ints, relative_error, same_bits, withhold
-from tests.ops.gradients.problems import assert_as_in_torch, assert_same_gradients, gradients_of, odd_slots, randoms
+from tests.ops.gradients.problems import (
+    assert_as_in_torch,
+    assert_same_gradients,
+    gradients_of,
+    in_passes_of,
+    odd_slots,
+    randoms,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +44,8 @@ def token_problem(device, rows, heads, dim, index_heads, count):
 )
 @pytest.mark.memcheck
 def test_lists_of_tokens(tuned, monkeypatch, heads, dim, index_heads, with_lse):
-    """Whole tiles are dead, the last pass has one row, and attention's cache is the smaller. 64 dims are a `KVCache`."""
-    monkeypatch.setattr(fixed_point, "_MOST_ROWS", 3)
+    """Whole tiles are dead, the last pass has one row, and attention's cache is smaller. 64 dims are a `KVCache`."""
+    in_passes_of(3, monkeypatch)
     monkeypatch.setattr(by_list, "_PAIRS", 1000)
     slots, (inputs, q, keys) = odd_slots(4, 4 * 64 + 3, 150), token_problem(tuned, 4, heads, dim, index_heads, 150)
     slots[0, :64], slots[3, 64:] = -1, 150

@@ -53,7 +53,7 @@ class Causal:
 
     @functools.cached_property
     def batch(self) -> Batch:
-        """Nothing waits for the device. The tokens after a pack's last sequence are one more, as they are in Megatron."""
+        """Nothing waits for the device. The tokens after a pack's last sequence are one more, as in Megatron."""
         device, seen = self.ends.device, self.ends.clamp(max=self.keys).int()
         if not self._is_packed:
             table = torch.arange(self.lines * self.keys // self.page_size, dtype=torch.int32, device=device)

@@ -48,4 +48,4 @@ class Share:
             return positions
         every = positions.new_empty(self._ranks * len(positions), *positions.shape[1:])
         dist.all_gather_into_tensor(every, positions.contiguous(), group=self._group)
-        return every.unflatten(0, (self._ranks, -1)).movedim(0, 2).flatten(1, 2)
+        return torch.unflatten(every, 0, (self._ranks, -1)).movedim(0, 2).flatten(1, 2)

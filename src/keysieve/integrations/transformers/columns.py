@@ -1,4 +1,4 @@
-"""Selections as a column of a batch: int32 [sequences, tokens, layers, ..., k], or one sequence's [tokens, layers, ...].
+"""Selections as a column of a batch: int32 [sequences, tokens, layers, ..., k]. One sequence's lacks the first axis.
 
 The layers are those that have a selection, in order. Positions count a sequence's own real tokens, so a column is
 sliced, shuffled, padded and packed as its tokens are.

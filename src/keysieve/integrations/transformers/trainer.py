@@ -43,7 +43,7 @@ def _has_column(data: object) -> bool:
 
 def _noting_column(kind: type, *arguments: Any, **options: Any) -> Any:
     """TRL prepares a data set before `Trainer.__init__` sees it."""
-    trainer = object.__new__(kind)
+    trainer: Any = object.__new__(kind)
     if any(map(_has_column, [*arguments, options.get("train_dataset")])):
         _given_column.add(trainer)
     return trainer
@@ -56,7 +56,7 @@ def _keeping_column(get_dataloader: Callable[..., Any]) -> Callable[..., Any]:
             return get_dataloader(trainer, *arguments, **options)
         names = getattr(trainer.train_dataset, "column_names", None)
         if trainer in _given_column and names is not None and COLUMN not in names:
-            got = f"{type(trainer).__name__} dropped the {COLUMN} column as it prepared the data set, as packing=True does"
+            got = f"{type(trainer).__name__} dropped the {COLUMN} column from its data set, as packing=True does"
             raise UnsupportedValue(f"{got}; keysieve takes padded batches, or padding_free=True")
         trainer._set_signature_columns_if_needed()
         trainer._signature_columns = list(dict.fromkeys([*trainer._signature_columns, COLUMN]))

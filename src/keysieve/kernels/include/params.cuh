@@ -64,6 +64,7 @@ KS_INLINE bool is_below(i64 value, u32 count) { return u64(value) < count; }
 
 KS_INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
+constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
 constexpr u32 GOLDEN_RATIO = 0x9e3779b1u;  // its fraction, in 32 bits
 
 // A fixed, well-mixed hash: a multiply by the golden ratio, a shift, and a multiply from MurmurHash3's finaliser.

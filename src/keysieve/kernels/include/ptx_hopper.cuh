@@ -126,6 +126,28 @@ KS_PTX void tma_add(int* to, unsigned from, int bytes) {
       : "memory");
 }
 
+KS_PTX void tma_add(float* to, unsigned from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
+          to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
+// Orders the additions of several CTAs. One waits until a global counter has its value, and then sets the next one's.
+KS_PTX void wait_for_turn(const int* turn, int own) {
+  int now;
+  do asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(turn) : "memory");
+  while (now != own);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+KS_PTX void pass_turn(int* turn, int next) {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.s32 [%0], %1;" ::"l"(turn),
+               "r"(next)
+               : "memory");
+}
+
 // Waits until this thread's additions have left shared memory.
 KS_PTX void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 

@@ -80,6 +80,8 @@ KS_INLINE float shfl_xor(float value, int mask) {
   return __uint_as_float(warp::shfl(__float_as_uint(value), warp::lane() ^ mask));
 }
 
+KS_INLINE float sum_of_quad(float value) { return value += shfl_xor(value, 1), value + shfl_xor(value, 2); }
+
 KS_INLINE const char* shfl_pointer(const char* pointer, int lane) {
   const u64 bits = reinterpret_cast<u64>(pointer);
   const char* theirs = reinterpret_cast<const char*>(u64(warp::shfl(bits >> 32, lane)) << 32 | warp::shfl(bits, lane));

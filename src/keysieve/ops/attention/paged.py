@@ -12,9 +12,9 @@ from keysieve.kernels.common.sources import TAILS, dims, sources_of
 from keysieve.kernels.portable.attention_bwd import block as block_bwd
 from keysieve.kernels.portable.attention_bwd import sparse as sparse_bwd
 from keysieve.kernels.portable.attention_fwd import paged_launch as portable
-from keysieve.kernels.sm90.attention_bwd import block as sm90_block_bwd
 from keysieve.kernels.sm90.attention_bwd import latent as latent_bwd
-from keysieve.kernels.sm90.attention_bwd import ranges as sm90_range_bwd
+from keysieve.kernels.sm90.attention_bwd.by_key import blocks as sm90_block_bwd
+from keysieve.kernels.sm90.attention_bwd.by_key import ranges as sm90_range_bwd
 from keysieve.kernels.sm90.attention_fwd import launch as sm90
 from keysieve.kernels.sm90.attention_fwd.by_block import launch as by_block
 from keysieve.ops.attention import reference as definition

@@ -59,6 +59,13 @@ void tma_load_box(unsigned to, const TensorMap& map, int page, int token, int by
 }
 
 void tma_add(int* to, unsigned from, int bytes);
+void tma_add(float* to, unsigned from, int bytes);
+
+// Blocks run one after another.
+inline void wait_for_turn(const int* turn, int own) {
+  if (*turn != own) emulator::fault = "a wait for a turn that no earlier block passed on";
+}
+inline void pass_turn(int* turn, int next) { cp_async_wait_all(), *turn = next; }
 inline void tma_wait_until_read() { cp_async_wait_all(); }
 inline void store_evicting_first(uint4* to, uint4 v) { *to = v; }
 inline uint4 load_evicting_first(const uint4* from) { return load<true>(from); }

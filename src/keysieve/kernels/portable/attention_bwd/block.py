@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keysieve.batch.rows import seen_by
+from keysieve.batch.find import found_rows
 from keysieve.kernels.common.attended import InBlocks, InRange
 from keysieve.kernels.common.attention_bwd import Backward, Pass, Work
 from keysieve.kernels.common.passes import slices
@@ -120,7 +120,7 @@ class ByBlock(Backward):
         assert gpu is not None
         self._gpu = gpu
         self._dq, self._dkv = _shapes(gpu, q.shape[1], cache.k, cache.v, block_size)
-        self._request, self._seen = seen_by(keys.batch, len(q), self._capacity)
+        self._request, self._seen = found_rows(keys.batch, len(q), cache.page_size)
         self._shared = cache.k, cache.v, keys.batch.page_table, block_size, args.scale
         widest = q.shape[1] * max(cache.dim, cache.value_dim)
         self._step = max(1, min(_VALUES // widest, _MOST_PICKS // (cache.kv_heads * k)))

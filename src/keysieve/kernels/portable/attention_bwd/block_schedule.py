@@ -62,7 +62,7 @@ class Sorter:
         owner, begin, end = _split(bounds[:-1] * shape.group, bounds[1:] * shape.group, shape.block_m, most)
         return _words(begin, end, request[owner], self._count(shape.kv_heads)[:, None])
 
-    def _tiles(self, size: int) -> tuple[Tensor, Tensor]:
+    def tiles(self, size: int) -> tuple[Tensor, Tensor]:
         """Each request's positions in tiles of `size`: every tile's request and first position."""
         each = ceil_div(self.capacity, size)
         if self.requests * each <= _FEW_TILES:
@@ -94,33 +94,23 @@ class Sorter:
         return Items(_words(begin, end, request, kv_head, first, limit), order)
 
     @functools.cached_property
-    def _by_length(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each request's least rank, the rows' ranks in order, and that order."""
-        ranks, order = (self.request * (self.capacity + 1) + self.seen).sort(stable=True)
-        return self._count(self.requests + 1) * (self.capacity + 1), ranks, order.int()
+    def by_length(self) -> tuple[Tensor, Tensor]:
+        """The rows' ranks in order, and that order. A request's least rank is its number × (capacity + 1)."""
+        ranks, order = self.seen.add(self.request, alpha=self.capacity + 1).sort(stable=True)
+        return ranks, order.int()
 
     def ranges_for_dq(self, shape: Shape) -> Items:
-        (least, ranks, order), rows = self._by_length, len(self.seen)
+        (ranks, order), rows = self.by_length, len(self.seen)
+        bounds = torch.searchsorted(ranks, self._count(self.requests + 1) * (self.capacity + 1))
         most = rows * shape.group // shape.block_m + min(rows, self.requests)
-        return Items(self._dq(shape, torch.searchsorted(ranks, least), self._count(self.requests), most), order)
-
-    def _seeing(self, keys: int, window: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each tile's entries [2, tiles], its request and its first position."""
-        (least, ranks, _), (request, first) = self._by_length, self._tiles(keys)
-        lengths = torch.stack([first, first + (keys - 1 + window)]).clamp_(max=self.capacity)
-        return torch.searchsorted(ranks, lengths.add_(least[request]), right=True), request, first
+        return Items(self._dq(shape, bounds, self._count(self.requests), most), order)
 
     def ranges_for_dkv(self, shape: Shape, window: int) -> Items:
-        (entries, request, first), order = self._seeing(shape.keys, window), self._by_length[2]
+        (ranks, order), (request, first) = self.by_length, self.tiles(shape.keys)
+        lengths = (one.clamp(max=self.capacity) for one in (first, first + (shape.keys - 1 + window)))
+        entries = [torch.searchsorted(ranks, one.add(request, alpha=self.capacity + 1), right=True) for one in lengths]
         pairs = len(order) * shape.kv_heads * (ceil_div(window, shape.keys) + 1)
-        return self._dkv(shape, order, entries.unbind(), (request, first, first + shape.keys), pairs)
-
-    def whole_ranges_for_dkv(self, shape: Shape, window: int) -> Items:
-        """An item for each tile and KV head, however many entries it has."""
-        (entries, request, first), order = self._seeing(shape.keys, window), self._by_length[2]
-        limit = (first + shape.keys).minimum(self.seen[order[entries[1] - 1]]).where(entries[0] < entries[1], 0)
-        begin, end, request, first, limit = (one[:, None] for one in (*entries * shape.group, request, first, limit))
-        return Items(_words(begin, end, request, self._count(shape.kv_heads), first, limit), order)
+        return self._dkv(shape, order, entries, (request, first, first + shape.keys), pairs)
 
     def blocks_for_dq(self, shape: Shape) -> Items:
         rows = len(self.seen)
@@ -134,7 +124,7 @@ class Sorter:
         request_heads, starts = self.request[:, None, None] * shape.kv_heads + kv_heads, blocks.long() * size
         ranks = request_heads * span + starts + (self.seen[:, None, None] - starts).clamp(max=size) - 1
         ranks, picks = ranks.where(blocks >= 0, -1).flatten().sort(stable=True)
-        request, first = self._tiles(size)
+        request, first = self.tiles(size)
         limit = first + size
         least = (request * shape.kv_heads + kv_heads) * span + first
         entries, tiles = [torch.searchsorted(ranks, one) for one in (least, least + size)], [request, first, limit]

@@ -15,7 +15,7 @@ from keysieve.runtime.triton_kernels import strided, triton_launch, wide
 
 MOST_HEADS = 128  # of a KV head, which one tile holds
 WEIGHTS = 1 << 26  # of a pass. With their gradients they take 256 MiB.
-_MOST_ROWS = 2048  # of a pass. Each doubling takes a bit from a key's accumulator.
+MOST_ROWS = 2048  # of a pass. Each doubling takes a bit from a key's accumulator.
 
 
 class Target(NamedTuple):
@@ -36,7 +36,7 @@ def target_parameter(axis: str) -> Group:
 
 
 def room_for(kv_heads: int, group: int, weights: int = WEIGHTS) -> Room:
-    return Room(weights, 1, kv_heads * dot_side(group), _MOST_ROWS)
+    return Room(weights, 1, kv_heads * dot_side(group), MOST_ROWS)
 
 
 def fixed_of(target: Any) -> dict[str, Any]:
@@ -45,8 +45,8 @@ def fixed_of(target: Any) -> dict[str, Any]:
     return {"bounds": strided(target.bounds, 2), "fixed": strided(target.fixed), "count": wide(count), "DIM": dim}
 
 
-def convert_launch(call: Call, target: Any, least_count: int = 0) -> Launch:
-    """A key's scale is as if it had at least `least_count` listings."""
+def convert_launch(call: Call, target: Any, uncounted: int = 0) -> Launch:
+    """A key's scale is for `uncounted` more listings than its bounds have."""
     count, kv_heads, _ = target.sums.shape
-    arguments = fixed_of(target) | {"sums": strided(target.sums), "LEAST_COUNT": least_count}
+    arguments = fixed_of(target) | {"sums": strided(target.sums), "UNCOUNTED": uncounted}
     return triton_launch(call, "convert", kernels.bwd_convert_kernel, [(count + 15) // 16, kv_heads], arguments)

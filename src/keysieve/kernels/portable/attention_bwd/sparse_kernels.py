@@ -84,15 +84,15 @@ def add_to_bound(bounds: tl.tuple, slot: tl.tensor, live: tl.tensor, kv_head: tl
 
 
 @triton.jit
-def _exponent(place: tl.tensor, live: tl.tensor, LEAST_COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _exponent(place: tl.tensor, live: tl.tensor, UNCOUNTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The biased exponent e of a key's bound, and whether the key is listed.
 
     Its sum is under 2 ** (e - 126), so a scale of 2 ** (e - 156) keeps the integer under 2 ** 30. That scale has the
     biased exponent e - 29, and its inverse 283 - e. With e of at least 30, both are normal numbers.
     """
     most, count = tl.load(place, live, 0).to(tl.float32, bitcast=True), tl.load(place + 1, live, 0)
-    most *= tl.maximum(count, LEAST_COUNT) if LEAST_COUNT else count
-    return tl.maximum(most.to(tl.int32, bitcast=True) >> 23 & 0xFF, 30), count > 0
+    total = most * (count + UNCOUNTED)
+    return tl.maximum(total.to(tl.int32, bitcast=True) >> 23 & 0xFF, 30), (count > 0) | (most != 0)
 
 
 @triton.jit
@@ -210,12 +210,12 @@ def bwd_dkv_kernel(
 
 @triton.jit
 def bwd_convert_kernel(
-    bounds: tl.tuple, fixed: tl.tuple, sums: tl.tuple, count: tl.tensor, DIM: tl.constexpr, LEAST_COUNT: tl.constexpr
+    bounds: tl.tuple, fixed: tl.tuple, sums: tl.tuple, count: tl.tensor, DIM: tl.constexpr, UNCOUNTED: tl.constexpr
 ) -> None:
     """Moves the listed keys' accumulators to their sums, and leaves zeros. The grid is (tiles of slots, KV heads)."""
     slot, kv_head = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16), tl.program_id(1).to(tl.int64)
     own = bounds[0] + slot * bounds[1] + kv_head * bounds[2]
-    exponent, listed = _exponent(own, slot < count, LEAST_COUNT)
+    exponent, listed = _exponent(own, slot < count, UNCOUNTED)
     scale_back = tl.where(exponent == _NOT_FINITE, float("nan"), ((exponent - 29) << 23).to(tl.float32, bitcast=True))
     for first in range(0, DIM, 64):
         dim = first + tl.arange(0, 64)[None, :]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from keysieve.batch.rows import seen_by
+from keysieve.batch.find import found_rows
 from keysieve.kernels.common.attended import InBlocks
 from keysieve.kernels.common.gradients import gradient_buffer, store_gradients
 from keysieve.kernels.common.indexer_loss import MOST_KEPT, Results
@@ -143,7 +143,7 @@ class _ByBlock(lists.OnKernels):
         (rows, kv_heads, dim), k, index = self.index_q.shape, self.slots.shape[2], self.index_cache.buffer
         keys = InBlocks(self.batch, self.cache.page_size, self.slots.expand(-1, kv_heads, -1), self.block_size)
         capacity, pages = self.batch.capacity(keys.page_size), min(len(index), len(self.cache.buffers[0]))
-        request, seen = seen_by(self.batch, rows, capacity)
+        request, seen = found_rows(self.batch, rows, keys.page_size)
         for some in slices(0, rows, max(1, _VALUES // (kv_heads * max(k * self.block_size, self._partials * dim)))):
             sorter = Sorter(request[some], seen[some], self.batch.requests, capacity)
             blocks = keys.with_tail(keys.blocks[some], seen[some, None, None])

@@ -1,33 +1,15 @@
-"""What a pass of the loss over ranges starts from. In PyTorch these steps would keep the GPU waiting for the host.
+"""What a pass of the loss over ranges starts from: its requests' keys as one list, and each row's range in that.
 
-pass_rows_kernel: each row's request, and the keys that it sees
-pass_list_kernel: the requests' keys as one list, and each row's range in that. range_kernels.py describes both.
+range_kernels.py describes both. In PyTorch these steps would keep the GPU waiting for the host.
 """
 
 import triton
 import triton.language as tl
 
-from keysieve.batch.device import find_rows
 from keysieve.kernels.portable.attention_bwd.sparse_kernels import gather
 from keysieve.runtime import checks
 
 MAX_SLOTS = tl.constexpr(checks.MAX_SLOTS)
-
-
-@triton.jit
-def pass_rows_kernel(
-    batch: tl.tuple,
-    capacity: tl.tensor,
-    rows: tl.tensor,
-    requests: tl.tensor,
-    seen: tl.tensor,
-    COMPRESSION: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    request, keys = find_rows(row, rows, batch, capacity, COMPRESSION)
-    tl.store(requests + row, request, row < rows)
-    tl.store(seen + row, keys, row < rows)
 
 
 @triton.jit

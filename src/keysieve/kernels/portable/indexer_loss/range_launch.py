@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keysieve.batch.parameter import BATCH, PagedBatch
 from keysieve.kernels.portable.attention_bwd.sparse_launch import gathered
 from keysieve.kernels.portable.indexer_loss import pass_kernels
 from keysieve.kernels.portable.indexer_loss import range_kernels as kernels
@@ -20,14 +19,6 @@ from keysieve.runtime.triton_kernels import strided, triton_launch, wide
 def _launch(call: Call, stage: str, kernel: Any, grid: Sequence[Int], shape: plan.Shape, **arguments: Any) -> Launch:
     arguments |= {"ranges": call.ranges, "SHAPE": shape}
     return triton_launch(call, stage, kernel, grid, arguments, num_warps=shape.warps, num_stages=shape.stages)
-
-
-def _rows(call: Call) -> FixedLaunches:
-    arguments = PagedBatch(call.batch, call.page_size).triton_arguments()
-    del arguments["table"]
-    arguments |= {"requests": call.requests, "seen": call.seen, "TILE": plan.SET_UP_TILE}
-    grid = [call.seen.shape[0].ceil_div(plan.SET_UP_TILE)]
-    return FixedLaunches(triton_launch(call, "find rows", pass_kernels.pass_rows_kernel, grid, arguments))
 
 
 def _list(call: Call) -> FixedLaunches:
@@ -82,11 +73,6 @@ def _gradients(call: Call) -> FixedLaunches:
     return FixedLaunches(*launches)
 
 
-ROWS = launcher(
-    "range_loss_rows",
-    {**dict.fromkeys(("requests", "seen"), Array("rows", written=True)), "batch": BATCH, "page_size": Option(int)},
-    _rows,
-)
 LIST = launcher(
     "range_loss_list",
     {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from keysieve.batch.find import found_rows
 from keysieve.kernels.common import tiles
 from keysieve.kernels.common.gradients import gradient_buffer, store_gradients
 from keysieve.kernels.common.indexer_loss import join
@@ -84,8 +85,7 @@ class OverRanges:
         Indices start as zeros, since `recording` launches no kernel.
         """
         batch, rows, page_size = self.args.batch, len(self.args.q), self.args.cache.page_size
-        capacity, found = batch.capacity(page_size), self.args.q.new_zeros(2, rows, dtype=torch.int64)
-        launch.ROWS(*found, batch, page_size)
+        capacity, found = batch.capacity(page_size), found_rows(batch, rows, page_size)
         passes: Iterable[tuple[slice, int]] = [(slice(0, rows), batch.requests * capacity)]
         if not plan.fits(rows, batch.requests * capacity):
             if found.is_meta:

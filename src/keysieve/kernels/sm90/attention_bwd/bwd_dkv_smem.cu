@@ -18,17 +18,27 @@ static_assert(sizeof(SharedStorage) <= KS_SHARED_BYTES, "the plan has another sh
 
 KS_INLINE SharedStorage& smem() { return ptx::shared_memory<SharedStorage>(); }
 
-// Adding this to less than 2^22 rounds it to an integer in the low bits, faster than a conversion does.
+// One listing adds less than 2^30 / MOST_ROWS. Adding this to less than 2^22 rounds it to an integer in the low bits,
+// faster than a conversion does.
 constexpr float ROUNDER = 0x1.8p23f;
+static_assert(MOST_ROWS >= 256);
+
+// Past the value's dims, the steps of [Q; dO] that have dO are zeros, and are left out.
+template <bool HAS_VALUE>
+KS_INLINE constexpr bool is_needed(int step) {
+  return HAS_VALUE || 16 * step % (2 * GROUP) < GROUP;
+}
 
 // Quad g holds [dS | P] of entry g, and lane t of each quad gets the products of entries 2 t and 2 t + 1.
 struct Tile {
   uint4 ds_p[PLANES];
   uint2 slots;
 
+  template <bool HAS_VALUE>
   KS_INLINE void multiply(float (&acc)[4][4], const uint4 (&qdo)[STEPS][4]) const {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
+      if (!is_needed<HAS_VALUE>(step)) continue;
       const uint4& plane = ds_p[step / 2];
 #pragma unroll
       for (int part = 0; part < 4; ++part)
@@ -51,13 +61,15 @@ struct Cursor {
   }
 
   // Asks for the tiles that hold any of the next `left` entries, and moves on.
+  template <bool HAS_VALUE>
   KS_INLINE void load(Batch& batch, int left) {
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
       if (n * TILE >= left) continue;
       batch[n].slots = ptx::load<true>(slots + n * TILE / 2);
 #pragma unroll
-      for (int plane = 0; plane < PLANES; ++plane) batch[n].ds_p[plane] = ptx::load<true>(ds_p[plane] + 4 * TILE * n);
+      for (int plane = 0; plane < PLANES; ++plane)
+        if (is_needed<HAS_VALUE>(2 * plane)) batch[n].ds_p[plane] = ptx::load<true>(ds_p[plane] + 4 * TILE * n);
     }
     slots += DEPTH * TILE / 2;
 #pragma unroll
@@ -90,26 +102,28 @@ KS_INLINE void add_to_key(u32 key, const float (&acc)[4][4], int column, u32 fir
               values[n]);
 }
 
+template <bool HAS_VALUE>
 KS_INLINE void add_row(const Params& p, int row, int atom, int begin, int end, u32 first_slot) {
   uint4 qdo[STEPS][4];
 #pragma unroll
   for (int n = 0; n < 4 * STEPS; ++n)
-    qdo[n / 4][n % 4] = ptx::load<true>(p.fragments_of(row, atom) + 32 * n + warp::lane());
+    if (is_needed<HAS_VALUE>(n / 4))
+      qdo[n / 4][n % 4] = ptx::load<true>(p.fragments_of(row, atom) + 32 * n + warp::lane());
   const u32 first = ptx::recompute(warp::lane() / 4 * 4 + warp::lane() % 4 * 32);
   Cursor cursor(p, row, begin & ~1);  // slots are read in pairs
   Batch batches[2];
   int left = end - (begin & ~1);
-  cursor.load(batches[0], left);
+  cursor.load<HAS_VALUE>(batches[0], left);
 #pragma unroll 1
   for (;;) {
 #pragma unroll
     for (int n = 0; n < 2 * DEPTH; ++n) {
       const Tile& tile = batches[n / DEPTH][n % DEPTH];
       float acc[4][4] = {};
-      tile.multiply(acc, qdo);
+      tile.multiply<HAS_VALUE>(acc, qdo);
       const u32 keys[] = {min(tile.slots.x - first_slot, u32(RANGE)), min(tile.slots.y - first_slot, u32(RANGE))};
       // A wait for one load is a wait for all, so the next ones follow this batch's first use.
-      if (n % DEPTH == 0) cursor.load(batches[1 - n / DEPTH], left - DEPTH * TILE);
+      if (n % DEPTH == 0) cursor.load<HAS_VALUE>(batches[1 - n / DEPTH], left - DEPTH * TILE);
       add_to_key(keys[0], acc, 0, first), add_to_key(keys[1], acc, 1, first);
       if ((left -= TILE) <= 0) return;
     }
@@ -131,14 +145,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) keysieve_bwd_dkv_smem(c
 
   for (int key = threadIdx.x; key <= RANGE; key += THREADS) {
     const Bound bound = key < min(RANGE, p.count - first_slot) ? p.bounds[first_slot + key] : Bound{};
-    s.inverse_scale[key] = bound.count ? bound.inverse_scale() : 0.0f;
+    s.inverse_scale[key] = bound.most ? bound.inverse_scale() : 0.0f;
   }
   for (int n = threadIdx.x; n < RANGE * 16; n += THREADS) reinterpret_cast<uint4*>(s.acc)[n] = {};
   __syncthreads();
 #pragma unroll 1
   for (; left; left &= left - 1) {
     const int lane = __ffs(left) - 1, row = uniform(first_row + WARPS * lane + warp::index());
-    add_row(p, row, atom, warp::shfl(begin, lane), warp::shfl(end, lane), first_slot);
+    const int from = warp::shfl(begin, lane), to = warp::shfl(end, lane);
+    if (KEY_ATOMS == VALUE_ATOMS || atom < VALUE_ATOMS)
+      add_row<true>(p, row, atom, from, to, first_slot);
+    else
+      add_row<false>(p, row, atom, from, to, first_slot);
   }
   ptx::fence_proxy_async();
   __syncthreads();

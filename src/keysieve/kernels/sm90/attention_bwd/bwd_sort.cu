@@ -1,10 +1,11 @@
-// Prepares the backward pass. A warp sorts one row's live slots by `slot / RANGE`, stably, counts each key's listings,
+// Prepares the backward pass. A warp sorts one row's live slots by `slot / RANGE`, stably, counts its repeats,
 // and decides which of the two dKV kernels takes the row.
 #include "kernels/sm90/attention_bwd/params.cuh"
 
 constexpr int WARPS = KS_WARPS, MOST_RANGES = KS_MOST_RANGES, AT_ONCE = 8;
 
 struct SharedStorage {
+  Repeats repeats[WARPS];
   u32 places[WARPS][MOST_RANGES];  // each range's size, and then where its next entry goes
 };
 
@@ -31,10 +32,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) keysieve_bwd_sort(const
   if (row >= p.rows) return;
   u32* places = ptx::shared_memory<SharedStorage>().places[warp::index()];
   for (int range = lane; range < p.ranges; range += 32) places[range] = 0;
+  Repeats& repeats = ptx::shared_memory<SharedStorage>().repeats[warp::index()];
+  if (FOR_KEYS) repeats.clear(lane, 32);
   __syncwarp();
   walk(p, row, [&](int slot, int range) {
     if (range >= 0) atomicAdd(places + range, 1);
-    if (range >= 0 && FOR_KEYS) atomicAdd(&p.bounds[slot].count, 1);
+    if (range >= 0 && FOR_KEYS) repeats.note(slot);
   });
   __syncwarp();
 
@@ -47,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) keysieve_bwd_sort(const
   }
   if (lane == 0) {
     p.starts_of(row)[p.ranges] = live;
-    p.summaries[row] = {live, FOR_KEYS && p.least_for_smem && live >= used_ranges * p.least_for_smem};
+    p.summaries[row] = {live, FOR_KEYS && live && p.least_for_smem && live >= used_ranges * p.least_for_smem};
   }
   for (int entry = live + lane; entry < p.width; entry += 32) p.sorted_of(row)[entry] = -1;
 
@@ -56,6 +59,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) keysieve_bwd_sort(const
     const u32 peers = __match_any_sync(warp::ALL, range), before = __popc(peers & ((1u << lane) - 1));
     const u32 place = places[max(range, 0)];
     __syncwarp();
+    if (range >= 0 && FOR_KEYS) repeats.count(slot, p.bounds);
     if (range >= 0) p.sorted_of(row)[place + before] = slot;
     if (range >= 0 && before == 0) places[range] = place + __popc(peers);
   });

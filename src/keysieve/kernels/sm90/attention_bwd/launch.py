@@ -18,7 +18,7 @@ from keysieve.runtime.operation import launcher
 from keysieve.runtime.signature import Array, Option
 from keysieve.runtime.symbols import Sizes, given
 
-_STAGES = {"bwd_sort": "sort", "bwd_dq": "dQ"}
+_STAGES = {"bwd_sort": "sort", "bwd_dq": "dQ", "bwd_dq_wide": "dQ"}
 _PLANNED = ("width", "ranges", "least_for_smem", "smem_rows")
 PARAMS = params.Struct(
     "PARAMS",
@@ -42,13 +42,14 @@ def gradient_kernels(shape: Shape, for_keys: bool = True) -> dict[str, CudaKerne
 
     def add(name: str, threads: int, shared_bytes: int, **own: int) -> None:
         defines = PARAMS.defines | own | {"HEADS": shape.heads, "GROUP": shape.group, "KEY_ATOMS": shape.atoms}
-        defines |= {"RANGE": plan.RANGE, "LEAST_COUNT": plan.LEAST_COUNT, "SHARED_BYTES": shared_bytes}
+        defines |= {"RANGE": plan.RANGE, "MOST_ROWS": passes.MOST_ROWS, "SHARED_BYTES": shared_bytes}
         defines |= {"FOR_KEYS": int(for_keys)}
         program = Program.of(f"kernels/sm90/attention_bwd/{name}.cu", f"keysieve_{name}", defines)
         kernels[name] = CudaKernel(program, threads, shared_bytes)
 
     add("bwd_sort", 32 * plan.SORTING_WARPS, plan.SORTING_BYTES, WARPS=plan.SORTING_WARPS, MOST_RANGES=plan.MOST_RANGES)
-    add("bwd_dq", 3 * 128, shape.dq_bytes, STAGES=plan.STAGES)
+    name, stages = ("bwd_dq_wide", plan.WIDE_STAGES) if shape.is_wide else ("bwd_dq", plan.STAGES)
+    add(name, 3 * 128, shape.dq_bytes, STAGES=stages, GROUPS_AT_ONCE=1 + shape.is_wide)
     if not for_keys:
         return kernels
     add("bwd_dkv_atomic", 128 * shape.warpgroups, shape.atomic_bytes, SPAN=shape.span, WARPGROUPS=shape.warpgroups)
@@ -74,7 +75,7 @@ class _Launches(Prepared):
             fields["fragments"] = shape.smem_tiling and scratch.take(call.q.dtype, rows, shape.qdo_rows, dim)
         ctas = {
             "bwd_sort": (rows + plan.SORTING_WARPS - 1) // plan.SORTING_WARPS,
-            "bwd_dq": given("dq_ctas"),
+            **dict.fromkeys(("bwd_dq", "bwd_dq_wide"), given("dq_ctas")),
             "bwd_dkv_atomic": rows * (shape.atoms // shape.span),
             "bwd_dkv_smem": given("smem_ctas"),
         }
@@ -83,7 +84,7 @@ class _Launches(Prepared):
             Launch(call, _STAGES.get(name, "dKV"), kernel, slots, [ctas[name]]) for name, kernel in kernels.items()
         ]
         if for_keys:
-            self._launches.append(passes.convert_launch(call, call.d_keys, plan.LEAST_COUNT))
+            self._launches.append(passes.convert_launch(call, call.d_keys, passes.MOST_ROWS))
 
     def plan(self, sizes: Sizes) -> Sequence[Step]:
         values = plan.plan_for(self._shape, sizes.rows, sizes.k, sizes.entries, self._gpu.multiprocessors)._asdict()

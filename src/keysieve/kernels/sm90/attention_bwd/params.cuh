@@ -15,9 +15,6 @@ constexpr int RANGE = KS_RANGE;         // the slots whose accumulators bwd_dkv_
 // 8 j + 2 t and 8 j + 2 t + 1, which is how lane t of a quad gives them to two MMA steps.
 constexpr int QDO_ROWS = 2 * GROUP * GROUPS, PLANE_ROWS = 32, PLANES = QDO_ROWS / PLANE_ROWS;
 
-// Floats that are not negative order as their bits do, with NaN last.
-KS_INLINE u32 abs_bits(u32 bits) { return bits & 0x7fffffff; }
-
 struct alignas(8) Summary {
   int live, in_smem;  // a row's entries, and whether bwd_dkv_smem.cu takes the row instead of bwd_dkv_atomic.cu
 };

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
+from keysieve.caches.latent import VALUE_DIM
 from keysieve.kernels.sm90.attention_fwd.plan import ATOM_DIMS, KEYS
 from keysieve.runtime.sizes import ceil_div
 
 _ROW_BYTES, _ATOM_ALIGNMENT, _MOST_SHARED_BYTES = 128, 1024, 227 << 10
-STAGES = 3
-LEAST_COUNT = 256  # in a key's scale. One listing then adds less than 2 ** 22, which an addition of floats can round.
+STAGES, WIDE_STAGES = 3, 10  # of tiles of keys, and of their atoms
+REPEATS_BYTES = 8 << 10
 RANGE = 760  # slots. Their sums fit in 196 KiB, which leaves L1 enough for the loads in flight.
 MOST_RANGES, SORTING_WARPS = 512, 4
-SORTING_BYTES = 4 * SORTING_WARPS * MOST_RANGES
+SORTING_BYTES = SORTING_WARPS * (4 * MOST_RANGES + REPEATS_BYTES)
 SMEM_BYTES = (RANGE + 2) * 4 * (ATOM_DIMS + 1)
 _SMEM_WAVES = 8  # ranges differ in how often they are listed, and many CTAs even that out
 
@@ -43,12 +44,17 @@ class Shape(NamedTuple):
 
     @property
     def group(self) -> int:
-        """The heads that a CTA of bwd_dq.cu takes at once."""
+        """The heads that one warpgroup takes at once."""
         return 16 if self.heads <= 16 else 32
 
     @property
     def groups(self) -> int:
         return ceil_div(self.heads, self.group)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether bwd_dq_wide.cu takes two groups at once, in place of bwd_dq.cu."""
+        return self.groups % 2 == 0
 
     @property
     def qdo_rows(self) -> int:
@@ -58,6 +64,8 @@ class Shape(NamedTuple):
     @property
     def dq_bytes(self) -> int:
         """The last term has room for `max_abs` and the barriers."""
+        if self.is_wide:
+            return (WIDE_STAGES + 2 * (VALUE_DIM // ATOM_DIMS + 1)) * KEYS * _ROW_BYTES + _ATOM_ALIGNMENT
         return (STAGES * KEYS * self.atoms + 2 * self.group) * _ROW_BYTES + _ATOM_ALIGNMENT
 
     @property
@@ -95,7 +103,7 @@ class Plan(NamedTuple):
 
 def plan_for(shape: Shape, rows: int, k: int, slots: int, multiprocessors: int) -> Plan:
     width = (k + 8) // KEYS * KEYS + KEYS  # bwd_dkv_smem.cu's last tile reads past the list
-    plan, ranges = Plan(width, min(rows * shape.groups, multiprocessors)), ceil_div(slots, RANGE)
+    plan, ranges = Plan(width, min(rows * shape.groups // (1 + shape.is_wide), multiprocessors)), ceil_div(slots, RANGE)
     if not 0 < ranges <= MOST_RANGES:
         return plan
     if shape.smem_tiling is None:

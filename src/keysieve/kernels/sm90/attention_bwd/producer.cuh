@@ -1,11 +1,9 @@
-// The shared memory of bwd_dq.cu, the order of its work tiles, and its producer warps.
+// The shared memory of bwd_dq.cu, and its producer warps. A work tile takes a stage for its Q and dO, and then
+// one for each tile of keys.
 #pragma once
-#include "kernels/sm90/attention_bwd/params.cuh"
-
-constexpr int STAGES = KS_STAGES, WG_WARPS = WARPGROUP / 32;
+#include "kernels/sm90/attention_bwd/ds_p.cuh"
 
 using Stage = SwizzleAtom<KEYS>[KEY_ATOMS];
-using DsPTile = SwizzleAtom<2 * GROUP>;  // dS and then P, for a group's heads and a tile of keys
 
 struct SharedStorage {
   Stage stages[STAGES];
@@ -18,22 +16,6 @@ struct SharedStorage {
 static_assert(sizeof(SharedStorage) == KS_SHARED_BYTES, "the plan has another shared memory layout");
 
 KS_INLINE SharedStorage& smem() { return ptx::shared_memory<SharedStorage>(); }
-
-// One group of heads of one row. It takes one pipeline stage for its Q and dO, and then one for each tile of keys.
-struct WorkTile {
-  int row, group;
-  Summary summary;
-
-  KS_INLINE WorkTile(const Params& p, u32 index)
-      : row(index / GROUPS), group(index % GROUPS), summary(p.summaries[row]) {}
-  KS_INLINE int tiles() const { return uniform((summary.live + KEYS - 1) / KEYS); }
-};
-
-template <class Visit>
-KS_INLINE void each_work_tile(const Params& p, Visit visit) {
-#pragma unroll 1
-  for (int index = blockIdx.x; index < p.rows * GROUPS; index += gridDim.x) visit(WorkTile(p, index));
-}
 
 // `out` does not go through the pipeline, so it is only brought to L2.
 KS_INLINE void load_qdo(const Params& p, const WorkTile& work, Stage& stage) {

@@ -3,16 +3,12 @@
 #include "kernels/include/params.cuh"
 #include "kernels/include/wgmma.cuh"
 
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
-
 // Calls `visit(value, head)` on this thread's sums for one of its two keys. `head` counts from the thread's first.
 template <int HEADS, class Visit>
 KS_INLINE void each_head(const float* sums, int half, Visit visit) {
 #pragma unroll
   for (int n = 0; n < HEADS / 4; ++n) visit(sums[n / 2 * 4 + 2 * half + n % 2], n / 2 * 8 + n % 2);
 }
-
-KS_INLINE float sum_of_quad(float value) { return value += shfl_xor(value, 1), value + shfl_xor(value, 2); }
 
 // ln Σ over heads of 2^logit. It is shifted by the largest, since a row's mass on these keys may underflow.
 template <int HEADS>

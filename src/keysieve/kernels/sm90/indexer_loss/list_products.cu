@@ -63,7 +63,7 @@ struct Entries {
       const uint4* from = reinterpret_cast<const uint4*>(p.keys.at(slot / PAGE_SIZE, slot % PAGE_SIZE));
 #pragma unroll
       for (int n = 0; n < 2; ++n)
-        if (is_live(p, half)) to[half][n] = ptx::load<true>(from + threadIdx.x % 4 + 8 * atom + 4 * n);
+        if (is_live(p, half)) to[half][n] = ptx::load<false>(from + threadIdx.x % 4 + 8 * atom + 4 * n);
     }
   }
 };

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Iterator
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from keysieve.caches.latent import LatentCache
@@ -14,9 +12,9 @@ from keysieve.kernels.common.indexer_loss import MOST_KEPT, Results
 from keysieve.kernels.common.passes import slices
 from keysieve.kernels.common.tiles import Tile
 from keysieve.kernels.portable.attention_bwd import fixed_point
-from keysieve.kernels.portable.attention_bwd.sparse_kernels import listed_slots
 from keysieve.kernels.portable.indexer_loss import divergence
 from keysieve.kernels.portable.indexer_loss import lists as portable
+from keysieve.kernels.sm90.attention_bwd.plan import REPEATS_BYTES
 from keysieve.runtime import params
 from keysieve.runtime.backends import Backend, Call, FixedLaunches, HostFunction
 from keysieve.runtime.compiler import CudaKernel, Program
@@ -25,10 +23,9 @@ from keysieve.runtime.launch import Launch
 from keysieve.runtime.operation import launcher
 from keysieve.runtime.signature import Arguments, Array, Leaf, Option, Pages
 from keysieve.runtime.sizes import power_of_two_above
-from keysieve.runtime.triton_kernels import strided, triton_launch, wide
 
 _INDEX_HEADS, _INDEX_DIM = 64, 128
-_BWD_SHARED_BYTES = 100 << 10
+_BWD_SHARED_BYTES, _BOUNDS_SHARED_BYTES = 100 << 10, REPEATS_BYTES + 16
 _PAIRS = 1 << 25  # of a forward pass, whose T and I take 256 MiB
 
 _LIST = {"q": params.STRIDED, "keys": params.STRIDED, "slots": params.integers(2)}
@@ -42,7 +39,7 @@ BWD_PARAMS = params.Struct(
     **dict.fromkeys(("weights", "d_loss", "d_q"), params.STRIDED),
     d_scores=params.matrix("const float"),
     d_weights=params.matrix("float"),
-    bounds=params.pointer("const Bound"),
+    bounds=params.pointer("Bound"),
     fixed=params.matrix("int"),
 )
 
@@ -61,34 +58,17 @@ def products_kernel(is_target: bool, heads: int, dim: int, page_size: int) -> Cu
 @functools.cache
 def bwd_kernel(heads: int, page_size: int, for_keys: bool) -> CudaKernel:
     defines = BWD_PARAMS.defines | {"HEADS": heads, "PAGE_SIZE": page_size, "FOR_KEYS": int(for_keys)}
-    defines |= {"LEAST_COUNT": 0, "SHARED_BYTES": _BWD_SHARED_BYTES}
+    defines |= {"MOST_ROWS": fixed_point.MOST_ROWS, "SHARED_BYTES": _BWD_SHARED_BYTES}
     program = Program.of("kernels/sm90/indexer_loss/list_bwd.cu", "keysieve_loss_list_bwd", defines)
     return CudaKernel(program, 2 * 128, _BWD_SHARED_BYTES)
 
 
-@triton.jit
-def kl_bounds_kernel(
-    q: tl.tuple,
-    weights: tl.tuple,
-    slots: tl.tuple,
-    count: tl.tensor,
-    d_scores: tl.tuple,
-    d_loss: tl.tuple,
-    bounds: tl.tensor,
-    HEADS: tl.constexpr,
-) -> None:
-    """A listing adds at most |d_loss · dI| · max over dims of Σ over heads of |weight · q| to its key's gradient."""
-    row, head = tl.program_id(0).to(tl.int64), tl.arange(0, 64)[:, None]
-    queries = tl.load(q[0] + row * q[1] + head * q[2] + tl.arange(0, 128)[None, :] * q[3], head < HEADS, 0.0)
-    weight = tl.load(weights[0] + row * weights[1] + head * weights[2], head < HEADS, 0.0).to(tl.float32)
-    size = tl.max(tl.sum(tl.abs(queries * weight), 0)) * tl.load(d_loss[0] + row * d_loss[1])
-    for first in range(0, slots[3], 1024):
-        index = first + tl.arange(0, 1024)
-        slot, live = listed_slots(slots, row, index, count)
-        most = (tl.load(d_scores[0] + row * d_scores[1] + index, live, 0.0) * size).to(tl.int32, bitcast=True)
-        most &= 0x7FFFFFFF  # floats that are not negative order as their bits do, with NaN last
-        tl.atomic_max(bounds + 2 * slot, most, live & (most > tl.load(bounds + 2 * slot, live)), sem="relaxed")
-        tl.atomic_add(bounds + 2 * slot + 1, 1, live, sem="relaxed")
+@functools.cache
+def bounds_kernel(heads: int) -> CudaKernel:
+    defines = BWD_PARAMS.defines | {"HEADS": heads, "MOST_ROWS": fixed_point.MOST_ROWS}
+    defines |= {"SHARED_BYTES": _BOUNDS_SHARED_BYTES}
+    program = Program.of("kernels/sm90/indexer_loss/list_bounds.cu", "keysieve_loss_list_bounds", defines)
+    return CudaKernel(program, _INDEX_DIM, _BOUNDS_SHARED_BYTES)
 
 
 def _list_fields(call: Call) -> dict[str, object]:
@@ -111,15 +91,8 @@ def _gradients(call: Call) -> FixedLaunches:
     main = Launch(call, "KL backward", kernel, BWD_PARAMS.slots(fields), [rows])
     if d_keys is None:
         return FixedLaunches(main)
-    arguments = {name: strided(getattr(call, name)) for name in ("q", "weights", "d_loss")} | {
-        "slots": (*strided(call.slots), call.slots.shape[1]),
-        "count": wide(call.count),
-        "d_scores": strided(call.d_scores, 1),
-        "bounds": d_keys.bounds,
-        "HEADS": heads,
-    }
-    bounds = triton_launch(call, "bound", kl_bounds_kernel, [rows], arguments)
-    return FixedLaunches(bounds, main, fixed_point.convert_launch(call, d_keys))
+    bounds = Launch(call, "bound", bounds_kernel(heads), BWD_PARAMS.slots(fields), [rows])
+    return FixedLaunches(bounds, main, fixed_point.convert_launch(call, d_keys, fixed_point.MOST_ROWS))
 
 
 _SHARED: dict[str, Leaf] = {

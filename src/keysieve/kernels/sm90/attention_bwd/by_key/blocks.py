@@ -1,4 +1,4 @@
-"""The backward pass over blocks of 128 keys of 128 dims: bwd_block.cu, and then the sum of each row's partial dQ."""
+"""The backward pass over blocks of 128 keys of 128 dims: kernel.cu, and then the sum of each row's partial dQ."""
 
 import functools
 
@@ -10,9 +10,8 @@ from keysieve.kernels.common.attention_bwd import Pass
 from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.portable.attention_bwd import block as portable
 from keysieve.kernels.portable.attention_bwd.block_schedule import Sorter
-from keysieve.kernels.sm90.attention_bwd import grouped
+from keysieve.kernels.sm90.attention_bwd.by_key import launch
 from keysieve.runtime.backends import Backend, Call, FixedLaunches
-from keysieve.runtime.gpu import HOPPER_SHARED_BYTES, Needs
 from keysieve.runtime.operation import launcher
 from keysieve.runtime.signature import Arguments, Array
 from keysieve.runtime.sizes import ceil_div
@@ -23,7 +22,7 @@ _PICKED_VALUES = 1 << 29  # of a pass' partial sums for the queries, which take 
 
 def _dkv(call: Call) -> FixedLaunches:
     _, kv_heads, k, _ = call.dq_partials.shape
-    return grouped.dkv_launches(call, dq_partials=call.dq_partials, picks=kv_heads * k, splits=1)
+    return FixedLaunches(launch.by_key_launch(call, dq_partials=call.dq_partials, picks=kv_heads * k, splits=1))
 
 
 @triton.jit
@@ -60,9 +59,9 @@ _REDUCE_DQ = launcher(
 
 
 def _declines(call: Call) -> str | None:
-    if Reach.of(call).block_size != grouped.TILE_KEYS:
-        return f"it takes blocks of {grouped.TILE_KEYS} keys"
-    return grouped.declines(call)
+    if Reach.of(call).block_size != launch.TILE_KEYS:
+        return f"it takes blocks of {launch.TILE_KEYS} keys"
+    return launch.declines(call)
 
 
 class _ByPick(portable.ByBlock):
@@ -70,12 +69,12 @@ class _ByPick(portable.ByBlock):
 
     def __init__(self, args: Arguments) -> None:
         super().__init__(args)
-        self._step = max(1, min(self._step, _PICKED_VALUES // (args.q.shape[1] * grouped.DIM * self.keys.k)))
+        self._step = max(1, min(self._step, _PICKED_VALUES // (args.q.shape[1] * launch.DIM * self.keys.k)))
 
     def _run(self, some: slice, own: Pass) -> None:
         keys, seen, shape = self.keys, self._seen[some], self._dkv
         rows, blocks = self._with_stats(seen, own), self._picked(keys, some)
-        dq_partials = own.d_q.new_empty(*blocks.shape, shape.group * grouped.DIM)
+        dq_partials = own.d_q.new_empty(*blocks.shape, shape.group * launch.DIM)
         items, picks = Sorter(self._request[some], seen, keys.batch.requests, self._capacity).blocks_for_dkv(
             shape, blocks
         )
@@ -83,6 +82,4 @@ class _ByPick(portable.ByBlock):
         _REDUCE_DQ(dq_partials, blocks, own.d_q)
 
 
-BACKEND = Backend(
-    "sm90", functools.partial(portable.prepare, _ByPick), _declines, Needs(("WGMMA",), HOPPER_SHARED_BYTES)
-)
+BACKEND = Backend("sm90", functools.partial(portable.prepare, _ByPick), _declines, launch.NEEDS)
