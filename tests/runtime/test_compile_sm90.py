@@ -35,7 +35,7 @@ from keysieve.kernels.topk.plan import plan_filtered
 from keysieve.runtime import compiler
 from keysieve.runtime.checks import MAX_K
 from keysieve.runtime.gpu import Gpu
-from tests.runtime.sass import assert_waits_first, sass_of
+from tests.runtime.sass import assert_waits_first, overwritten_operands, sass_of
 
 pytestmark = pytest.mark.slow
 H100 = Gpu((9, 0), 132)
@@ -52,6 +52,7 @@ def assert_sound(kernel):
     sass = sass_of(cubin)
     assert "EXIT" in sass
     assert not re.search(r"desc\[UR\d*[13579]\]", sass)  # the miscompilation that `per_lane` avoids
+    assert not overwritten_operands(sass)
     assert_waits_first(kernel.pdl, sass)
     return log
 
@@ -205,3 +206,13 @@ def test_gradients_by_key_and_of_the_loss(kernel, sizes):
 def test_block_scoring(kind, key_bytes, rows):
     variant = Variant("all", 128, even_rows=rows == 1, input=kind)
     assert_sound(block_score_kernel(block_scoring.tiling_for(rows, 1, key_bytes), variant))
+
+
+def test_an_overwritten_operand_is_noticed():
+    mma, move, wait = (
+        "HGMMA.64x64x16 R24, R68, gdesc[UR16], R24, gsb0",
+        "@!P0 MOV R70, R17",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x0",
+    )
+    early, late = ("".join(f"/*0010*/ {one} ;\n" for one in order) for order in ((mma, move, wait), (mma, wait, move)))
+    assert (len(overwritten_operands(early)), overwritten_operands(late)) == (1, [])

@@ -37,6 +37,8 @@ struct Tile {
   template <bool HAS_VALUE>
   KS_INLINE void multiply(float (&acc)[4][4], const uint4 (&qdo)[STEPS][4]) const {
 #pragma unroll
+    for (int n = 0; n < 16; ++n) acc[n / 4][n % 4] = 0.0f;
+#pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (!is_needed<HAS_VALUE>(step)) continue;
       const uint4& plane = ds_p[step / 2];
@@ -66,10 +68,10 @@ struct Cursor {
 #pragma unroll
     for (int n = 0; n < DEPTH; ++n) {
       if (n * TILE >= left) continue;
-      batch[n].slots = ptx::load<true>(slots + n * TILE / 2);
+      batch[n].slots = ptx::load<false>(slots + n * TILE / 2);
 #pragma unroll
       for (int plane = 0; plane < PLANES; ++plane)
-        if (is_needed<HAS_VALUE>(2 * plane)) batch[n].ds_p[plane] = ptx::load<true>(ds_p[plane] + 4 * TILE * n);
+        if (is_needed<HAS_VALUE>(2 * plane)) batch[n].ds_p[plane] = ptx::load<false>(ds_p[plane] + 4 * TILE * n);
     }
     slots += DEPTH * TILE / 2;
 #pragma unroll
@@ -108,24 +110,29 @@ KS_INLINE void add_row(const Params& p, int row, int atom, int begin, int end, u
 #pragma unroll
   for (int n = 0; n < 4 * STEPS; ++n)
     if (is_needed<HAS_VALUE>(n / 4))
-      qdo[n / 4][n % 4] = ptx::load<true>(p.fragments_of(row, atom) + 32 * n + warp::lane());
+      qdo[n / 4][n % 4] = ptx::load<false>(p.fragments_of(row, atom) + 32 * n + warp::lane());
   const u32 first = ptx::recompute(warp::lane() / 4 * 4 + warp::lane() % 4 * 32);
   Cursor cursor(p, row, begin & ~1);  // slots are read in pairs
   Batch batches[2];
   int left = end - (begin & ~1);
   cursor.load<HAS_VALUE>(batches[0], left);
+  // A tile's atomics are issued among the next one's MMAs, which wait for each other.
+  float acc[2][4][4];
+  batches[0][0].multiply<HAS_VALUE>(acc[0], qdo);
+  cursor.load<HAS_VALUE>(batches[1], left - DEPTH * TILE);
 #pragma unroll 1
   for (;;) {
 #pragma unroll
     for (int n = 0; n < 2 * DEPTH; ++n) {
-      const Tile& tile = batches[n / DEPTH][n % DEPTH];
-      float acc[4][4] = {};
-      tile.multiply<HAS_VALUE>(acc, qdo);
-      const u32 keys[] = {min(tile.slots.x - first_slot, u32(RANGE)), min(tile.slots.y - first_slot, u32(RANGE))};
-      // A wait for one load is a wait for all, so the next ones follow this batch's first use.
-      if (n % DEPTH == 0) cursor.load<HAS_VALUE>(batches[1 - n / DEPTH], left - DEPTH * TILE);
-      add_to_key(keys[0], acc, 0, first), add_to_key(keys[1], acc, 1, first);
-      if ((left -= TILE) <= 0) return;
+      const uint2 slots = batches[n / DEPTH][n % DEPTH].slots;
+      const u32 keys[] = {min(slots.x - first_slot, u32(RANGE)), min(slots.y - first_slot, u32(RANGE))};
+      const auto add = [&] { add_to_key(keys[0], acc[n % 2], 0, first), add_to_key(keys[1], acc[n % 2], 1, first); };
+      if ((left -= TILE) <= 0) return add();
+      const int next = (n + 1) % (2 * DEPTH);
+      batches[next / DEPTH][next % DEPTH].multiply<HAS_VALUE>(acc[next % 2], qdo);
+      // A wait for one load is a wait for all, so the next ones follow a batch's first use.
+      if (next % DEPTH == 0) cursor.load<HAS_VALUE>(batches[n / DEPTH], left - DEPTH * TILE);
+      add();
     }
   }
 }

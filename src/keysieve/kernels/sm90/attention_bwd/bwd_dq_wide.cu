@@ -86,10 +86,14 @@ KS_INLINE void store_for_keys(const Params& p, int own) {
       const int* entries = p.sorted_of(work.row) + KEYS * tile + warp::lane();
       const int slots[] = {ptx::load_once(entries), ptx::load_once(entries + 32)};
       s.ds_ready.consumer_wait(iter);
+      float2 max_abs[GROUP / 4];
+#pragma unroll
+      for (int n = 0; n < GROUP / 4; ++n)
+        max_abs[n] = reinterpret_cast<const float2*>(s.max_abs[own])[4 * n + warp::lane() % 4];
 #pragma unroll 1
       for (int part = 0; part < WG_WARPS; ++part) {
-        const Fragment at(32 * part + warp::lane());
-        const float most = store_ds_p(p, work.row, group, tile, at, s.ds_p[own][0], s.max_abs[own]);
+        const Fragment at(32 * part + ptx::recompute(threadIdx.x) % 32);
+        const float most = store_ds_p<1>(p, work.row, group, tile, at, s.ds_p[own][0], max_abs);
         raise_bound(p, warp::shfl(part < 2 ? slots[0] : slots[1], (at.row + at.quad_lane % 2 * 8) % 32), most);
       }
       s.ds_ready.consumer_release(iter++);
@@ -161,14 +165,16 @@ struct Consumer : HeadStats {
 
   template <int COUNT>
   static KS_INLINE void add_dq(float (&acc)[COUNT], const uint4 (&ds)[KEYS / 16], u32 stage, int byte) {
-    ptx::pin(acc);
-    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; ++step)
       ptx::wgmma<INPUT, true>(acc, ds[step], SmemDescriptor(smem().keys[stage]) + (step * 16 * 128 + byte), true);
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(acc);
+  }
+
+  KS_INLINE void pin_dq() {
+#pragma unroll
+    for (auto& acc : d_q) ptx::pin(acc);
+    if (HAS_ROPE) ptx::pin(d_rope);
   }
 
   // Each atom is released as soon as it is done, since the next tile is waiting for its room.
@@ -190,13 +196,22 @@ struct Consumer : HeadStats {
       ds[step] = ptx::ldmatrix<false>(s.ds_p[thread / 64][0].address() + offset), ptx::pin(ds[step]);
     }
     s.ds_ready.consumer_release(ds_iter);
+    pin_dq();
+    ptx::wgmma_fence();
+    State done = at;
+    const auto release = [&](int atoms) {
 #pragma unroll
-    for (auto& acc : d_q) {
-      const State second = at.next();
-      add_dq(acc, ds, index ? second.stage : at.stage, 0);
-      s.pipeline.consumer_release(at), s.pipeline.consumer_release(second), at = second.next();
+      for (int n = 0; n < atoms; ++n) s.pipeline.consumer_release(done), done = done.next();
+    };
+#pragma unroll
+    for (int n = 0; n < OWN_ATOMS; ++n, at = at.next().next()) {
+      add_dq(d_q[n], ds, (index ? at.next() : at).stage, 0);
+      if (n) ptx::wgmma_wait<1>(), release(2);
     }
-    if (HAS_ROPE) add_dq(d_rope, ds, at.stage, 64 * index), s.pipeline.consumer_release(at), at = at.next();
+    if (HAS_ROPE) add_dq(d_rope, ds, at.stage, 64 * index), at = at.next();
+    ptx::wgmma_wait<0>();
+    pin_dq();
+    release(2 + HAS_ROPE);
   }
 
   // Neighbouring lanes trade pairs of dims, so that every store fills whole sectors.

@@ -23,6 +23,7 @@ KS_INLINE void store_dq(const Params& p, const WorkTile& work, const float (&acc
 KS_INLINE void run_dq(const Params& p) {
   SharedStorage& s = smem();
   const Fragment at;
+  const float2* max_abs = reinterpret_cast<const float2*>(s.max_abs) + at.quad_lane;
   u32 iter = 0, ds_iter = 0;
   each_work_tile(p, [&](const WorkTile& work) {
     s.pipeline.consumer_wait(iter);
@@ -47,7 +48,7 @@ KS_INLINE void run_dq(const Params& p) {
         ptx::wgmma<INPUT, true>(acc[atom], keys + (atom * KEYS + 16 * step) * 128, ds + 32 * step, true);
       }
       ptx::wgmma_commit();
-      const float most = FOR_KEYS ? store_ds_p(p, work.row, work.group, tile, at, s.ds_p, s.max_abs) : 0.0f;
+      const float most = FOR_KEYS ? store_ds_p<4>(p, work.row, work.group, tile, at, s.ds_p, max_abs) : 0.0f;
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (auto& of_atom : acc) ptx::pin(of_atom);

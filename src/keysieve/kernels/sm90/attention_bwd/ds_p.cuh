@@ -86,17 +86,22 @@ struct Softmax {
   u32 ds[8], probs[8];
 
   KS_INLINE Softmax(const HeadStats& head, const float (&products)[KEYS / 2], float scale, int live) {
-    const int own_live = live - 2 * (threadIdx.x % 4);
+    float probs_of[KEYS / 4];
+#pragma unroll
+    for (int n = 0; n < KEYS / 4; ++n)
+      probs_of[n] = ptx::exp2(fmaf(products[n / 2 * 4 + n % 2], scale * LOG2_E, -head.lse));
+    if (live < KEYS) {
+      const int own_live = live - 2 * (ptx::recompute(threadIdx.x) % 4);
+#pragma unroll
+      for (int n = 0; n < KEYS / 4; ++n) probs_of[n] = n / 2 * 8 + n % 2 < own_live ? probs_of[n] : 0.0f;
+    }
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
-      float prob[2], d_score[2];
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const float exponent = fmaf(products[4 * n + e], scale * LOG2_E, -head.lse);
-        prob[e] = ptx::exp2(8 * n + e < own_live ? exponent : minus_infinity());
-        d_score[e] = prob[e] * (products[4 * n + 2 + e] - head.delta) * scale;
-      }
-      probs[n] = ptx::pack<INPUT>(prob[0], prob[1]), ds[n] = ptx::pack<INPUT>(d_score[0], d_score[1]);
+      const auto d_score = [&](int e) {
+        return probs_of[2 * n + e] * fmaf(products[4 * n + 2 + e], scale, -scale * head.delta);
+      };
+      probs[n] = ptx::pack<INPUT>(probs_of[2 * n], probs_of[2 * n + 1]),
+      ds[n] = ptx::pack<INPUT>(d_score(0), d_score(1));
     }
   }
 
@@ -129,14 +134,14 @@ KS_INLINE void store_fragments(const Params& p, int row, int group, int atom, in
 
 // A warp takes the 16 entries of `at.warp`, and a quad two of those: `at.row` and `at.row + 8`. Gives the most that the
 // row adds to the first one's key in a quad's even lanes, and to the second one's in its odd lanes, if no other group
-// adds more than this one.
+// adds more than this one. `max_abs` has those of this lane's pairs of rows, STRIDE apart.
+template <int STRIDE>
 KS_INLINE float store_ds_p(const Params& p, int row, int group, int tile, const Fragment& at, const DsPTile& from,
-                           const float* all_max_abs) {
+                           const float2* max_abs) {
   float most[2] = {};
 #pragma unroll
   for (int plane = 0; plane < GROUP_PLANES; ++plane) {
     uint4* to = p.ds_p_of(row, GROUP_PLANES * group + plane) + 4 * (KEYS * tile + at.row) + at.quad_lane;
-    const float2* max_abs = reinterpret_cast<const float2*>(all_max_abs + PLANE_ROWS * plane) + at.quad_lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int offset = DsPTile::offset(PLANE_ROWS * plane + warp::lane(), 2 * at.warp + half);
@@ -145,8 +150,8 @@ KS_INLINE float store_ds_p(const Params& p, int row, int group, int tile, const 
       const u32 pairs[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        most[half] = fmaf(fabsf(low_of(pairs[n])), max_abs[4 * n].x, most[half]);
-        most[half] = fmaf(fabsf(high_of(pairs[n])), max_abs[4 * n].y, most[half]);
+        most[half] = fmaf(fabsf(low_of(pairs[n])), max_abs[STRIDE * (4 * plane + n)].x, most[half]);
+        most[half] = fmaf(fabsf(high_of(pairs[n])), max_abs[STRIDE * (4 * plane + n)].y, most[half]);
       }
     }
   }

@@ -30,7 +30,7 @@ class SmemTiling(NamedTuple):
 _SMEM_TILINGS = {
     32: SmemTiling(16, 4, 10),
     64: SmemTiling(12, 2, 21),
-    128: SmemTiling(8, 2, 61),
+    128: SmemTiling(8, 2, 30),
 }  # by `qdo_rows`; no more fit
 
 

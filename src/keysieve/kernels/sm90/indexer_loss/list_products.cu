@@ -45,7 +45,8 @@ KS_INLINE void load_queries(const Params& p, int row, SharedStorage& s) {
 
 using Atom = uint4[2][2];  // of a quad's two keys
 
-// A quad's two entries of a tile. What is left in the registers of a dead one reaches only its own sums.
+// A quad's two entries of a tile. A dead one reads the row's first query, which reaches only its own sums. With loads
+// under a condition, ptxas would write to registers that the MMA is still reading.
 struct Entries {
   int slots[2];
 
@@ -60,10 +61,10 @@ struct Entries {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 slot = slots[half];
-      const uint4* from = reinterpret_cast<const uint4*>(p.keys.at(slot / PAGE_SIZE, slot % PAGE_SIZE));
+      const char* key = is_live(p, half) ? p.keys.at(slot / PAGE_SIZE, slot % PAGE_SIZE) : p.q.at(blockIdx.x);
 #pragma unroll
       for (int n = 0; n < 2; ++n)
-        if (is_live(p, half)) to[half][n] = ptx::load<false>(from + threadIdx.x % 4 + 8 * atom + 4 * n);
+        to[half][n] = ptx::load<false>(reinterpret_cast<const uint4*>(key) + threadIdx.x % 4 + 8 * atom + 4 * n);
     }
   }
 };
@@ -91,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_CTAS_PER_SM)
   int first = KEYS * uniform(threadIdx.x / WARPGROUP);
   Entries entries(p, row, first + at.row);
   load_queries(p, row, s);
-  Atom ahead[DEPTH] = {};
+  Atom ahead[DEPTH];
 #pragma unroll
   for (int atom = 0; atom < DEPTH; ++atom) entries.load(p, atom, ahead[atom]);
 
@@ -109,12 +110,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_CTAS_PER_SM)
         steps[2 * n] = {upper.x, lower.x, upper.y, lower.y}, ptx::pin(steps[2 * n]);
         steps[2 * n + 1] = {upper.z, lower.z, upper.w, lower.w}, ptx::pin(steps[2 * n + 1]);
       }
+      (atom + DEPTH < ATOMS ? entries : next).load(p, (atom + DEPTH) % ATOMS, landed);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step)
         ptx::wgmma<ptx::Input::bf16>(products, steps[step], SmemDescriptor(s.q[atom]) + 32 * step, atom + step);
       ptx::wgmma_commit();
-      (atom + DEPTH < ATOMS ? entries : next).load(p, (atom + DEPTH) % ATOMS, landed);
       ptx::wgmma_wait<0>();
     }
     ptx::pin(products);

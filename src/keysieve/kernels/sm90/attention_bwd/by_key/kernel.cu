@@ -126,7 +126,7 @@ struct Consumer {
       for (int n = 0; n < DIM / 16; ++n) {
         const auto pair = [&](int i) { return ptx::pack<INPUT>(dq[8 * n + i] * scale, dq[8 * n + i + 1] * scale); };
         const int offset = SwizzleAtom<TILE_M>::offset(16 * at.warp + warp::lane() % 16, n % 4 * 2 + warp::lane() / 16);
-        ptx::stmatrix(staged.partial[n / 4].address() + offset, {pair(0), pair(2), pair(4), pair(6)});
+        ptx::stmatrix(staged.partial[index][n / 4].address() + offset, {pair(0), pair(2), pair(4), pair(6)});
       }
     } else {
 #pragma unroll
@@ -146,7 +146,7 @@ struct Consumer {
       ptx::wgmma<INPUT, true, true>(dq, SmemDescriptor(s.ds[index]) + n * 16 * 128,
                                     SmemDescriptor(s.keys[0]) + n * 16 * 128, n);
     ptx::wgmma_commit();
-    if (step) s.dq_read.wait(step - 1);
+    if (const int last = step - (BY_PICK ? WARPGROUPS : 1); last >= 0) s.dq_read.wait(last);
     ptx::wgmma_wait<0>();
     ptx::pin(dq), stage_dq(dq);
     s.dq_written.arrive(step);

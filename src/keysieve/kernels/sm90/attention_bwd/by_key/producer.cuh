@@ -47,7 +47,8 @@ KS_INLINE void store_partials(const Params& p, const WorkTile& work, int step) {
   for (int round = 0; round < TILE_M / 2; ++round) {
     const int row = 2 * round + warp::lane() / 16, chunk = warp::lane() % 16;
     const int pick = warp::shfl(round < 16 ? picks[0] : picks[1], row % 32);
-    const uint4 dims = s.dq.partial[chunk / 8].at<uint4>(SwizzleAtom<TILE_M>::offset(row, chunk % 8));
+    const uint4 dims =
+        s.dq.partial[step % WARPGROUPS][chunk / 8].at<uint4>(SwizzleAtom<TILE_M>::offset(row, chunk % 8));
     if (pick >= 0) p.dq_partials[(i64(pick) * GROUP + u32(first + row) % GROUP) * (DIM / 8) + chunk] = dims;
   }
   s.dq_read.arrive(step);

@@ -78,11 +78,12 @@ def range_bwd_convert_dq_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """A program takes one step of one KV head, as `StagedDq` lays it out."""
-    within, run, dim = tl.arange(0, 64)[:, None, None], tl.arange(0, 16)[None, :, None], tl.arange(0, 8)[None, None, :]
-    m, kv_head = tl.program_id(0) // KV_HEADS * 64 + within, tl.program_id(0) % KV_HEADS
-    own = tl.load(dq_sums + tl.program_id(0).to(tl.int64) * (64 * 128) + within * 128 + (run ^ within % 4) * 8 + dim)
+    """A program takes a quarter of one step of one KV head, as `StagedDq` lays it out."""
+    step_head, within = tl.program_id(0) // 4, tl.program_id(0) % 4 * 16 + tl.arange(0, 16)[:, None]
+    m, dim = step_head // KV_HEADS * 64 + within, tl.arange(0, 128)[None, :]
     row = tl.load(order + m // GROUP, m < rows * GROUP, 0).to(tl.int64)
+    permuted = tl.max_contiguous(tl.multiple_of(dim ^ within % 4 * 8, [8, 8]), [1, 8])
+    own = tl.load(dq_sums + step_head.to(tl.int64) * (64 * 128) + within * 128 + permuted)
     tl.store(
-        d_q + ((row * KV_HEADS + kv_head) * GROUP + m % GROUP) * 128 + run * 8 + dim, own * scale, m < rows * GROUP
+        d_q + ((row * KV_HEADS + step_head % KV_HEADS) * GROUP + m % GROUP) * 128 + dim, own * scale, m < rows * GROUP
     )

@@ -40,7 +40,7 @@ def _convert(call: Call) -> FixedLaunches:
     arguments = {name: getattr(call, name) for name in ("dq_sums", "order", "scale", "d_q")}
     arguments |= {"rows": rows, "KV_HEADS": kv_heads, "GROUP": heads // kv_heads}
     kernel = kernels.range_bwd_convert_dq_kernel
-    return FixedLaunches(triton_launch(call, "dQ", kernel, [steps * kv_heads], arguments, num_warps=8))
+    return FixedLaunches(triton_launch(call, "dQ", kernel, [steps * (4 * kv_heads)], arguments))
 
 
 _DQ_SUMS = Array("steps _ _", written=True, vectors=True)

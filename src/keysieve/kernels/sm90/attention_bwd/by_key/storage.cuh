@@ -43,7 +43,7 @@ struct alignas(8) RowStats {
 };
 
 union StagedDq {
-  SwizzleAtom<TILE_M> partial[ATOMS];
+  SwizzleAtom<TILE_M> partial[WARPGROUPS][ATOMS];
   float2 added[TILE_M][DIM / 2];  // a tile row's runs of 8 dims are permuted by its two low bits
 };
 
