@@ -43,7 +43,11 @@ def train(batch, picks):
     loss = ks.indexer_loss(small, lse.detach(), ks.IndexCache(index), q, cache, batch, picks, scale=0.1, lse=lse)
     cache = ks.KVCache(index[None], index[None])
     blocks = ks.block_attention(small, cache, batch, picks[:, :16], scale=0.1).out
-    (out.sum() + loss.sum() + blocks.sum()).backward()
+    dense = ks.paged_attention(small, cache, batch, scale=0.1).out
+    of_blocks = ks.indexer_loss(
+        small[:, :1], None, ks.IndexCache(index), small, cache, batch, picks[:, :16], scale=0.1, block_size=32
+    )
+    sum(one.sum() for one in (out, loss, blocks, dense, of_blocks)).backward()
 
 
 def warm_up_indexers():
@@ -100,7 +104,7 @@ def call_everything():
 
     train(decode, picks)
     with pytest.MonkeyPatch.context() as patch:
-        withhold(patch, "sm90")
+        withhold(patch, "sm90", "sm90 by list", "sm90 by range")
         train(decode, picks)
     warm_up_indexers()
     hidden = torch.zeros(2048, 1024).bfloat16()

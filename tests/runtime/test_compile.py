@@ -18,7 +18,7 @@ from tests.sampling import EVERYTHING
 OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 TRAINING = ("bwd_ds", "bwd_dq", "bwd_dkv", "kl_target", "kl_scores", "kl_backward")
-TRAINING += "range_target", "range_scores", "bwd_dk"
+TRAINING += "range_target", "range_scores", "bwd_dk", "block_sides", "block_kl_bwd"
 KNOWN_TO_SPILL = "sparse_attention_kernel", "range_scores_kernel"  # docs/kernels.md says where
 ATTENDING = "attention", "attention_by_group"
 WITH_MMA = tuple(
@@ -98,17 +98,18 @@ def test_each_dtype_and_set_of_outputs_compiles():
 
 
 def test_outputs_that_are_not_asked_for_are_compiled_out():
-    def size(*outputs):
-        return len(compiler.build(topk_kernel(TopkPlan(128), TopkVariant(outputs=outputs)).program, "sm_90a")[0])
+    def stores(*outputs):
+        cubin = compiler.build(topk_kernel(TopkPlan(128), TopkVariant(outputs=outputs)).program, "sm_90a")[0]
+        return sass_of(cubin).count("STG")
 
-    assert size(True, False, False) < size(True, True, False) < size(True, True, True)
+    assert stores(True, False, False) < stores(True, True, False) < stores(True, True, True)
 
 
 @pytest.mark.parametrize("capability", [(9, 0), *OTHER_GPUS])
 def test_the_triton_kernels_compile_and_fit(capability):
     one_in = 1 if EVERYTHING else 4 if capability == (9, 0) else 99
     compiled = forked(compile_all, capability, one_in, TRITON_DISABLE_LINE_INFO="1").result()
-    assert len({kernel["name"] for kernel in compiled}) == (36 if capability == (9, 0) else 34)
+    assert len({kernel["name"] for kernel in compiled}) == (42 if capability == (9, 0) else 38)
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel

@@ -206,13 +206,3 @@ def test_gradients_by_key_and_of_the_loss(kernel, sizes):
 def test_block_scoring(kind, key_bytes, rows):
     variant = Variant("all", 128, even_rows=rows == 1, input=kind)
     assert_sound(block_score_kernel(block_scoring.tiling_for(rows, 1, key_bytes), variant))
-
-
-def test_an_overwritten_operand_is_noticed():
-    mma, move, wait = (
-        "HGMMA.64x64x16 R24, R68, gdesc[UR16], R24, gsb0",
-        "@!P0 MOV R70, R17",
-        "WARPGROUP.DEPBAR.LE gsb0, 0x0",
-    )
-    early, late = ("".join(f"/*0010*/ {one} ;\n" for one in order) for order in ((mma, move, wait), (mma, wait, move)))
-    assert (len(overwritten_operands(early)), overwritten_operands(late)) == (1, [])

@@ -107,8 +107,8 @@ def latents(heads=16, keys=None, **options):
     return partial(ks.sparse_attention, leaf(2, heads, 576), cache, ints(1, 2).repeat(2, 32), scale=0.1, **options)
 
 
-def ranges(capacity, kv=False, **options):
-    cache = ks.KVCache(leaf(1, 4, 1, 64), leaf(1, 4, 1, 64)) if kv else ks.LatentCache(leaf(1, 4, 576))
+def ranges(capacity, kv=0, **options):
+    cache = ks.KVCache(leaf(1, 4, 1, kv), leaf(1, 4, 1, kv)) if kv else ks.LatentCache(leaf(1, 4, 576))
     batch = ks.Batch(torch.zeros(1, capacity // 4).int(), ints(capacity))
     return partial(ks.paged_attention, leaf(2, 2, cache.dim), cache, batch, scale=0.1, **options)
 
@@ -126,6 +126,18 @@ def loss(index=torch.bfloat16, keys=torch.bfloat16, trained=True, listed=True):
     return partial(ks.indexer_loss, *student, *teacher, batch, slots, scale=0.1)
 
 
+def latent_loss():
+    student = leaf(2, 4, 128), leaf(2, 4), ks.IndexCache(leaf(4, 1, 128))
+    teacher = leaf(2, 16, 576), ks.LatentCache(leaf(4, 1, 576)), ks.Batch(ints(0, 1, 2, 3)[None], ints(4))
+    return partial(ks.indexer_loss, *student, *teacher, ints(0, 1).repeat(2, 1), scale=0.1)
+
+
+def block_loss():
+    student = leaf(2, 1, 16), None, ks.IndexCache(leaf(1, 128, 16))
+    teacher = leaf(2, 2, 16), ks.KVCache(*leaf(2, 1, 128, 1, 16)), ks.Batch(ints(0)[None], ints(9))
+    return partial(ks.indexer_loss, *student, *teacher, ints(0, 0)[:, None], scale=0.1, block_size=128)
+
+
 def warm_up(kv):
     student = leaf(16, 4, 16), leaf(16, 4), ks.IndexCache(leaf(16, 1, 16))
     cache = ks.KVCache(*leaf(2, 16, 1, 1, 64, trained=False)) if kv else ks.LatentCache(leaf(16, 1, 576))
@@ -136,24 +148,24 @@ def warm_up(kv):
 # The back end of the backward pass on an H100, and a word of why the one before it declines.
 TRAINING = {
     "latents": (latents, "sm90", ""),
-    "frozen keys": (lambda: latents(keys=leaf(64, 1, 576, trained=False)), "portable", "cache is frozen"),
-    "a frozen window": (
-        lambda: latents(extra=(ks.LatentCache.empty(1, 4, 576), ints(0, 1)[:, None])),
-        "portable",
-        "extra_cache",
-    ),
-    "FP8 keys": (lambda: latents(keys=ks.LatentCache.empty(1).buffer), "torch", "format fp8_v32"),
+    "64 heads": (lambda: latents(64), "sm90", ""),
+    "frozen keys": (lambda: latents(keys=leaf(64, 1, 576, trained=False)), "sm90", ""),
+    "a frozen window": (lambda: latents(extra=(ks.LatentCache.empty(1, 4, 576), ints(0, 1)[:, None])), "sm90", ""),
+    "FP8 keys": (lambda: latents(keys=ks.LatentCache.empty(1).buffer), "sm90", ""),
     "many heads": (lambda: latents(144), "torch", "1 to 128 heads"),
     "a window": (lambda: ranges(9000, window=128), "sm90", ""),
     "a long range": (lambda: ranges(9000), "portable", "at most 8,192 keys"),
-    "grouped ranges": (lambda: ranges(9000, kv=True), "portable by block", "bf16 blocks of 128"),
+    "grouped ranges": (lambda: ranges(9000, kv=64), "portable by block", "128 dims"),
+    "grouped ranges of 128 dims": (lambda: ranges(9000, kv=128), "sm90 by range", "blocks of 128"),
     "blocks": (lambda: blocks(128), "sm90", ""),
     "fp16 blocks": (lambda: blocks(128, torch.half), "portable by block", "bf16"),
     "small blocks": (lambda: blocks(31), "portable", "at least 32 keys"),
     "merging": (lambda: partial(ks.merge_states, leaf(2, 2, 2, 8), torch.zeros(2, 2, 2)), "torch", ""),
     "the loss": (loss, "portable", ""),
+    "the loss on latents": (latent_loss, "sm90 by list", ""),
+    "the loss on blocks": (block_loss, "portable by block", ""),
     "the loss over all keys": (lambda: loss(listed=False), "portable", ""),
-    "the loss by tile": (lambda: warm_up(kv=True), "portable by tile", "bf16 latents"),
+    "the loss by tile": (lambda: warm_up(kv=True), "portable by tile", "lists of"),
     "the loss on latents by tile": (lambda: warm_up(kv=False), "sm90", ""),
     "the loss on frozen index keys": (lambda: loss(trained=False), "portable", ""),
     "the loss in fp16": (lambda: loss(index=torch.half), "torch", "bf16 index keys"),

@@ -48,8 +48,12 @@ _LAUNCH = launcher(
 )
 
 
-def found_rows(batch: Any, rows: int, page_size: int) -> Tensor:
-    """int64 [2, rows]: each row's request among at least one, and the keys that it sees. Zeros while `recording`."""
-    found: Tensor = batch.lengths.new_zeros(2, rows, dtype=torch.int64)
-    _LAUNCH(*found, batch, page_size)
-    return found
+def found_rows(batch: Any, rows: int, page_size: int) -> tuple[Tensor, Tensor]:
+    """int64 [rows]: each row's request among at least one, and the keys that it sees.
+
+    Where nothing launches, as in `explain`, they are those of one full request.
+    """
+    request = batch.lengths.new_zeros(rows, dtype=torch.int64)
+    seen = torch.full_like(request, batch.capacity(page_size))
+    _LAUNCH(request, seen, batch, page_size)
+    return request, seen

@@ -21,7 +21,7 @@ from tests.ops.gradients.problems import (
 
 
 @pytest.fixture(autouse=True)
-def _on_their_own(on_the_kernels, monkeypatch):
+def _on_their_own(monkeypatch):
     withhold(monkeypatch, "portable", "torch")
 
 

@@ -203,8 +203,12 @@ def latent_gradients(_: Caches, heads: int, keys: int) -> Call:
     )
 
 
-def kv_gradients(_: Caches, reach: str, dtype: torch.dtype) -> Call:
-    rows, pages = 256, 16
+def frozen_latents(caches: Caches, format: str, heads: int) -> Call:
+    cache, listed = caches.latents(format), slots(128, 512)
+    return _with_gradients(lambda q: ks.sparse_attention(q, cache, listed, scale=SCALE).out, q=normal(128, heads, 576))
+
+
+def kv_gradients(_: Caches, reach: str, dtype: torch.dtype, rows: int = 256, pages: int = 16) -> Call:
     batch = ks.Batch(torch.randperm(pages)[None], torch.full((1,), pages * PAGE_SIZE))
     keys: dict[str, list[Any]] = {
         "sparse": [slots(rows, 256, pages * PAGE_SIZE)],
@@ -226,6 +230,18 @@ def indexer_loss(_: Caches, reach: str) -> Call:
         q=normal(rows, 64, 128),
         weights=torch.randn(rows, 64) / 64,
         keys=normal(keys, 1, 128),
+    )
+
+
+def block_loss(_: Caches) -> Call:
+    rows, pages = 256, 16
+    batch = ks.Batch(torch.randperm(pages)[None], torch.full((1,), pages * PAGE_SIZE))
+    cache = ks.KVCache(*normal(2, pages, PAGE_SIZE, 2, 128))
+    teacher = normal(rows, 32, 128), cache, batch, blocks(batch, rows, 2, 3, PAGE_SIZE)
+    return _with_gradients(
+        lambda q, keys: ks.indexer_loss(q, None, ks.IndexCache(keys), *teacher, scale=SCALE, block_size=PAGE_SIZE),
+        q=normal(rows, 2, 128) / 8,
+        keys=normal(pages, PAGE_SIZE, 128),
     )
 
 
@@ -273,9 +289,13 @@ CASES = [
     Case(merge_states),
     Case(latent_gradients, (16, 2048), portable_too=True),  # dKV in shared memory
     Case(latent_gradients, (128, 8192)),
+    Case(latent_gradients, (64, 2048)),
+    Case(frozen_latents, ("fp8_v32", 64)),
     Case(kv_gradients, ("block", BF16)),
-    Case(kv_gradients, ("paged", BF16)),
+    Case(kv_gradients, ("paged", BF16), portable_too=True),
+    Case(kv_gradients, ("paged", BF16, 200, 160)),  # more CTAs that take turns than run at once
     Case(kv_gradients, ("sparse", torch.float16)),
-    Case(indexer_loss, ("sparse",)),
+    Case(indexer_loss, ("sparse",), portable_too=True),
+    Case(block_loss),
     Case(indexer_loss, ("warm-up",), portable_too=True),
 ]

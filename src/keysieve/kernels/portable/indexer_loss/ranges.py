@@ -85,17 +85,16 @@ class OverRanges:
         Indices start as zeros, since `recording` launches no kernel.
         """
         batch, rows, page_size = self.args.batch, len(self.args.q), self.args.cache.page_size
-        capacity, found = batch.capacity(page_size), found_rows(batch, rows, page_size)
+        capacity, (request, seen) = batch.capacity(page_size), found_rows(batch, rows, page_size)
         passes: Iterable[tuple[slice, int]] = [(slice(0, rows), batch.requests * capacity)]
         if not plan.fits(rows, batch.requests * capacity):
-            if found.is_meta:
+            if seen.is_meta:
                 owners = torch.arange(rows, device="cpu") * batch.requests // rows
                 passes = plan.passes(owners, torch.full_like(owners, capacity))
             else:
-                passes = plan.passes(*found.cpu())
+                passes = plan.passes(*torch.stack([request, seen]).cpu())
         return (
-            self._pass(some, found[0, some], found[1, some], padded(max(keys, 1)))
-            for some, keys in reversed(list(passes))
+            self._pass(some, request[some], seen[some], padded(max(keys, 1))) for some, keys in reversed(list(passes))
         )
 
     def _pass(self, rows: slice, request: Tensor, seen: Tensor, keys: int) -> Pass:

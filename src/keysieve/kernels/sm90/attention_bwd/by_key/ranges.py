@@ -105,7 +105,7 @@ class _OverRanges(portable.ByBlock):
 
 
 def _declines(call: Call) -> str | None:
-    return launch.declines(call) if call.blocks is None else "it takes ranges"
+    return launch.declines(call) or (None if call.blocks is None else "it takes ranges")
 
 
 BACKEND = Backend("sm90 by range", functools.partial(portable.prepare, _OverRanges), _declines, launch.NEEDS)
