@@ -32,7 +32,7 @@ def range_bwd_items_kernel(
 
     `sizes` is the capacity, the window, and the work tiles that run at once: a wave.
 
-    A tile that no row sees is left empty. But between two that are seen it must pass on the turn of the step they share.
+    A tile that no row sees is left empty. But between two seen ones it must pass on the turn of the step they share.
 
     A prompt's tiles have its rows from their own position to the end. So a wave that goes backward reads the same
     queries at the same time, which L2 then holds. Its CTAs finish one by one, just as those of the next wave need to
