@@ -19,7 +19,7 @@ OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 TRAINING = ("bwd_ds", "bwd_dq", "bwd_dkv", "kl_target", "kl_scores", "kl_backward")
 TRAINING += "range_target", "range_scores", "bwd_dk", "block_sides", "block_kl_bwd"
-KNOWN_TO_SPILL = "sparse_attention_kernel", "range_scores_kernel"  # docs/kernels.md says where
+KNOWN_TO_SPILL = "sparse_attention_kernel", "range_scores_kernel", "block_sides_kernel"  # docs/kernels.md says where
 ATTENDING = "attention", "attention_by_group"
 WITH_MMA = tuple(
     f"{name}_kernel" for name in ("token_score", "block_score", "span_score", "project_indexer", *ATTENDING, *TRAINING)

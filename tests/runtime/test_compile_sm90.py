@@ -177,7 +177,7 @@ def test_attention_by_block(half_sums, fp8_cache):
         assert_sound(kernel)
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(16, 576), (128, 576), (64, 512)])
+@pytest.mark.parametrize(("heads", "dim"), [(16, 576), (32, 576), (64, 576), (128, 576), (64, 512)])
 def test_gradients(heads, dim):
     for kernel in backward.gradient_kernels(backward.Shape(heads, dim)).values():
         assert " 0 bytes stack frame" in assert_sound(kernel)
