@@ -29,29 +29,21 @@ KS_INLINE constexpr bool is_needed(int step) {
   return HAS_VALUE || 16 * step % (2 * GROUP) < GROUP;
 }
 
-// Lane t of each quad has those of a tile's entries 2 t and 2 t + 1.
-struct Products {
-  float acc[4][4];
-  u32 keys[2];
-};
-
-// Quad g holds [dS | P] of entry g.
+// Quad g holds [dS | P] of entry g, and lane t of each quad gets the products of entries 2 t and 2 t + 1.
 struct Tile {
   uint4 ds_p[PLANES];
   uint2 slots;
 
   template <bool HAS_VALUE>
-  KS_INLINE Products multiply(const uint4 (&qdo)[STEPS][4], u32 first_slot) const {
-    Products found = {{}, {min(slots.x - first_slot, u32(RANGE)), min(slots.y - first_slot, u32(RANGE))}};
+  KS_INLINE void multiply(float (&acc)[4][4], const uint4 (&qdo)[STEPS][4]) const {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (!is_needed<HAS_VALUE>(step)) continue;
       const uint4& plane = ds_p[step / 2];
 #pragma unroll
       for (int part = 0; part < 4; ++part)
-        ptx::mma(found.acc[part], qdo[step][part], step % 2 ? uint2{plane.z, plane.w} : uint2{plane.x, plane.y});
+        ptx::mma(acc[part], qdo[step][part], step % 2 ? uint2{plane.z, plane.w} : uint2{plane.x, plane.y});
     }
-    return found;
   }
 };
 
@@ -110,10 +102,6 @@ KS_INLINE void add_to_key(u32 key, const float (&acc)[4][4], int column, u32 fir
               values[n]);
 }
 
-KS_INLINE void add(const Products& products, u32 first) {
-  add_to_key(products.keys[0], products.acc, 0, first), add_to_key(products.keys[1], products.acc, 1, first);
-}
-
 template <bool HAS_VALUE>
 KS_INLINE void add_row(const Params& p, int row, int atom, int begin, int end, u32 first_slot) {
   uint4 qdo[STEPS][4];
@@ -126,23 +114,20 @@ KS_INLINE void add_row(const Params& p, int row, int atom, int begin, int end, u
   Batch batches[2];
   int left = end - (begin & ~1);
   cursor.load<HAS_VALUE>(batches[0], left);
-  // A tile's atomics are issued among the next one's MMAs, which wait for each other.
-  Products products = batches[0][0].multiply<HAS_VALUE>(qdo, first_slot);
-  cursor.load<HAS_VALUE>(batches[1], left - DEPTH * TILE);
-  left -= TILE;
 #pragma unroll 1
-  while (left > 0) {
+  for (;;) {
 #pragma unroll
-    for (int n = 1; n <= 2 * DEPTH; ++n) {
-      const Products next = batches[n / DEPTH % 2][n % DEPTH].multiply<HAS_VALUE>(qdo, first_slot);
-      // A wait for one load is a wait for all, so the next ones follow a batch's first use.
-      if (n % DEPTH == 0) cursor.load<HAS_VALUE>(batches[n / DEPTH - 1], left - DEPTH * TILE);
-      add(products, first);
-      products = next;
-      if ((left -= TILE) <= 0) break;
+    for (int n = 0; n < 2 * DEPTH; ++n) {
+      const Tile& tile = batches[n / DEPTH][n % DEPTH];
+      float acc[4][4] = {};
+      tile.multiply<HAS_VALUE>(acc, qdo);
+      const u32 keys[] = {min(tile.slots.x - first_slot, u32(RANGE)), min(tile.slots.y - first_slot, u32(RANGE))};
+      // A wait for one load is a wait for all, so the next ones follow this batch's first use.
+      if (n % DEPTH == 0) cursor.load<HAS_VALUE>(batches[1 - n / DEPTH], left - DEPTH * TILE);
+      add_to_key(keys[0], acc, 0, first), add_to_key(keys[1], acc, 1, first);
+      if ((left -= TILE) <= 0) return;
     }
   }
-  add(products, first);
 }
 
 // The CTAs that run at once share their rows' operands in L2. A thread looks up one of a CTA's rows.
