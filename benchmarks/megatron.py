@@ -13,7 +13,7 @@ from benchmarks.timing import chosen, require_gpu, write_rows
 from benchmarks.training import median_microseconds
 from keysieve.testing.outcome import relative_error
 
-BACKENDS, TOKENS = ("keysieve", "none", "tilelang", "cudnn"), (4096, 16384, 65536)
+BACKENDS, TOKENS = ("keysieve", "none", "tilelang", "cudnn"), (4096, 16384)
 # DeepSeek-V3.2's widths, with half its heads.
 SIZES = {"hidden_size": 7168, "num_attention_heads": 64, "q_lora_rank": 1536, "qk_head_dim": 128, "v_head_dim": 128}
 SIZES |= {"dsa_indexer_n_heads": 64, "dsa_indexer_topk": 2048}

@@ -28,14 +28,16 @@ INDEX_HEADS = 64
 
 
 def median_microseconds(calls: Calls) -> float:
-    """Of 3 runs of 3 eager calls, after one call that compiles."""
+    """Of 3 runs of 3 eager calls, after one call that compiles. A call of over a second is timed once."""
 
     def three() -> None:
         for _ in range(3):
             calls[0]()
 
     with without_default_device():
-        elapsed(calls[0])
+        first = elapsed(calls[0])[1]
+        if first > 1e6 and (second := elapsed(calls[0])[1]) > 1e6:
+            return round(second, 1)
         return round(statistics.median(elapsed(three)[1] for _ in range(3)) / 3, 1)
 
 

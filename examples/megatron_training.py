@@ -14,7 +14,7 @@ from megatron.core.transformer.experimental_attention_variant.dsa import DSAInde
 
 from keysieve.integrations import megatron
 
-VOCABULARY, TOKENS, PERIOD = 64, 256, 8
+VOCABULARY, TOKENS = 64, 256
 SMALL = {"num_layers": 2, "hidden_size": 128, "num_attention_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 512}
 SMALL |= {"dsa_indexer_n_heads": 4, "dsa_indexer_head_dim": 128, "dsa_indexer_topk": 32}
 SMALL |= {"dsa_indexer_loss_coeff": 1.0, "dsa_indexer_use_sparse_loss": True, "dsa_indexer_rotate_activation": False}
@@ -50,14 +50,15 @@ def attention_spec(config):
 
 
 def train(steps: int = 100, **changes) -> list[tuple[float, float]]:
-    """Each step's loss, and the indexers'. A sequence repeats a few random tokens, so attention has to find them."""
+    """Each step's loss, and the indexers'. A sequence counts up in steps of 1 to 4, and attention shows which."""
     config, layer, device = config_of(**changes), get_gpt_layer_local_spec(), torch.cuda.current_device()
     layer.submodules.self_attention = attention_spec(config)
     model = GPTModel(config, layer, VOCABULARY, TOKENS, position_embedding_type="none").to(device, config.params_dtype)
     optimizer, losses = torch.optim.AdamW(model.parameters(), 2e-3), []
     for step in range(steps):
-        text = torch.randint(VOCABULARY, (4, PERIOD), device=device).repeat(1, TOKENS // PERIOD + 1)
-        loss = model(text[:, :TOKENS], None, None, labels=text[:, 1 : TOKENS + 1].clone()).mean()
+        start, stride = torch.randint(VOCABULARY, (4, 1)), torch.arange(1, 5)[:, None]
+        text = ((start + stride * torch.arange(TOKENS + 1)) % VOCABULARY).to(device)
+        loss = model(text[:, :-1], None, None, labels=text[:, 1:].clone()).mean()
         loss.backward()  # the indexers' loss rides on attention's output
         optimizer.step()
         optimizer.zero_grad()

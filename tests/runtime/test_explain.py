@@ -22,6 +22,7 @@ def selecting(heads=64, cache=None, rows=1, capacity=1024):
 
 
 def test_explain_compiles_launches_and_writes_nothing(device, monkeypatch):
+    devices.gpu_of(torch.empty(0).device)  # the first look at a GPU asks it about a probe kernel
     monkeypatch.setattr(driver, "load", lambda *_: pytest.fail("a kernel was loaded"))
     out, cache = poisoned_selection(1, 256), ks.IndexCache.empty(2)
     found = ks.explain(ks.select_tokens, *selecting(), out=out)
