@@ -68,6 +68,17 @@ def training_steps() -> str:
     return by_family("training-h100.json", figures)
 
 
+def megatron() -> str:
+    def cell(run: dict | None) -> str:
+        return "out of memory" if run is None else cost(run)
+
+    names = {"keysieve": "keysieve", "cudnn": "cuDNN", "tilelang": "TileLang", "none": "Unfused"}
+    rows = read("megatron-h100.json")
+    backends = {backend: name for backend, name in names.items() if backend in rows[0]}
+    lines = [[f"{int(row['shape']):,}", *(cell(row[one]) for one in backends)] for row in rows]
+    return table(["Tokens", *backends.values()], lines)
+
+
 def tokens() -> str:
     def cell(ms: float | None) -> str:
         return "does not compile" if ms is None else f"{ms:.2f}"
@@ -151,6 +162,7 @@ def tables() -> dict[str, str]:
         "models": models(),
         "tokens": tokens(),
         "training-steps": training_steps(),
+        "megatron": megatron(),
         "retrofitted": retrofitted(),
         "dense-model": dense_model(),
         "serving-gains": serving_gains(),

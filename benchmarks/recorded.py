@@ -19,6 +19,8 @@ PEERS = {
     "sglang_one_split": "SGLang",
     "torch_sdpa": "torch SDPA",
     "flash_linear_attention": "flash-linear-attention",
+    "cudnn": "cuDNN",
+    "cudnn_deterministic": "cuDNN",
     "peer": "Peer",
 }
 # The other suites in which an operation has a peer, and how to tell their shapes apart.

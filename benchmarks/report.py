@@ -121,12 +121,16 @@ def wide_fp8() -> str:
 
 def gradients(suite: str) -> str:
     def line(row: dict) -> list[object]:
-        rate, peer = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", ""]
+        rate, peers = f"{row['floor'] / row['keysieve'] * BF16_FLOP / 1e6:.0f}", ["", "", ""]
         if PEERS.keys() & row.keys():
-            peer = [f"{row[best_peer(row)] / 1000:,.1f} ({PEERS[best_peer(row)]})", f"{speed(row):.2f}×"]
-        return [row["shape"], row["keysieve"] / 1000, rate, *peer]
+            peers[:2] = f"{row[best_peer(row)] / 1000:,.1f} ({PEERS[best_peer(row)]})", f"{speed(row):.2f}×"
+        if theirs := row.get("cudnn_deterministic"):
+            peers[2] = f"{theirs / 1000:,.1f} ({theirs / row['keysieve']:.2f}×)"
+        return [row["shape"], row["keysieve"] / 1000, rate, *peers]
 
-    headings = ["Shape", "keysieve, ms", "TFLOP/s", "Peer, ms", "Against it"][: 5 if beside_peers(suite) else 3]
+    headings = ["Shape", "keysieve, ms", "TFLOP/s"]
+    if beside_peers(suite):
+        headings += ["Fastest peer, ms", "Against it", "cuDNN's deterministic mode, ms"]
     return table(headings, [line(row)[: len(headings)] for row in rows_of(suite)])
 
 
