@@ -11,6 +11,7 @@ from keysieve.batch.host import Batch, check_batch, check_extent
 from keysieve.batch.packed import PackedBatch
 from keysieve.batch.rows import seen_by
 from keysieve.errors import UnsupportedValue
+from keysieve.runtime.device import is_capturing
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _whole_capacity(batch: Batch, page_size: int, group: Any, agreed: dict[str, 
     table = batch.page_table
     mine = [table.new_full((), value, dtype=torch.int64) for value in (table.shape[1], *agreed.values())]
     widths, *others = gathered(torch.stack(mine), group).unbind(1)
-    if not (table.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(table):
         for name, values in zip(agreed, torch.stack(others).tolist(), strict=True):
             if len(set(values)) > 1:
                 raise ValueError(f"{name} is {values} on the ranks; it takes the same on all")

@@ -121,7 +121,7 @@ def test_minimax_m3s_shape_round_hoppers_pipeline(tuned, monkeypatch, dtype, lan
 @pytest.mark.parametrize("window", [None, 300])
 @pytest.mark.memcheck
 def test_ranges_round_hoppers_pipelines(tuned, monkeypatch, window):
-    """On three SMs, a CTA of dQ takes several items, and those of dKV go both ways."""
+    """On three SMs, the work tiles come in several waves, which go both ways."""
     emulated = tuned == "emulated"
     requests, kv_heads = ([(460, 26)], 1) if emulated else ([(5000, 4500), (70, 70), (3000, 1), (2100, 2100)], 4)
     batch, rows = batch_of(requests, 16)

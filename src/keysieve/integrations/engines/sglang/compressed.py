@@ -15,6 +15,7 @@ from keysieve.integrations.engines.trial import is_watching, pin, will_return, w
 from keysieve.kernels.common.sources import FlashMla
 from keysieve.kernels.sm90.attention_fwd.plan import KEYS, TILE_EDGES
 from keysieve.ops.attention.sparse import FLASH_MLA
+from keysieve.runtime.device import is_capturing
 
 _INDEX_PAGE_SIZE, _KEY_BYTES = 64, 584
 
@@ -26,7 +27,7 @@ def _batch(forward_batch: Any, step: Any, rows: int) -> ks.Batch:
     table, seen = step.page_table[:rows], step.compressed_seq_lens[:rows].flatten()
     rewritten = forward_batch._original_forward_mode is not None or forward_batch.tbo_parent_token_range is not None
     plain = forward_batch.forward_mode.name == "EXTEND" and not (rewritten or step.use_prefill_cuda_graph)
-    if not plain or get_parallel().attn_cp_size != 1 or (seen.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not plain or get_parallel().attn_cp_size != 1 or is_capturing(seen):
         return ks.Batch(table, seen)
     starts = torch.nn.functional.pad(forward_batch.extend_start_loc.int(), (0, 1), value=rows)
     return ks.Batch(table[starts[:-1].clamp(max=rows - 1)], starts[1:], starts, visible=seen)

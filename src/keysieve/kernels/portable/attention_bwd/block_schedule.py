@@ -79,15 +79,16 @@ class Sorter:
         entries: Sequence[Tensor],
         tiles: Sequence[Tensor],
         pairs: int,
-        size: int | None = None,
+        item_size: int | None = None,
     ) -> Items:
         """For each KV head, the `tiles` (request, first, limit) have the `entries` [begins, ends), `pairs` at most.
 
-        A tile's entries are in the order of how much of it they see. With a `size` for the items, nothing waits.
+        A tile's entries are in the order of how much of it they see. With an `item_size`, nothing waits.
         """
         begins, ends = ((one * shape.group).expand(shape.kv_heads, -1).flatten() for one in entries)
-        most = pairs * shape.group // (size or _MOST_TILE_ROWS) + min(pairs, len(begins))
-        owner, begin, end = _split(begins, ends, size or _MOST_TILE_ROWS, most, trim=size is None)
+        size = item_size or _MOST_TILE_ROWS
+        most = pairs * shape.group // size + min(pairs, len(begins))
+        owner, begin, end = _split(begins, ends, size, most, trim=item_size is None)
         kv_head, tile = owner // len(tiles[0]), owner % len(tiles[0])
         request, first, limit = (one[tile] for one in tiles)
         limit = limit.minimum(self.seen[order[(end - 1) // shape.group]]).where(begin < end, 0)
@@ -117,8 +118,10 @@ class Sorter:
         most = rows * ceil_div(shape.group, shape.block_m)
         return Items(self._dq(shape, self._count(rows + 1), self.request, most), None)
 
-    def blocks_for_dkv(self, shape: Shape | KeyTiles, blocks: Tensor, most: int | None = None) -> tuple[Items, Tensor]:
-        """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that. `most` is `_dkv`'s `size`."""
+    def blocks_for_dkv(
+        self, shape: Shape | KeyTiles, blocks: Tensor, item_size: int | None = None
+    ) -> tuple[Items, Tensor]:
+        """`blocks` is [rows, kv_heads, k]. Also gives each entry's place in that."""
         size, parts = shape.block_size, ceil_div(min(shape.block_size, self.capacity), shape.keys)
         span, kv_heads = (ceil_div(self.capacity, size) + 1) * size, self._count(shape.kv_heads)[:, None]
         request_heads, starts = self.request[:, None, None] * shape.kv_heads + kv_heads, blocks.long() * size
@@ -132,4 +135,6 @@ class Sorter:
             entries = [one.repeat_interleave(parts, 1) for one in entries]
             first = first[:, None] + self._count(parts) * shape.keys
             tiles = [one.expand_as(first).flatten() for one in (request[:, None], first, limit[:, None])]
-        return self._dkv(shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts, most), picks
+        return self._dkv(
+            shape, (picks // blocks[0].numel()).int(), entries, tiles, len(picks) * parts, item_size
+        ), picks

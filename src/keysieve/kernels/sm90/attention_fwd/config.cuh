@@ -74,7 +74,7 @@ KS_INLINE float scale_from(uint4 bytes, int group) {
 struct Normalizer {
   float factor, lse, max_logit;  // `factor` normalises sums that are weighted as `row_sum` is
 
-  KS_INLINE Normalizer(float row_max, float row_sum, float sink) : max_logit(row_max * 0.6931471805599453f) {
+  KS_INLINE Normalizer(float row_max, float row_sum, float sink) : max_logit(row_max * LN_2) {
     const float peak = fmaxf(max_logit, sink), rescale = max_logit == peak ? 1.0f : __expf(max_logit - peak);
     const float denominator = row_sum * rescale + (sink == peak ? 1.0f : __expf(sink - peak));
     factor = peak == minus_infinity() ? 0.0f * row_sum : __fdividef(rescale, denominator);

@@ -26,14 +26,13 @@ KS_INLINE void queries_to_fp16() {
     if (run_at(n / 2) < 4 * CODE_ATOMS) v = chunk(run_at(n / 2), n % 2);
     const u32 words[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
-    for (u32 word : words)
-      largest = fmaxf(largest, fmaxf(fabsf(__uint_as_float(word << 16)), fabsf(__uint_as_float(word & 0xffff0000u))));
+    for (u32 word : words) largest = fmaxf(largest, fmaxf(fabsf(low_of(word)), fabsf(high_of(word))));
   }
 #pragma unroll
   for (int mask = 1; mask < PER_ROW; mask *= 2) largest = fmaxf(largest, shfl_xor(largest, mask));
   const int shift = min(12 - exponent_of(largest), 126);
   const auto narrow = [gain = power_of_two(shift)](u32 word) {
-    return ptx::pack<ptx::Input::fp16>(__uint_as_float(word << 16) * gain, __uint_as_float(word & 0xffff0000u) * gain);
+    return ptx::pack<ptx::Input::fp16>(low_of(word) * gain, high_of(word) * gain);
   };
 #pragma unroll
   for (int n = 0; n < RUNS; ++n) {

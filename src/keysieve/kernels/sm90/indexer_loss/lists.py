@@ -10,6 +10,7 @@ from keysieve.caches.latent import LatentCache
 from keysieve.kernels.common.gradients import gradient_buffer, store_gradients
 from keysieve.kernels.common.indexer_loss import MOST_KEPT, Results
 from keysieve.kernels.common.passes import slices
+from keysieve.kernels.common.sources import dims
 from keysieve.kernels.common.tiles import Tile
 from keysieve.kernels.portable.attention_bwd import fixed_point
 from keysieve.kernels.portable.indexer_loss import divergence
@@ -138,16 +139,13 @@ class _OnHopper(portable.OnKernels):
 
     def _passes(self, step: int) -> Iterator[tuple[slice, Tensor]]:
         for rows in slices(0, len(self.q), step):
-            slots = self.slots[rows, 0]
-            yield (
-                rows,
-                slots if slots.dtype == torch.int32 else slots.where((slots >= 0) & (slots < self._count), -1).int(),
-            )
+            tile = Tile(self.slots[rows, 0])
+            is_narrow = tile.slots.dtype == torch.int32
+            yield rows, tile.slots if is_narrow else tile.lists(tile.live(self.cache, self.index_cache))
 
     def forward(self, results: Results) -> None:
         self.find_head_totals(results.heads)
-        kv_heads = 1 if isinstance(self.cache, LatentCache) else self.cache.kv_heads
-        for rows, slots in self._passes(max(1, _PAIRS // (kv_heads * self.slots.shape[2]))):
+        for rows, slots in self._passes(max(1, _PAIRS // (dims(self.cache)[0] * self.slots.shape[2]))):
             sides = results.heads.new_empty(2, len(slots), 1, slots.shape[1])
             (target, scores), listed = sides[:, :, 0], (slots, self._count)
             if isinstance(self.cache, LatentCache):

@@ -4,7 +4,7 @@
 
 constexpr float SAFE_SIZE = 0x1p30f;  // of bf16 vectors, whose products then stay far from fp32's limits
 
-KS_INLINE float bf16_at(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000u : pair << 16); }
+KS_INLINE float bf16_at(u32 pair, int half) { return half ? high_of(pair) : low_of(pair); }
 
 template <ptx::Input>
 struct Squares;

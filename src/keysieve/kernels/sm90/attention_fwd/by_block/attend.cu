@@ -206,11 +206,7 @@ KS_INLINE void attend_tile(const Pass& pass, const Run& run, int first) {
 
   uint4 probs[BLOCK_KEYS / 16];
   Sums acc;
-#pragma unroll
-  for (int step = 0; step < BLOCK_KEYS / 16; ++step) {
-    const auto pair = [&](int n) { return ptx::pack<INPUT>(logits[8 * step + 2 * n], logits[8 * step + 2 * n + 1]); };
-    probs[step] = {pair(0), pair(1), pair(2), pair(3)}, ptx::pin(probs[step]);
-  }
+  pack_operand<INPUT>(probs, logits);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < BLOCK_KEYS / 16; ++step)
