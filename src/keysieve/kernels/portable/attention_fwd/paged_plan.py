@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.common.splits import invariant_splits
-from keysieve.runtime.checks import MAX_HEAD_DIM
 from keysieve.runtime.gpu import Gpu
 from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above
 
@@ -51,8 +50,7 @@ def plan_paged(
     block_m = min(dot_side(each * group), MAX_BLOCK_M if gpu.large_smem and dim <= 128 else 16)
     width = group if each > 1 else ceil_div(group, block_m) * block_m
     keys = min(max(32, _VALUES_PER_TILE // dim), 128) if gpu.large_smem and block_m == 16 else 32
-    latent = dim > MAX_HEAD_DIM
-    end_to_end = reach.block_size is not None and (latent or reach.tail is not None)
+    end_to_end = reach.block_size is not None and reach.tail is not None
     if reach.block_size is None or end_to_end:
         steps = ceil_div(most, keys)
     else:
@@ -66,4 +64,4 @@ def plan_paged(
     one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
     # With an id for each key, Triton spends half the stages on loading those.
     stages = (3 if one_page else 5) if gpu.large_smem else 2
-    return PagedPlan(block_m, width, keys, one_page, splits, 4, 1 + gpu.large_smem if latent else stages, end_to_end)
+    return PagedPlan(block_m, width, keys, one_page, splits, 4, stages, end_to_end)
