@@ -99,7 +99,7 @@ class HopperAttention(CudaAttention):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self._entries, self._launch = entries_of(self._sources[0]), functools.cache(self._bind)
-        self._fields["row_step"] = given("at_once")
+        self._fields["row_step"], self._listed_keys = given("at_once"), self._most_keys(0, KEYS)
         if (
             self._reach and not self._entries.latent
         ):  # whose heads fill a tile, so that rows gain nothing by sharing one

@@ -65,7 +65,8 @@ def declines(call: Call) -> str | None:
 
 @functools.cache
 def latent_kernel(tiling: Tiling, stored: tuple[Stored, ...], lookup: Lookup, dtype: torch.dtype) -> CudaKernel:
-    defines = lookup.defines(dtype) | {
+    defines: dict[str, int | str] = {
+        **lookup.defines(dtype),
         "TILE_M": tiling.tile_m,
         "SLICES": tiling.slices,
         "READ_ONCE": tiling.read_once,
