@@ -3,8 +3,8 @@
 import pytest
 
 
-def write_site(folder):
-    (folder / "sitecustomize.py").write_text(f"import {__name__} as own\nown.pretend()\n")
+def write_site(folder, with_tilelang):
+    (folder / "sitecustomize.py").write_text(f"import {__name__} as own\nown.pretend({with_tilelang})\n")
 
 
 def forbid_hoppers_libraries():
@@ -39,8 +39,20 @@ def compile_triton_for_sm_80():
     CUDABackend.make_cubin = for_both
 
 
-def pretend():
-    """It needs a TRITON_CACHE_DIR of its own."""
+def compile_tilelang_for_sm_80():
+    from tilelang.contrib import nvcc
+
+    build = nvcc.compile_cuda
+
+    def through_ptx(code, form, arch, **options):
+        assert arch == ["-arch=sm_80"]
+        return build(code, form, ["-gencode", "arch=compute_80,code=sm_90"], **options)
+
+    nvcc.compile_cuda = through_ptx
+
+
+def pretend(with_tilelang):
+    """Triton and TileLang need cache folders of their own."""
     import torch
 
     torch.cuda.get_device_capability = lambda *_, **__: (8, 0)
@@ -49,3 +61,5 @@ def pretend():
 
     pynvml.nvmlDeviceGetCudaComputeCapability = lambda _: (8, 0)
     forbid_hoppers_libraries()
+    if with_tilelang:
+        compile_tilelang_for_sm_80()

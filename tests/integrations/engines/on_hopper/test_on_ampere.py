@@ -12,10 +12,11 @@ from tests.integrations.engines.on_hopper.test_vllm import SET_UPS, verify
 
 
 @pytest.fixture(autouse=True)
-def _as_an_a100(tmp_path_factory, monkeypatch):
-    as_ampere.write_site(site := tmp_path_factory.mktemp("site"))
+def _as_an_a100(request, tmp_path_factory, monkeypatch):
+    as_ampere.write_site(site := tmp_path_factory.mktemp("site"), with_tilelang="v4" in request.node.name)
     monkeypatch.setenv("PYTHONPATH", f"{site}:{os.environ['PYTHONPATH']}")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(site / "triton"))
+    for compiler in ("TRITON", "TILELANG"):
+        monkeypatch.setenv(f"{compiler}_CACHE_DIR", str(site / compiler))
     monkeypatch.setenv("KEYSIEVE_PORTABLE", "sm_80")
 
 

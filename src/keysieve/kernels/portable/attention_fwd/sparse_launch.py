@@ -37,7 +37,7 @@ class PortableSparse(Prepared):
     def _plan(self, rows: int) -> AttentionPlan:
         call, first = self._call, self._sources[0]
         widths = tuple(source.k for source in self._sources)
-        shape = (rows, call.q.shape[1], first.kv_heads)
+        shape = (rows, call.q.shape[1], first.kv_heads, max(first.dim, first.value_dim))
         return plan_attention(call.gpu, *shape, widths, call.num_splits, call.batch_invariant)
 
     def _bind(self, in_parts: bool) -> Launch:

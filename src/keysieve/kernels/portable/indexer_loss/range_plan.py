@@ -63,7 +63,9 @@ def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, 
             heads, dim, dot_side(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu
         )
 
-    return shape(128 if halvings else 64, 64 >> halvings), shape(64 >> halvings, 32 if halvings > 1 else 64)
+    return shape(128 if halvings and gpu.large_smem else 64, 64 >> halvings), shape(
+        64 >> halvings, 32 if halvings > 1 else 64
+    )
 
 
 def passes(request: Tensor, seen: Tensor) -> Iterator[tuple[slice, int]]:

@@ -15,12 +15,13 @@ constexpr int SIZE = FP8 ? 1 : 2, Q_BYTES = KS_DIM * SIZE, KEY_BYTES = MXFP4 ? Q
 
 // Each lane of a quad has 16 bytes of every run of 64. That permutes the dims, alike for queries and keys.
 constexpr int Q_RUNS = (Q_BYTES + 63) / 64, KEY_RUNS = (KEY_BYTES + 63) / 64;
-constexpr int RUN_STEPS = TO_FP16 ? 4 : 2;  // MMAs
+constexpr int RUN_STEPS = TO_FP16 ? 4 : 2, STEPS = Q_RUNS * RUN_STEPS;  // MMAs
 
 constexpr int HEADS = KS_HEADS, HEAD_BLOCK = KS_HEAD_BLOCK;  // a warp sweeps its keys once for each block of heads
 constexpr int ROWS = KS_ROWS;                                // of a warp
 constexpr int ROW_TILES = HEAD_BLOCK / 8, N_TILES = ROWS * ROW_TILES;
 constexpr int KEYS = 32, STAGES = KS_STAGES, WARPS = KS_WARPS;
+constexpr int TEAM = KS_TEAM;  // warps whose rows have the same keys
 
 constexpr bool SPANS = KS_SPANS;  // whether each row has its own span of unpaged keys, whose end is in `visible`
 constexpr u32 PAGE_SIZE = KS_PAGE_SIZE, ENTRY_KEYS = KS_ENTRY_KEYS;  // as `PagedBatch` in batch/parameter.py has them

@@ -19,12 +19,12 @@ struct Share {
   }
 };
 
-// In tiles, with something for loading the queries and for filling.
+// In tiles, with something for filling. It need not be exact.
 KS_INLINE u32 cost_of(const Params& p, int group) {
-  int longest = 0;
+  const int first = group * p.group_rows, last = min(first + p.group_rows, int(p.count)) - 1;
+  int longest = max(Row(p, first).to_score(p), Row(p, last).to_score(p));
 #pragma unroll 1
-  for (int row = group * p.group_rows; row < min((group + 1) * p.group_rows, int(p.count)); ++row)
-    longest = max(longest, Row(p, row).to_score(p));
+  for (int row = first + 1; !KS_EVEN_ROWS && row < last; ++row) longest = max(longest, Row(p, row).to_score(p));
   return max(1, (longest + KEYS - 1) / KEYS + (p.fill ? p.width / (16 * KEYS) : 0));
 }
 
@@ -34,9 +34,11 @@ KS_INLINE void each_share(const Params& p, u32 team, Visit visit) {
   const int groups = (p.count + p.group_rows - 1) / p.group_rows;
   const u32 sections = (groups + p.section_groups - 1) / p.section_groups, member = team / sections;
   const int first = (sections - 1 - team % sections) * p.section_groups, end = min(first + p.section_groups, groups);
-  const auto own_cost = [&](int base) { return base + warp::lane() < end ? cost_of(p, base + warp::lane()) : 0; };
+  const auto own_cost = [&](int base) {
+    return cost_of(p, min(base + warp::lane(), end - 1)) * (base + warp::lane() < end);
+  };
   u32 total = 0;
-#pragma unroll 2
+#pragma unroll(KS_EVEN_ROWS ? 4 : 1)
   for (int base = first; base < end; base += 32) total += own_cost(base);
   total = warp::reduce_add(total);
   const u32 size = max((total + p.section_teams - 1) / p.section_teams, u32(p.least_tiles));

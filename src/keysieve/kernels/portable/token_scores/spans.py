@@ -18,7 +18,7 @@ class PortableSpans(Prepared):
             "weights": call.weights,
             "out": call.out,
             "keys": call.keys.permute(None, 0, 1),
-            "scales": call.scales.permute(None, 0),
+            "span_scales": call.scales,
             "batch": {"visible": call.ends, "requests": 1, "rows_each": rows, "capacity": keys},
             "span_starts": call.starts,
             "from_start": call.from_start,

@@ -24,6 +24,18 @@ KS_INLINE void request_queries(const Params& p, const WorkTile& work) {
   }
 }
 
+// Calls `use(n, load(n))` for each n below COUNT. An SM has too few warps to hide a load's wait, so they run ahead.
+template <int COUNT, class Load, class Use>
+KS_INLINE void loading_ahead(Load load, Use use) {
+  constexpr int AHEAD = 4;
+  uint4 loaded[AHEAD];
+#pragma unroll
+  for (int n = -AHEAD; n < COUNT; ++n) {
+    if (n >= 0) use(n, loaded[n % AHEAD]);
+    if (n + AHEAD < COUNT) loaded[(n + AHEAD) % AHEAD] = load(n + AHEAD);
+  }
+}
+
 struct Attention {
   uint4 q[QK_STEPS];
   float acc[O_TILES][4] = {}, maxes[2] = {minus_infinity(), minus_infinity()}, row_sums[2] = {};
@@ -39,14 +51,11 @@ struct Attention {
     const int lane = warp::lane();
     const u32 from =
         ptx::shared_address(keys[lane % 8 + lane / 16 * 8].chunks + own_slice() * 2 * QK_STEPS + lane / 8 % 2);
-#pragma unroll
-    for (int step = 0; step < QK_STEPS; ++step) {
-#pragma unroll
-      for (int n = 0; n < S_TILES; n += 2) {
-        const uint4 b = ptx::ldmatrix<false>(from + 8 * n * ROW_BYTES + 32 * step);
-        ptx::mma<INPUT>(logits[n], q[step], {b.x, b.y}), ptx::mma<INPUT>(logits[n + 1], q[step], {b.z, b.w});
-      }
-    }
+    loading_ahead<2 * QK_STEPS>([&](int n) { return ptx::ldmatrix<false>(from + n % 2 * 16 * ROW_BYTES + n / 2 * 32); },
+                                [&](int n, const uint4& b) {
+                                  ptx::mma<INPUT>(logits[n % 2 * 2], q[n / 2], {b.x, b.y}),
+                                      ptx::mma<INPUT>(logits[n % 2 * 2 + 1], q[n / 2], {b.z, b.w});
+                                });
   }
 
   // In pairs, so that every warp gets the same bits.
@@ -94,18 +103,16 @@ struct Attention {
 
   KS_INLINE void multiply_values(const TileRow* keys, const float (&probs)[S_TILES][4]) {
     const u32 from = ptx::shared_address(keys[warp::lane() % 16].chunks + own_slice() * O_TILES + warp::lane() / 16);
-#pragma unroll
-    for (int step = 0; step < KEYS / 16; ++step) {
-      const auto pair = [&](int n, int r) {
-        return ptx::pack<INPUT>(probs[2 * step + n][2 * r], probs[2 * step + n][2 * r + 1]);
-      };
-      const uint4 a = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
-#pragma unroll
-      for (int n = 0; n < O_TILES; n += 2) {
-        const uint4 b = ptx::ldmatrix<true>(from + 16 * step * ROW_BYTES + 16 * n);
-        ptx::mma<INPUT>(acc[n], a, {b.x, b.y}), ptx::mma<INPUT>(acc[n + 1], a, {b.z, b.w});
-      }
-    }
+    const auto pair = [&](int n, int r) { return ptx::pack<INPUT>(probs[n][2 * r], probs[n][2 * r + 1]); };
+    const uint4 a[] = {{pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)},
+                       {pair(2, 0), pair(2, 1), pair(3, 0), pair(3, 1)}};
+    constexpr int PAIRS = O_TILES / 2;
+    loading_ahead<2 * PAIRS>(
+        [&](int n) { return ptx::ldmatrix<true>(from + n / PAIRS * 16 * ROW_BYTES + n % PAIRS * 32); },
+        [&](int n, const uint4& b) {
+          ptx::mma<INPUT>(acc[n % PAIRS * 2], a[n / PAIRS], {b.x, b.y}),
+              ptx::mma<INPUT>(acc[n % PAIRS * 2 + 1], a[n / PAIRS], {b.z, b.w});
+        });
   }
 
   KS_INLINE void add_tile(const TileRow* keys, u32 live, float scale) {

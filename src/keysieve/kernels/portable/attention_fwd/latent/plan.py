@@ -11,6 +11,15 @@ KEYS = 32
 DECODE_ROWS = 512  # beyond which rows are taken for a prompt's, which share their keys
 MOST_SPLITS = 64  # that are planned
 _THREAD_REGISTERS, _SM_REGISTERS = {2: 255, 4: 168}, 1 << 16  # by the slices
+# By the heads and whether it is dequantised: a tile's time for a CTA alone on its SM, and what each other CTA adds.
+_TILE_MICROSECONDS = {
+    (16, False): (1.3, 0.7),
+    (16, True): (1.85, 0.7),
+    (32, False): (2.05, 0.8),
+    (32, True): (2.25, 0.85),
+    (64, False): (2.5, 2.5),
+    (64, True): (2.85, 2.85),
+}
 
 
 class Entries(NamedTuple):
@@ -58,14 +67,14 @@ def tilings_for(entries: Entries, heads: int) -> list[Tiling]:
 
 def _cost(gpu: Gpu, tiling: Tiling, ctas: int, tiles: int, splits: int) -> float:
     """In microseconds on an H100, for `ctas` for each split."""
-    alone, shared = {16: (1.0, 0.75), 32: (1.6, 1.15), 64: (2.0, 2.0)}[tiling.tile_m]  # for a tile
+    alone, another = _TILE_MICROSECONDS[tiling.tile_m, tiling.entries.raw_bytes > 0]
     per_sm = min(gpu.ctas_that_fit(tiling.shared_bytes), tiling.most_ctas_per_sm)
-    on_sm, own_tiles = ceil_div(ctas * splits, gpu.multiprocessors), ceil_div(tiles, splits)
-    waves, last = divmod(on_sm, per_sm)
-    each = waves * max(alone, per_sm * shared) + (last and max(alone, last * shared))
+    waves, last = divmod(ceil_div(ctas * splits, gpu.multiprocessors), per_sm)
+    rounds = waves + bool(last)
+    for_a_tile = rounds * (alone - another) + (waves * per_sm + last) * another
     partial_bytes = ctas * splits * tiling.tile_m * VALUE_DIM * 4
-    merge = 0 if splits == 1 else 2.5 + partial_bytes / (2e6 if 2 * partial_bytes <= gpu.l2_bytes else 1e6)
-    return each * own_tiles + 2.5 * ceil_div(on_sm, per_sm) + merge
+    merge = 0 if splits == 1 else 2.5 + partial_bytes / (1.5e6 if 2 * partial_bytes <= gpu.l2_bytes else 1e6)
+    return for_a_tile * ceil_div(tiles, splits) + 3 * rounds + merge
 
 
 def plan_latent(
