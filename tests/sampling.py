@@ -14,12 +14,12 @@ EVERYTHING = bool(os.environ.get("KEYSIEVE_TEST_EVERYTHING"))
 ONE_IN = 6
 
 _SM90 = "runtime/test_compile_sm90.py::test_"
-_PORTABLE = "runtime/test_compile_portable.py"
-_TOKENS = ("ops/select_tokens", _PORTABLE, f"{_SM90}scoring", f"{_SM90}the_fallback")
+_PORTABLE = ("runtime/test_compile_portable.py", "ops/test_portable.py")
+_TOKENS = ("ops/select_tokens", *_PORTABLE, f"{_SM90}scoring", f"{_SM90}the_fallback")
 _BLOCKS = ("ops/select_blocks", f"{_SM90}block_scoring")
 _FORWARD = (
     "ops/attention",
-    _PORTABLE,
+    *_PORTABLE,
     *(_SM90 + one for one in ("attention", "query_groups", "leftover", "dequantising")),
 )
 _BACKWARD = ("ops/gradients", f"{_SM90}gradients")
@@ -28,7 +28,7 @@ OWNERS = {
     "topk/": (
         "ops/topk",
         "runtime/test_compile.py",
-        _PORTABLE,
+        *_PORTABLE,
         f"{_SM90}selecting",
         f"{_SM90}finding",
         f"{_SM90}the_fallback",

@@ -280,7 +280,7 @@ CASES = [
     Case(sparse_attention, ("bf16", 8, 64)),
     Case(sparse_attention, ("bf16", 200, 128), portable_too=True),  # persistent CTAs
     Case(sparse_attention, ("bf16", 640, 8, 4096)),
-    Case(grouped_query_attention, (8192,)),
+    Case(grouped_query_attention, (8192,), portable_too=True),
     Case(pooled_attention, ("drafts",)),
     Case(block_attention, (BF16, "decode"), portable_too=True),
     Case(block_attention, (FP8, "wide decode")),
