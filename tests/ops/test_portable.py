@@ -1,5 +1,6 @@
 """What only the portable kernels have: e4m3 in software, their division of the work, and their tilings."""
 
+import itertools
 import math
 
 import pytest
@@ -13,7 +14,7 @@ from keysieve.runtime import device as devices
 from keysieve.runtime.operation import forget
 from tests.cards import CARDS
 from tests.conftest import EMULATED, GPU
-from tests.helpers import FP8, assert_same_selection, batch_of, ints, replan, same_bits
+from tests.helpers import FP8, assert_same_selection, batch_of, filled, ints, replan, same_bits
 from tests.ops.attention.test_sparse import checked, problem
 from tests.ops.select_tokens.test_tokens import checked_scores, layer
 
@@ -121,3 +122,35 @@ def test_each_latent_tiling_skips_padding_anywhere(kernels, monkeypatch, kind, t
     slots[0, :40], slots[0, 70:290], slots[1, 50:] = -1, -1, -1
     for num_splits in (1, 3):
         assert checked(q, cache, slots, num_splits=num_splits, sinks=torch.randn(70)).lse.max() < math.inf
+
+
+def misplaced(cache, how):
+    """A copy that starts a word off 16 bytes; or whose pages do, after the first; or whose last axis is not dense."""
+    pages = cache.buffer
+    word, size = 4 // pages.itemsize, pages[0].numel()
+    room = torch.zeros(len(pages), size + (4 * word if how == "start" else word), dtype=pages.dtype)
+    moved = (room[:, word : word + size] if how == "start" else room[:, :size]).view(pages.shape).copy_(pages)
+    moved = torch.stack([pages, pages], -1)[..., 0] if how == "strided" else moved
+    return type(cache)(moved, scale=cache.scale, format=cache.format)
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *itertools.product(["656", "584", "528", "576", "e4m3"], ["start", "pages"]),
+        *itertools.product(["576", "e4m3"], ["strided"]),
+    ],
+)
+def test_where_latents_lie_changes_no_bit(kernels, kind, how):
+    q, cache, slots = problem(kind, 1, 8, 40)
+    moved = misplaced(cache, how)
+    assert same_bits(checked(q, moved, slots).out, checked(q, cache, slots).out)
+
+
+@pytest.mark.parametrize("how", ["start", "pages"])
+@pytest.mark.parametrize("format", ["fp8_index", "mxfp4_index", "e4m3"])
+def test_where_index_keys_lie_changes_no_bit(kernels, format, how):
+    q, weights, _, table = layer(2, 2, 2, heads=8)
+    cache, batch = filled(ks.IndexCache.empty(int(table.max()) + 1, 64, format=format)), ks.Batch(table, ints(128, 70))
+    moved = misplaced(cache, how)
+    assert same_bits(checked_scores(q, weights, moved, batch), checked_scores(q, weights, cache, batch))

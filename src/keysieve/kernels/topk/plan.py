@@ -21,7 +21,7 @@ OUTLIER_KEYS_PER_CTA = 98304  # below this, a second launch costs more than it s
 OUTLIER_SHARES = 3  # an outlier would give its CTAs this many times an SM's share of the batch
 OUTLIER_MAX_ROWS = 1024
 OUTLIER_MAX_CLUSTER = 2
-MARKED_FLOOR, MARKED_FROM_WIDTH = 49152, 196608  # the launch costs even where no row is that long
+MARKED_FLOOR, MARKED_FROM_WIDTH = 49152, 98304  # the launch costs 1.3 µs even where no row is that long
 
 # A thread's registers are capped so that an SM holds this many.
 STREAMED_THREADS_PER_SM, RESIDENT_THREADS_PER_SM = 1024, 1280

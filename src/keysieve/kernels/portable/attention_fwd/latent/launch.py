@@ -37,7 +37,8 @@ class Stored(NamedTuple):
             return cls(source.dim * source.is_plain_fp8_latent, source.dim, 0, 0, False, access_of(keys))
         codes = Operand(keys.dtype, keys.address, (*keys.shape[:2], _UNIT), (keys.strides[0], layout.record, 1))
         words = ceil_div(layout.quantized // layout.group, 4 if layout.exponent_scales else 1)
-        access = access_of(codes, layout.tail_at)
+        # A packed cache starts on a word, as do its pages.
+        access = "vectors" if access_of(codes, layout.tail_at) == "vectors" else "words"
         return cls(layout.quantized, layout.group, layout.tail_at, words, layout.exponent_scales, access)
 
     def raw_bytes(self, dim: int) -> int:
