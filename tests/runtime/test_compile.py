@@ -103,7 +103,7 @@ def test_the_triton_kernels_compile_and_fit(capability):
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
         assert kernel["mma"] == kernel["name"].endswith(WITH_MMA), kernel
-        may_spill = KNOWN_TO_SPILL if capability == (9, 0) else ("range_bwd_dq_kernel",)
+        may_spill = KNOWN_TO_SPILL if capability == (9, 0) else ()
         assert kernel["name"].endswith(may_spill) or kernel["stack"] == 0, kernel
 
 
