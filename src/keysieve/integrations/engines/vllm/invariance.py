@@ -9,7 +9,7 @@ _MODE, _PROJECTION = "VLLM_BATCH_INVARIANT", "DeepSeekV2FusedQkvAProjLinear"
 
 
 def is_on() -> bool:
-    return plugins.active is not None and plugins.active.required.get("attention") == _MODE
+    return plugins.active is not None and "attention" in plugins.active.required
 
 
 def declare(backend: Any) -> None:

@@ -1,1 +1,1 @@
-"""Token scoring by `mma.sync`."""
+"""Token scoring in Triton."""
