@@ -10,6 +10,7 @@ CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --error-exitcode 1 \
   --report-api-errors no --tool
 SANITIZED = tests/ops/topk/test_strategies.py tests/ops/select_tokens/test_sm90.py tests/ops/attention/test_sm90.py
+PORTABLE = tests/ops/select_tokens/test_tokens.py tests/ops/attention/test_sparse.py -m "gpu and not large" -k portable
 FOR_RACECHECK = -m "gpu and not large and not falls_back"
 
 .PHONY: run soak test test-oldest test-engines lint format bench sanitize docs
@@ -54,6 +55,8 @@ sanitize: .venv/installed-dev
 	$(SANITIZE) racecheck --kernel-name kns=keysieve_topk $(BIN)/python -m pytest $(SANITIZED) $(FOR_RACECHECK)
 	KEYSIEVE_TEST_RACES=1 $(SANITIZE) racecheck --kernel-name kns=keysieve_token_score --kernel-name kns=keysieve_attention \
 	  $(BIN)/python -m pytest $(filter-out %/test_strategies.py,$(SANITIZED)) $(FOR_RACECHECK)
+	$(SANITIZE) memcheck --kernel-name kns=keysieve_ $(BIN)/python -m pytest $(PORTABLE)
+	$(SANITIZE) racecheck --kernel-name kns=keysieve_token_score --kernel-name kns=keysieve_attention $(BIN)/python -m pytest $(PORTABLE)
 	$(SANITIZE) memcheck --kernel-name kns=keysieve_ $(BIN)/python -m pytest tests/ops/gradients -m "gpu and memcheck"
 
 docs: .venv/installed

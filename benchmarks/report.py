@@ -23,6 +23,13 @@ OPERATIONS = {
     "blocks": "`select_blocks`",
     "gqa": "`block_attention` and `paged_attention`",
 }
+PORTABLE = {
+    **{suite: OPERATIONS[suite] for suite in ("indexer", "attention", "topk")},
+    "attention-fp8": "`sparse_attention` on an FP8 cache",
+    **dict.fromkeys(("blocks", "blocks-fp8"), OPERATIONS["blocks"]),
+    **dict.fromkeys(("gqa", "gqa-fp8"), OPERATIONS["gqa"]),
+    "gqa-tokens": "`sparse_attention` on a `KVCache`",
+}
 
 
 def summary() -> str:
@@ -134,10 +141,25 @@ def gradients(suite: str) -> str:
     return table(headings, [line(row)[: len(headings)] for row in rows_of(suite)])
 
 
+def portable_summary() -> str:
+    groups: dict[str, list[float]] = {}
+    for row in rows_of("portable"):
+        suite, shape = row["shape"].split(": ")
+        phase = "".join(f", {one}" for one in ("decode", "prefill") if one in shape)
+        groups.setdefault(PORTABLE[suite] + phase, []).append(row["keysieve_tuned"] / row["keysieve"])
+    lines = [
+        [name, len(speeds), f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
+        for name, speeds in groups.items()
+    ]
+    return table(["Operation", "Shapes", "Of the tuned speed, geometric mean", "Range"], lines)
+
+
 def tables() -> dict[str, str]:
     outputs = {"keysieve_positions_only": "Positions", "keysieve_slots_only": "Slots", "keysieve": "Both"}
     return {
         "summary": summary(),
+        "portable-summary": portable_summary(),
+        "portable": against_ourselves("portable", "keysieve_tuned", "Portable", "Tuned"),
         **model_tables.tables(),
         "gradients": gradients("training"),
         "warm-up-loss": gradients("warm-up-loss"),

@@ -14,18 +14,30 @@ EVERYTHING = bool(os.environ.get("KEYSIEVE_TEST_EVERYTHING"))
 ONE_IN = 6
 
 _SM90 = "runtime/test_compile_sm90.py::test_"
-_TOKENS = ("ops/select_tokens", f"{_SM90}scoring", f"{_SM90}the_fallback")
+_PORTABLE = ("runtime/test_compile_portable.py", "ops/test_portable.py")
+_TOKENS = ("ops/select_tokens", *_PORTABLE, f"{_SM90}scoring", f"{_SM90}the_fallback")
 _BLOCKS = ("ops/select_blocks", f"{_SM90}block_scoring")
-_FORWARD = ("ops/attention", *(_SM90 + one for one in ("attention", "query_groups", "leftover", "dequantising")))
+_FORWARD = (
+    "ops/attention",
+    *_PORTABLE,
+    *(_SM90 + one for one in ("attention", "query_groups", "leftover", "dequantising")),
+)
 _BACKWARD = ("ops/gradients", f"{_SM90}gradients")
 # The tests that belong to a file under kernels/, by a part of its path. Any other file is shared, and has them all.
 OWNERS = {
-    "topk/": ("ops/topk", "runtime/test_compile.py", f"{_SM90}selecting", f"{_SM90}finding", f"{_SM90}the_fallback"),
+    "topk/": (
+        "ops/topk",
+        "runtime/test_compile.py",
+        *_PORTABLE,
+        f"{_SM90}selecting",
+        f"{_SM90}finding",
+        f"{_SM90}the_fallback",
+    ),
     "sm90/token_scores/": _TOKENS + _BLOCKS,  # the block scorer has its tile scheduler
     **dict.fromkeys(
         ("token_scor", "token_selection", "fused_select/", "pruning/", "candidates", "forced_keys"), _TOKENS
     ),
-    "span_scores": ("compat",),
+    "token_scores/spans": ("compat",),
     "block_scor": _BLOCKS,
     "attention_fwd/": _FORWARD,
     **dict.fromkeys(("attention_bwd", "indexer_loss"), _BACKWARD),

@@ -63,10 +63,12 @@ def test_the_block_preset_saves_the_positions_of_its_blocks(tmp_path):
 @pytest.mark.parametrize("model", PRESETS)
 def test_a_preset_names_its_kernels(kernels, model):
     names = decode_kernels(model, 131072, torch.empty(0).device)
-    tuned = "Triton" if kernels.endswith("portable") else "CUDA"
-    wanted = [tuned, "CUDA", tuned]
+    blocks, kv = (
+        kernels.endswith("portable") and model in some for some in (["minimax-m3"], ["minimax-m3", "qwen3.8"])
+    )
+    wanted = ["Triton" if blocks else "CUDA", "CUDA", "Triton" if kv else "CUDA"]
     assert [re.search(r"\((\w+)\)", names[stage])[1] for stage in ("score", "select", "attend")] == wanted
-    assert names["reduce"] in ("merge_kernel (Triton)", f"{tuned}, within a cluster")
+    assert names["reduce"] in ("merge_kernel (Triton)", "CUDA, within a cluster")
 
 
 def test_run_needs_no_arguments():
@@ -248,7 +250,7 @@ def test_info():
 @pytest.mark.parametrize(
     ("gpu", "parts"),
     [
-        ("sm_80", ["108 SMs", "token_score_kernel (Triton)", "it needs WGMMA", "which sm_80 lacks"]),
+        ("sm_80", ["108 SMs", "keysieve_token_score (CUDA)", "it needs WGMMA", "which sm_80 lacks"]),
         ("sm_90", ["132 SMs", "keysieve_attention (CUDA)"]),
     ],
 )

@@ -37,7 +37,7 @@ def compiled(name, identity, *arguments, source=None):
 def build(program):
     """Most kernels run for less time than they take to compile, so only what they share is optimised in full."""
     own = [path.read_bytes() for path in sorted(HERE.rglob("*.[ch]*")) if path.suffix != ".pyc"]
-    options = ["-Og", *WATCHED * ("kernels/include/ptx_hopper.cuh" in compiler.included(program.text))]
+    options = ["-Og", *WATCHED * ("kernels/include/ptx_ampere.cuh" in compiler.included(program.text))]
     header = compiled("machine.h.gch", (own, options), *options, f"-I{HERE}", "-x", "c++-header", HERE / "machine.h")
     shared = [compiled(f"{name}.o", own, "-O3", f"-I{HERE}", "-c", HERE / f"{name}.cpp") for name in SHARED]
     includes = [f"-I{folder}" for folder in (header.parent, HERE, compiler.ROOT)]  # ours hide the real PTX headers

@@ -80,6 +80,16 @@ void cp_async_wait_all() {
   emulator::wait_until([&copies = emulator::self().copies] { return copies.empty(); });
 }
 
+void cp_async_commit() { emulator::self().commits.push_back(emulator::self().landed + emulator::self().copies.size()); }
+
+void wait_for_groups(int still_copying) {
+  emulator::Fibre& self = emulator::self();
+  if (int(self.commits.size()) <= still_copying) return;
+  const size_t due = self.commits.end()[-1 - still_copying];
+  if (due > self.landed) emulator::await_copies(self.landed + self.copies.size() - due);
+  emulator::wait_until([&self, due] { return self.landed >= due; });
+}
+
 void cp_async_mbarrier_arrive(Mbarrier* barrier) {
   ++fields(barrier).arrivals_due;
   cp_async_mbarrier_arrive_noinc(barrier);
@@ -241,20 +251,39 @@ void multiply(const Product& p) {
   BY_INPUT[int(p.input)](p);
 }
 
+// The last lane to arrive multiplies for all.
 template <Input INPUT>
 void mma(float (&d)[4], const uint4& a, const uint2& b) {
-  std::array<uint4, 4> quad;
-  float rows[2][16], columns[2][16];
-  std::copy_n(emulator::share_vectors(a) + threadIdx.x % 32 / 4 * 4, 4, quad.begin());
-  read_registers<INPUT>(quad, rows[0], rows[1]);
-  const uint4* all = emulator::share_vectors({b.x, b.y}) + threadIdx.x % 4 * 8;
-  for (int t = 0; t < 4; ++t) quad[t] = {all[t].x, all[4 + t].x, all[t].y, all[4 + t].y};
-  read_registers<INPUT>(quad, columns[0], columns[1]);
-  for (int n = 0; n < 4; ++n) d[n] = std::inner_product(rows[n / 2], rows[n / 2] + 16, columns[n % 2], double(d[n]));
+  constexpr int SIZE = INPUT == Input::e4m3 ? 1 : 2, MASK = (1 << 8 * SIZE) - 1;
+  emulator::Warp& warp = emulator::machine->warps[emulator::machine->running / 32];
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const unsigned words[] = {a.x, a.z, a.y, a.w, b.x, b.y};
+  for (int word = 0; word < 6; ++word) {
+    for (int byte = 0; byte < 4; byte += SIZE)
+      warp.operands[word / 2 * 8 + g][(word % 2 * 16 + 4 * t + byte) / SIZE] =
+          widen<INPUT>(words[word] >> 8 * byte & MASK);
+  }
+  auto& products = warp.products[warp.barrier.generation & 1];
+  for (int n = 0; n < 4; ++n) products[n / 2 * 8 + g][2 * t + n % 2] = d[n];
+  for (int n = 0; warp.barrier.arrived == 31 && n < 128; ++n) {
+    const float *row = warp.operands[n / 8], *column = warp.operands[16 + n % 8];
+    products[n / 8][n % 8] = std::inner_product(row, row + 32 / SIZE, column, double(products[n / 8][n % 8]));
+  }
+  emulator::arrive_and_wait(warp.barrier, 32);
+  for (int n = 0; n < 4; ++n) d[n] = products[n / 2 * 8 + g][2 * t + n % 2];
 }
 
 template void mma<Input::bf16>(float (&)[4], const uint4&, const uint2&);
 template void mma<Input::fp16>(float (&)[4], const uint4&, const uint2&);
+template void mma<Input::e4m3>(float (&)[4], const uint4&, const uint2&);
+
+unsigned fma_bf16(unsigned a, unsigned b, unsigned sum) {
+  const auto half = [&](int shift) {
+    const auto of = [&](unsigned pair) { return __uint_as_float(pair >> shift << 16); };
+    return std::fma(of(a), of(b), of(sum));
+  };
+  return pack<Input::bf16>(half(0), half(16));
+}
 
 void wgmma_commit() { emulator::multiply_later(nullptr); }
 

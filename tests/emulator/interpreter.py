@@ -1,6 +1,7 @@
 """Runs Triton kernels in Triton's interpreter, and repairs it: it gets arithmetic on bf16 and e4m3 silently wrong."""
 
 import functools
+import types
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from keysieve.formats import e4m3
 from keysieve.runtime import pdl
 
 # Types that the interpreter holds as raw bits.
@@ -55,6 +57,12 @@ def repair(monkeypatch):
         product = widened(a).astype(np.float64) @ widened(b).astype(np.float64)
         return TensorHandle((product + total.data).astype(np.float32), tl.float32)
 
+    def inline_asm(builder, ptx, constraints, values, *_):
+        assert ptx == e4m3.DECODE_FOUR.value
+        decoded = cast(builder, TensorHandle(values[0].data, tl.float8e4nv), tl.float16)
+        return types.SimpleNamespace(get_result=lambda _: decoded)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", inline_asm)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)

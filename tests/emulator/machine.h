@@ -57,12 +57,15 @@ struct Fibre {
   bool done = false;
   int cluster_turns = 0, awaited_copies = 0;           // the first of `copies`, which alone may land
   std::deque<std::function<void()>> copies, products;  // asynchronous work, done as late as it may be
+  size_t landed = 0;                                   // copies so far
+  std::vector<size_t> commits;                         // the copies so far, at the end of each group
 };
 
 struct Warp {
   Barrier barrier;
   unsigned values[2][32];
   uint4 vectors[2][32];
+  float operands[24][32], products[2][16][8];  // of an MMA
 };
 
 struct Message {
@@ -112,7 +115,7 @@ const uint4* share_vectors(uint4 value);
 
 void send(Message message);
 void copy_later(std::function<void()> step);
-void await_copies();                              // the running thread's so far
+void await_copies(int but_for = 0);               // the running thread's so far
 void multiply_later(std::function<void()> step);  // an empty one ends a group
 void finish_products(int groups_left);
 

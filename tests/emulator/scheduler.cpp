@@ -39,8 +39,8 @@ const uint4* share_vectors(uint4 value) {
 void send(Message message) { machine->in_flight.push_back(message); }
 void copy_later(std::function<void()> step) { self().copies.push_back(std::move(step)), ++machine->pending_copies; }
 
-void await_copies() {
-  const int all = self().copies.size();
+void await_copies(int but_for) {
+  const int all = self().copies.size() - but_for;
   machine->awaited_copies += all - std::exchange(self().awaited_copies, all);
 }
 
@@ -102,6 +102,7 @@ void deliver_some(Machine& m, std::mt19937& random) {
 
 void finish_copies(Machine& m, Fibre& fibre) {
   m.pending_copies -= fibre.awaited_copies, m.awaited_copies -= fibre.awaited_copies;
+  fibre.landed += fibre.awaited_copies;
   for (; fibre.awaited_copies; fibre.copies.pop_front(), --fibre.awaited_copies) fibre.copies.front()();
 }
 

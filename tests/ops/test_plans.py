@@ -11,18 +11,20 @@ from keysieve.kernels.common.block_scoring import rows_per_pass as block_rows_pe
 from keysieve.kernels.common.passes import scratch_width
 from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.common.token_selection import rows_per_pass
+from keysieve.kernels.portable.attention_fwd.latent import plan as latent_plan
 from keysieve.kernels.portable.attention_fwd.paged_plan import plan_paged
 from keysieve.kernels.portable.attention_fwd.sparse_plan import plan_attention
 from keysieve.kernels.portable.block_scores import plan as block_plan
-from keysieve.kernels.portable.token_scores.plan import plan_scores
+from keysieve.kernels.portable.token_scores.plan import Shape, plan_scores
 from keysieve.kernels.sm90.attention_fwd.plan import Entries, plan_hopper
 from keysieve.kernels.sm90.fused_select.plan import plan_fused, threshold_rank
 from keysieve.kernels.topk.launch import page_divider
 from keysieve.kernels.topk.plan import longest_list, plan_filtered, plan_topk
 from keysieve.runtime.gpu import Gpu
+from tests.cards import CARDS
 
 H100 = Gpu((9, 0), 132)
-GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), Gpu((12, 0), 170)])
+GPUS = st.sampled_from([H100, Gpu((9, 0), 78), Gpu((9, 0), 132, portable=True), Gpu((8, 9), 24), *CARDS.values()])
 ROWS = st.one_of(st.integers(1, 300), st.integers(1, 100_000))
 WIDTHS = st.one_of(st.integers(0, 20_000), st.integers(0, 1 << 22))
 
@@ -61,16 +63,46 @@ def test_the_page_divider_is_exact(page_size, position):
         assert (at << 10) * multiplier >> (32 + shift) == at // page_size
 
 
-@given(GPUS, ROWS, WIDTHS, st.integers(1, 200))
-def test_the_order_of_the_head_sum_depends_on_the_heads_alone(gpu, rows, capacity, heads):
-    plan, alone = plan_scores(gpu, rows, rows, capacity, heads, 128), plan_scores(gpu, 1, 1, 64, heads, 128)
-    assert plan.head_block == alone.head_block
-    assert 1 <= plan.splits <= 65535
+@settings(max_examples=500)
+@given(
+    GPUS,
+    ROWS,
+    ROWS,
+    WIDTHS,
+    st.integers(1, 200),
+    st.integers(1, 256),
+    st.sampled_from([(1, False), (1, True), (2, False)]),
+)
+def test_a_scoring_plan_fits_its_gpu_and_has_teams_for_every_row(gpu, rows, each, capacity, heads, dim, kind):
+    shape = Shape(heads, dim * kind[0], dim * kind[0], kind[1])
+    plan = plan_scores(gpu, rows, min(each, rows), capacity, shape)
+    tiling, sections = plan.tiling, -(-rows // (plan.group_rows * plan.section_groups))
+    assert tiling.shared_bytes(shape) <= 99 << 10
+    assert tiling.rows * shape.head_block * shape.steps <= 8 * 64
+    assert plan.group_rows <= tiling.team * tiling.rows
+    assert plan.ctas * tiling.warps >= sections * plan.section_teams * tiling.team > 0
 
 
-def test_a_short_turn_over_a_long_prefix_fills_the_gpu():
-    plan = plan_scores(H100, 305, 305, 80832, 64, 128)
-    assert 305 // plan.rows * plan.splits >= 4 * H100.multiprocessors
+@pytest.mark.parametrize("name", CARDS)
+def test_plans_fill_each_card(name):
+    """A short turn over a long prefix, and one request's decode, which must not take a second wave."""
+    gpu = CARDS[name]
+    shape, sms = Shape(64, 128, 128, not gpu.uses("FP8")), gpu.multiprocessors
+    assert plan_scores(gpu, 305, 305, 80832, shape).ctas >= 4 * sms
+    assert plan_scores(gpu, 1, 1, 131072, shape).ctas == 2 * sms
+    plan = latent_plan.plan_latent(gpu, latent_plan.Entries(576, 0), 16, 16, 2048)
+    assert 0.7 * sms <= 16 * plan.splits <= sms * gpu.ctas_that_fit(plan.tiling.shared_bytes)
+
+
+@given(GPUS, ROWS, st.integers(1, 200), WIDTHS, st.sampled_from([0, 704, 1216]), st.none() | st.integers(1, 999))
+def test_latent_plans_fit_and_can_ignore_the_batch(gpu, rows, heads, keys, raw_bytes, wanted):
+    def plan(rows, invariant):
+        return latent_plan.plan_latent(gpu, latent_plan.Entries(576, raw_bytes), rows, heads, keys, wanted, invariant)
+
+    free, many, one = plan(rows, False), plan(rows, True), plan(1, True)
+    assert free.tiling.shared_bytes <= 99 << 10
+    assert 1 <= free.splits <= (wanted or latent_plan.MOST_SPLITS)
+    assert (many.tiling.tile_m, many.splits) == (one.tiling.tile_m, one.splits)
 
 
 @given(ROWS, WIDTHS, st.integers(17 << 20, 1 << 30))
@@ -88,10 +120,10 @@ def test_scratch_stays_within_its_limit(rows, capacity, limit):
     st.none() | st.integers(1, 99),
 )
 def test_attention_splits_cover_the_keys(gpu, rows, heads, widths, wanted):
-    plan = plan_attention(gpu, rows, heads, 1, 512, True, tuple(widths), wanted)
+    plan = plan_attention(gpu, rows, heads, 1, 128, tuple(widths), wanted)
     tiles = sum(-(-width // plan.keys) for width in widths)
     assert (plan.splits - 1) * plan.steps < max(tiles, 1) <= plan.splits * plan.steps
-    assert plan.splits <= (wanted or max(1, 2 * gpu.multiprocessors // rows))
+    assert plan.splits <= (wanted or max(1, 8 * gpu.multiprocessors // rows))
 
 
 @given(ROWS, st.integers(1, 128), st.integers(2, 256))
@@ -102,7 +134,7 @@ def test_partial_results_stay_within_their_limit(rows, heads, parts):
 @given(GPUS, st.integers(2, 100_000), st.integers(1, 128), st.integers(1, 5000))
 def test_a_batch_invariant_plan_ignores_the_rows(gpu, rows, heads, k):
     def plan(rows, invariant):
-        return plan_attention(gpu, rows, heads, 1, 512, True, (k,), None, invariant)
+        return plan_attention(gpu, rows, heads, 1, 128, (k,), None, invariant)
 
     assert plan(rows, True) == plan(1, True)
     assert k <= 64 or plan(1, False).splits > plan(100_000, False).splits  # so the flag is what makes them agree
@@ -113,7 +145,11 @@ def test_the_block_scorers_key_tile_ignores_the_batch(gpu, rows, capacity, heads
     plan = block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, wanted)
     alone = block_plan.plan_blocks(gpu, 1, 1, heads, 128, 64, block_size)
     assert plan.keys == alone.keys
-    assert plan.block_m % (16 * plan.warps) == 0
+    assert not gpu.large_smem or plan.block_m % (16 * plan.warps) == 0
+    assert (
+        gpu.large_smem
+        or block_plan.plan_blocks(gpu, rows, rows, heads, 128, capacity, block_size, lse=True).block_m == 64
+    )
     assert 1 <= plan.splits <= max(1, min(-(-capacity // block_size), wanted or 65535, 65535))
 
 

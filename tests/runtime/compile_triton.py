@@ -11,7 +11,7 @@ from keysieve.ops.queries.project import Linear, project_indexer
 from keysieve.runtime import device as devices
 from keysieve.runtime.triton_kernels import SCRATCH_POINTERS, TritonKernel
 from tests.helpers import kernels_of, withhold
-from tests.runtime.sass import assert_waits_first, dump, sass_of
+from tests.runtime.sass import AFTER_AMPERE, assert_waits_first, dump, sass_of
 from tests.sampling import sample
 
 
@@ -123,6 +123,19 @@ def call_everything():
         one, ks.KVCache(one[None], one[None]), ks.Batch(table[:, :1], lengths), blocks[:, :1, :1], scale=1
     )
     ks.merge_states(one[None], one.float())
+
+
+def forced_instructions():
+    """Those that Ampere lacks, in the kernels with MMAs and FP8 that an H100 gets under KEYSIEVE_PORTABLE=1."""
+    gpu, batch = devices.Gpu((9, 0), 132, portable=True), ks.Batch(torch.zeros(1, 4).int(), torch.ones(1).int())
+    devices.gpu_of = lambda _: gpu
+    q, fp8 = torch.zeros(64, 4, 128).bfloat16(), {"dtype": torch.float8_e4m3fn}
+
+    def calls():
+        ks.paged_attention(q, ks.KVCache.empty(4, 64, 1, 128, **fp8), batch, scale=0.1, num_splits=1)
+        ks.block_scores(q.to(**fp8), ks.IndexCache.empty(4, 128, **fp8), batch)
+
+    return {one.name: re.findall(AFTER_AMPERE, sass_of(one.build(gpu.target).cubin)) for one in kernels_of(calls)}
 
 
 def compile_all(capability, one_in):

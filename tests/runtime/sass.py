@@ -7,6 +7,8 @@ import tempfile
 import triton
 
 GLOBAL_ACCESS_OR_EXIT = r"\b(LDG\w*|STG|LD|ST|ATOMG?|REDG?|UBLK\w+|UTMALDG|UTMASTG|EXIT)\b.*"
+# Warpgroup MMA, TMA, mbarriers' transactions, clusters, dependent launch, stmatrix and FP8.
+AFTER_AMPERE = r"\b(\wGMMA|WARPGROUP|UTMA\w+|UBLK\w+|SYNCS|UCGABAR\w*|ACQBULK|PREEXIT|STSM|QMMA|\S*E4M3|\S*E5M2)"
 
 
 def dump(cubin, option):

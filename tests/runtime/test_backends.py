@@ -34,7 +34,7 @@ def test_shared_kernels_use_only_the_features_that_they_were_tested_with():
     assert all(map(hopper.uses, features))
     assert hopper.large_smem
     for gpu in [hopper._replace(portable=True), *(Gpu(one, 99) for one in ARCHITECTURES if one != (9, 0))]:
-        assert not any(map(gpu.uses, features))
+        assert list(filter(gpu.uses, features)) == ["FP8"] * (gpu.capability in ((8, 9), (12, 0)))
         assert not gpu.large_smem
     assert [one for one in features if not hopper._replace(clusters_of_8=0).uses(one)] == ["clusters"]
 

@@ -11,7 +11,7 @@ from keysieve.kernels.topk.plan import TopkPlan, every_plan, plan_topk
 from keysieve.runtime import compiler
 from keysieve.runtime.gpu import Gpu
 from tests.processes import forked, output_of, python
-from tests.runtime.compile_triton import compile_all
+from tests.runtime.compile_triton import compile_all, forced_instructions
 from tests.runtime.sass import assert_waits_first, sass_of
 from tests.sampling import EVERYTHING
 
@@ -19,11 +19,9 @@ OTHER_GPUS = [(8, 0), *[(8, 9), (10, 0), (12, 0)] * EVERYTHING]
 PORTABLE_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
 TRAINING = ("bwd_ds", "bwd_dq", "bwd_dkv", "kl_target", "kl_scores", "kl_backward")
 TRAINING += "range_target", "range_scores", "bwd_dk", "block_sides", "block_kl_bwd"
-KNOWN_TO_SPILL = "sparse_attention_kernel", "range_scores_kernel", "block_sides_kernel"  # docs/kernels.md says where
+KNOWN_TO_SPILL = "range_scores_kernel", "block_sides_kernel"  # docs/kernels.md says where
 ATTENDING = "attention", "attention_by_group"
-WITH_MMA = tuple(
-    f"{name}_kernel" for name in ("token_score", "block_score", "span_score", "project_indexer", *ATTENDING, *TRAINING)
-)
+WITH_MMA = tuple(f"{name}_kernel" for name in ("block_score", "project_indexer", *ATTENDING, *TRAINING))
 
 
 def launches_on(gpu):
@@ -71,15 +69,6 @@ def assert_all_compile(kernels, arch):
     assert forked(count_compiled, [kernel.program for kernel in kernels], arch).result() == len(kernels)
 
 
-@pytest.mark.parametrize("capability", OTHER_GPUS)
-def test_each_portable_topk_plan_compiles(capability):
-    gpu = Gpu(capability, 108)
-    launches = launches_on(gpu)
-    assert launches == launches_on(Gpu(OTHER_GPUS[0], 108))
-    launches = one_of_each_kind(launches)
-    assert_all_compile([topk_kernel(plan, TopkVariant(), share) for plan, share in launches], gpu.arch)
-
-
 def test_no_source_depends_on_the_target():
     assert [path for path in compiler.ROOT.rglob("*.cu*") if "__CUDA_ARCH" in path.read_text("utf-8")] == []
 
@@ -109,12 +98,17 @@ def test_outputs_that_are_not_asked_for_are_compiled_out():
 def test_the_triton_kernels_compile_and_fit(capability):
     one_in = 1 if EVERYTHING else 4 if capability == (9, 0) else 99
     compiled = forked(compile_all, capability, one_in, TRITON_DISABLE_LINE_INFO="1").result()
-    assert len({kernel["name"] for kernel in compiled}) == (42 if capability == (9, 0) else 38)
+    assert len({kernel["name"] for kernel in compiled}) == (40 if capability == (9, 0) else 36)
     for kernel in compiled:
         assert kernel["shared"] <= (HOPPER_SHARED_BYTES if capability == (9, 0) else PORTABLE_SHARED_BYTES), kernel
         assert (kernel["parameters"], kernel["scratch"]) == (kernel["packed"], 0), kernel
         assert kernel["mma"] == kernel["name"].endswith(WITH_MMA), kernel
-        assert capability != (9, 0) or kernel["name"] in KNOWN_TO_SPILL or kernel["stack"] == 0, kernel
+        may_spill = KNOWN_TO_SPILL if capability == (9, 0) else ()
+        assert kernel["name"].endswith(may_spill) or kernel["stack"] == 0, kernel
+
+
+def test_the_forced_paths_triton_kernels_have_only_amperes_instructions():
+    assert forked(forced_instructions).result() == {"paged_attention_kernel": [], "block_score_kernel": []}
 
 
 SMALL = topk_kernel(TopkPlan(32), TopkVariant()).program

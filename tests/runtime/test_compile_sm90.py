@@ -10,12 +10,13 @@ from keysieve.formats.base import Layout
 from keysieve.formats.fp8_nope import FP8_NOPE
 from keysieve.formats.fp8_v4 import FP8_V4
 from keysieve.formats.fp8_v32 import FP8_V32
+from keysieve.kernels.common.attention import Lookup
 from keysieve.kernels.sm90.attention_bwd import launch as backward
 from keysieve.kernels.sm90.attention_bwd.by_key.launch import by_key_kernel
 from keysieve.kernels.sm90.attention_fwd.by_block.launch import pass_kernels
 from keysieve.kernels.sm90.attention_fwd.by_block.plan import Shape
 from keysieve.kernels.sm90.attention_fwd.dequant.launch import dequant_kernel
-from keysieve.kernels.sm90.attention_fwd.launch import Lookup, attention_kernel
+from keysieve.kernels.sm90.attention_fwd.launch import attention_kernel
 from keysieve.kernels.sm90.attention_fwd.plan import Entries, persistent_tiling, plan_hopper
 from keysieve.kernels.sm90.attention_fwd.query_groups.launch import union_kernel
 from keysieve.kernels.sm90.attention_fwd.query_groups.plan import plan_groups

@@ -18,11 +18,11 @@ from tests.runtime.test_compile import SMALL
 
 
 def hopper_with(monkeypatch, multiprocessors, clusters):
-    properties = SimpleNamespace(major=9, minor=0, multi_processor_count=multiprocessors)
+    properties = SimpleNamespace(major=9, minor=0, multi_processor_count=multiprocessors, L2_cache_size=50 << 20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(driver, "version", lambda: (99, 0))
     monkeypatch.setattr(driver, "clusters_that_fit", lambda size, *_: clusters.get(size, multiprocessors // size))
-    return devices._gpu.__wrapped__(torch.device("cuda", 0), False)
+    return devices._gpu.__wrapped__(torch.device("cuda", 0), "")
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_explain_names_the_kernels_and_why_not_faster_ones(tuned):
     assert ks.explain(ks.select_tokens, *selecting()).declined.keys() == {"sm90 pruned", "sm90 fused"}
     assert str(ks.explain(ks.select_tokens, *selecting(heads=80))).splitlines() == [
         "select_tokens takes the portable back end, with 2 kernel launches.",
-        "  score: token_score_kernel (Triton), 1-row × 64-key tiles, 4-way split",
+        "  score: keysieve_token_score (CUDA), 1-row × 32-key tiles, 4 CTAs",
         "  select: keysieve_topk (CUDA), resident, 64 threads a row",
         "  Not sm90 pruned: it takes at most 64 heads, and q has 80.",
         "  Not sm90 fused: it takes 32 or 64 heads on the format fp8_index.",

@@ -79,9 +79,10 @@ def run_verify(model: str, flags: Sequence[str], text: Path | None, lengths: str
         return verify(model, flags, *prompts, lambda line: typer.echo(f"keysieve verify: {line}", err=True))
 
 
-def _gain(one: Measured) -> float:
+def _gain(one: Measured) -> float | None:
+    """None where the engine has no kernel."""
     ours, theirs = one.found.microseconds
-    return theirs / ours
+    return theirs / ours or None
 
 
 def print_json(verdict: Verdict, device: str) -> None:
@@ -113,10 +114,12 @@ def print_text(verdict: Verdict, device: str) -> None:
         found = one.found
         error = f"{found.worst_error:.2g}" if one.stage in ("attention", "queries") else ""
         counts = f"{found.rows:,}", f"{found.tied_rows:,}"
-        agrees = "NO" if found.fault else "yes"
-        table.add_row(f"{one.tokens:,}", one.phase, one.stage, *counts, error, agrees, f"{_gain(one):.2f}x")
+        agrees, gain = "NO" if found.fault else "yes", f"{_gain(one):.2f}x" if _gain(one) else "none"
+        table.add_row(f"{one.tokens:,}", one.phase, one.stage, *counts, error, agrees, gain)
     if verdict.measured:
         print()
         Console(markup=False, highlight=False, width=120).print(table)
         print(f"\nTied rows differ only in keys whose scores tie. An error may reach {MOST_ERROR:.2g}.")
         print("A gain is the engine's time for the stage over ours, and not the whole model's.")
+    if not all(map(_gain, verdict.measured)):
+        print("Where there is none, the engine has no kernel, and the rows were compared with keysieve's reference.")

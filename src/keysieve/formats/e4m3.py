@@ -8,10 +8,20 @@ from keysieve.formats import quantization
 LARGEST, LEAST_NORMAL = tl.constexpr(quantization.E4M3_MAX), tl.constexpr(2.0**-6)
 LEAST_MAGNITUDE = tl.constexpr(quantization.LEAST_MAGNITUDE)
 SIGN, NAN = tl.constexpr(0x80), tl.constexpr(0x7F)
-FP16_NAN = tl.constexpr(0x7E00)
-FP16_REBIAS, FP32_REBIAS = tl.constexpr(2 ** (15 - 7)), tl.constexpr(127 - 7)  # from the exponents' biases
+FP32_REBIAS = tl.constexpr(127 - 7)  # from the exponents' biases
 FP32_MANTISSA, FP32_EXPONENT = tl.constexpr(0x7FFFFF), tl.constexpr(0x7F800000)
 ROUND_TO_INTEGER = tl.constexpr(2.0**23)  # adding it leaves the nearest integer in an fp32's low bits
+# As kernels/include/e4m3.cuh shifts them, and then times 2⁸. Only a NaN overflows when it is multiplied by 36,864.
+DECODE_FOUR = tl.constexpr(
+    "{ .reg .b32 x, big, rebias, overflow, zero;"
+    "mov.b32 rebias, 0x5c005c00; mov.b32 overflow, 0x78807880; mov.b32 zero, 0;"
+    + "".join(
+        f"prmt.b32 x, $2, 0, {picks}; shl.b32 x, x, 7; and.b32 x, x, 0xbf80bf80; mul.rn.f16x2 big, x, overflow;"
+        f"mul.rn.f16x2 x, x, rebias; fma.rn.f16x2 ${pair}, big, zero, x;"
+        for pair, picks in enumerate(("0x9180", "0xb3a2"))
+    )
+    + "}"
+)
 
 
 @triton.jit
@@ -20,9 +30,7 @@ def decode(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     if NATIVE:
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        wide = code.to(tl.uint16)
-        bits = tl.where((wide & NAN) == NAN, FP16_NAN, ((wide & NAN) << 7) | ((wide & SIGN) << 8))
-        value = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * FP16_REBIAS).to(tl.float16)
+        value = tl.inline_asm_elementwise(DECODE_FOUR, "=r,=r,r", [code], tl.float16, True, 4)
     return value
 
 

@@ -54,11 +54,11 @@ def to_e4m3(pairs: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
-def magnitude_tables() -> list[tuple[int, int]]:
-    """`to_e4m3`'s codes for a group that is n under the largest, as two words. In the last table all are 0."""
+def magnitude_tables() -> str:
+    """`to_e4m3`'s codes for a group that is n under the largest, as two words of C. In the last table all are 0."""
     values = [[size * 2.0 ** (HEADROOM.value - n) for size in MAGNITUDES] for n in range(20)]
     words = torch.tensor(values, dtype=torch.float32, device="cpu").to(checks.FP8).view(torch.int32)
-    return [(low, high) for low, high in words.tolist()]
+    return ", ".join(f"{{{low}u, {high}u}}" for low, high in words.tolist())
 
 
 def quantize(keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""Kernels to machine code. CUDA C++ goes through NVRTC, behind a disk cache that processes can share."""
+"""Kernels to machine code. CUDA C++ goes through NVRTC, behind a disk cache that processes can share.
+
+An `arch` is a `Gpu.target`.
+"""
 
 import contextlib
 import functools
@@ -7,7 +10,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -137,7 +140,25 @@ def included(text: str) -> dict[str, str]:
 
 
 def _options(arch: str) -> list[str]:
-    return [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "-default-device"]
+    code, older, _ = arch.partition(":")
+    named = code.replace("sm_", "compute_") if older else code
+    return [f"--gpu-architecture={named}", "--std=c++17", "--ptxas-options=-v", "-default-device"]
+
+
+def assemble(ptx: bytes, arch: str) -> tuple[bytes, str]:
+    """An older architecture's PTX, for the machine that `arch` ends with. Returns what `build` does."""
+    from cuda.bindings import nvjitlink
+
+    handle = nvjitlink.create(2, [f"-arch={arch.rpartition(':')[2].rstrip('a')}", "-Xptxas=-v"])
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel.ptx")
+        nvjitlink.complete(handle)
+        cubin, log = bytearray(nvjitlink.get_linked_cubin_size(handle)), bytearray(nvjitlink.get_info_log_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+        nvjitlink.get_info_log(handle, log)
+        return bytes(cubin), log.rstrip(b"\0").decode(errors="replace")
+    finally:
+        nvjitlink.destroy(handle)
 
 
 def build(program: Program, arch: str) -> tuple[bytes, str]:
@@ -153,9 +174,10 @@ def build(program: Program, arch: str) -> tuple[bytes, str]:
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise RuntimeError(f"NVRTC {nvrtc_version()} could not compile {name} for {arch}:\n{log}")
-        cubin = bytes(_call("nvrtcGetCUBINSize", handle)[0])
-        _call("nvrtcGetCUBIN", handle, cubin)
-        return cubin, log
+        form = "PTX" if ":" in arch else "CUBIN"
+        code = bytes(_call(f"nvrtcGet{form}Size", handle)[0])
+        _call(f"nvrtcGet{form}", handle, code)
+        return assemble(code, arch) if form == "PTX" else (code, log)
     finally:
         _call("nvrtcDestroyProgram", handle)
 
@@ -180,12 +202,16 @@ def _write_entry(path: Path, cubin: bytes) -> None:
             draft.replace(path)
 
 
-def cubin_of(program: Program, arch: str) -> bytes:
-    """The program's machine code, from the cache if it is there."""
-    identity = repr((nvrtc_version(), _options(arch), program.text, included(program.text)))
-    path = cache_folder() / f"{program.entry}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+def cached(name: str, identity: object, make: Callable[[], tuple[bytes, str]]) -> bytes:
+    """Machine code from the cache, or else from `make`."""
+    path = cache_folder() / f"{name}-{hashlib.sha256(repr((nvrtc_version(), identity)).encode()).hexdigest()[:32]}.bin"
     cubin = _read_entry(path)
     if cubin is None:
-        cubin, _ = build(program, arch)
+        cubin, _ = make()
         _write_entry(path, cubin)
     return cubin
+
+
+def cubin_of(program: Program, arch: str) -> bytes:
+    identity = (arch, _options(arch), program.text, included(program.text))
+    return cached(program.entry, identity, lambda: build(program, arch))

@@ -8,7 +8,7 @@ import torch
 
 from keysieve.errors import UnsupportedValue
 from keysieve.runtime import checks, compiler, driver
-from keysieve.runtime.gpu import ARCHITECTURES, PORTABLE_VARIABLE, SMALL_CLUSTERS, Gpu, pretended
+from keysieve.runtime.gpu import ADA, ARCHITECTURES, PORTABLE_VARIABLE, SMALL_CLUSTERS, Gpu, pretended
 
 OLDEST_CUDA = 12  # of the driver: TMA descriptors came with it
 _MOST_FREE_SMS = 1024  # more than any GPU has; a call checks against its own
@@ -26,15 +26,27 @@ def check_driver(version: tuple[int, int], nvrtc: str) -> None:
         )
 
 
+def standing_in(name: str, capability: tuple[int, int]) -> Gpu:
+    """A typical card of an older architecture, whose plans and code a GPU of this capability runs."""
+    older = {Gpu(one, 0).arch: one for one in ARCHITECTURES if one <= min(capability, ADA)}
+    if name not in older:
+        raise UnsupportedValue(f"{PORTABLE_VARIABLE} is {name!r}; on this GPU it takes 0, 1, {', '.join(older)}")
+    return Gpu.named(name)._replace(runs_on=capability)
+
+
 @functools.cache
-def _gpu(device: torch.device, portable: bool) -> Gpu:
+def _gpu(device: torch.device, portable: str) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
     if torch.version.hip or capability < min(ARCHITECTURES):
         raise UnsupportedValue(f"the tensors are on {properties.name}; keysieve takes NVIDIA GPUs of sm_80 or later")
     check_driver(driver.version(), compiler.nvrtc_version())
-    gpu = Gpu(capability, properties.multi_processor_count, portable)
-    if not gpu.architecture.verified or "clusters" not in gpu.architecture.features:
+    if portable.startswith("sm_"):
+        return standing_in(portable, capability)
+    gpu = Gpu(
+        capability, properties.multi_processor_count, portable not in ("", "0"), l2_bytes=properties.L2_cache_size
+    )
+    if not gpu.uses("clusters"):
         return gpu
     *smaller, of_8, of_16 = (driver.clusters_that_fit(size, gpu.arch, device) for size in (*SMALL_CLUSTERS, 8, 16))
     return gpu._replace(small_clusters=tuple(smaller), clusters_of_8=of_8, clusters_of_16=of_16)
@@ -44,7 +56,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU whose kernels serve tensors on `device`, or None where the reference does."""
     if device.type != "cuda":
         return None
-    return _gpu(device, os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0"))
+    return _gpu(device, os.environ.get(PORTABLE_VARIABLE, ""))
 
 
 def planned_for(device: torch.device) -> Gpu | None:

@@ -14,30 +14,38 @@ MAX_SPLITS = 65535  # a grid's second axis
 Feature = Literal["WGMMA", "TMA", "clusters", "PDL", "FP8"]
 SMALL_CLUSTERS = (2, 3, 4, 5, 6)  # a GPC holds as many of 8 CTAs as of 7
 LEAST_SHARED_BYTES, HOPPER_SHARED_BYTES = 99 << 10, 227 << 10
+AMPERE, ADA = (8, 0), (8, 9)
+_RESERVED_SHARED_BYTES = 1 << 10  # by the driver, for each CTA
 
 
 class Architecture(NamedTuple):
-    """`shared_bytes` is the most for one CTA, and `multiprocessors` are those of a typical card.
+    """`shared_bytes` is the most for one CTA. `multiprocessors` and `l2_bytes` are those of a typical card.
 
-    The kernels that serve every GPU take advantage of an architecture only once it is `verified`: once they have passed
-    the GPU tests and the soak on it with its features on.
+    The kernels that serve every GPU take advantage of a feature only once it is `verified`: once the code that they
+    then have for this architecture has passed the GPU tests and the soak.
     """
 
     features: tuple[Feature, ...]
     shared_bytes: int
     multiprocessors: int
-    verified: bool = False
+    l2_bytes: int
+    verified: tuple[Feature, ...] = ()
 
 
 _BLACKWELL: tuple[Feature, ...] = ("TMA", "clusters", "PDL", "FP8")
+_HOPPER: tuple[Feature, ...] = ("WGMMA", *_BLACKWELL)
 ARCHITECTURES = {  # a capability that is not listed is taken for the one before it
-    (8, 0): Architecture((), 163 << 10, 108),  # A100
-    (8, 6): Architecture((), LEAST_SHARED_BYTES, 84),  # A40
-    (8, 9): Architecture(("FP8",), LEAST_SHARED_BYTES, 142),  # L40S
-    (9, 0): Architecture(("WGMMA", *_BLACKWELL), HOPPER_SHARED_BYTES, 132, verified=True),  # H100 SXM
-    (10, 0): Architecture(_BLACKWELL, HOPPER_SHARED_BYTES, 148),  # B200
-    (12, 0): Architecture(_BLACKWELL, LEAST_SHARED_BYTES, 170),  # RTX 5090
+    AMPERE: Architecture((), 163 << 10, 108, 40 << 20),  # A100
+    (8, 6): Architecture((), LEAST_SHARED_BYTES, 84, 6 << 20),  # A40
+    ADA: Architecture(("FP8",), LEAST_SHARED_BYTES, 142, 96 << 20, ("FP8",)),  # L40S
+    (9, 0): Architecture(_HOPPER, HOPPER_SHARED_BYTES, 132, 50 << 20, _HOPPER),  # H100 SXM
+    (10, 0): Architecture(_BLACKWELL, HOPPER_SHARED_BYTES, 148, 126 << 20),  # B200
+    (12, 0): Architecture(_BLACKWELL, LEAST_SHARED_BYTES, 170, 96 << 20, ("FP8",)),  # RTX 5090, with Ada's MMAs
 }
+
+
+def _arch(capability: tuple[int, int]) -> str:
+    return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
 
 
 class Needs(NamedTuple):
@@ -51,7 +59,9 @@ ANY_GPU = Needs()
 
 
 class Gpu(NamedTuple):
-    """With `portable`, it offers only what every GPU has.
+    """With `portable`, it offers only what every GPU has, and runs code that was built for sm_80.
+
+    With `runs_on`, these are another card's facts, and its code runs on a GPU of that capability.
 
     A cluster lies within one GPC, so only the driver knows how many run at once with an SM for each CTA. The defaults
     are an H100 SXM's.
@@ -63,6 +73,8 @@ class Gpu(NamedTuple):
     clusters_of_8: int = 15
     clusters_of_16: int = 7
     small_clusters: tuple[int, ...] = (66, 39, 30, 22, 17)  # of each of SMALL_CLUSTERS
+    l2_bytes: int = 50 << 20
+    runs_on: tuple[int, int] | None = None
 
     @classmethod
     def named(cls, name: str) -> "Gpu":
@@ -74,7 +86,7 @@ class Gpu(NamedTuple):
         gpu = cls((int(found[1]), int(found[2])), 0)
         if gpu.capability < min(ARCHITECTURES):
             raise UnsupportedValue(f"gpu is {name!r}; keysieve takes NVIDIA GPUs of sm_80 or later")
-        return gpu._replace(multiprocessors=gpu.architecture.multiprocessors)
+        return gpu._replace(multiprocessors=gpu.architecture.multiprocessors, l2_bytes=gpu.architecture.l2_bytes)
 
     @property
     def architecture(self) -> Architecture:
@@ -82,11 +94,19 @@ class Gpu(NamedTuple):
 
     @property
     def arch(self) -> str:
-        """The compiler's target."""
-        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+        return _arch(self.capability)
+
+    @property
+    def target(self) -> str:
+        """The compiler's: an architecture, or as in "sm_80:sm_90a", that of the PTX and that of the machine code."""
+        if not (self.portable or self.runs_on):
+            return self.arch
+        code, machine = AMPERE if self.portable else min(self.capability, ADA), self.runs_on or self.capability
+        return _arch(code) if code == machine else f"{_arch(code)}:{_arch(machine)}"
 
     def describe(self) -> str:
-        return f"{self.arch}, {self.multiprocessors} SMs, {'tuned' if self.large_smem else 'portable'} path"
+        code = f", built for {self.target.partition(':')[0]}" if ":" in self.target else ""
+        return f"{self.arch}, {self.multiprocessors} SMs, {'tuned' if self.large_smem else 'portable'} path{code}"
 
     def lacks(self, needs: Needs) -> str | None:
         """Why it cannot run a back end, if so."""
@@ -101,15 +121,17 @@ class Gpu(NamedTuple):
 
     def uses(self, feature: Feature) -> bool:
         """Whether a kernel that can do without the feature should use it."""
-        own = self.architecture
         fits = feature != "clusters" or self.clusters_of_8 > 0
-        return own.verified and not self.portable and feature in own.features and fits
+        return feature in self.architecture.verified and not self.portable and fits
 
     @property
     def large_smem(self) -> bool:
         """Whether such a kernel may plan for 227 KiB of shared memory, and not for 99."""
-        own = self.architecture
-        return own.verified and not self.portable and own.shared_bytes >= HOPPER_SHARED_BYTES
+        return self.uses("WGMMA")
+
+    def ctas_that_fit(self, shared_bytes: int) -> int:
+        """On one SM, by their shared memory."""
+        return (self.architecture.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
 
     @property
     def widest_cluster(self) -> int:

@@ -61,7 +61,7 @@ class Launch:
     @functools.cached_property
     def loaded(self) -> driver.Loaded:
         try:
-            return driver.load(self.kernel, self.target.gpu.arch, self.target.device)
+            return driver.load(self.kernel, self.target.gpu.target, self.target.device)
         except Unsupported:
             raise
         except Exception as cause:  # from NVRTC, Triton, ptxas or the driver

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from keysieve.runtime.compiler import Binary
+from keysieve.runtime.compiler import Binary, assemble, cached
 from keysieve.runtime.launch import ZERO, Launch, Slot, Target
 from keysieve.runtime.symbols import COUNT, OFFSET, VECTOR_BYTES, Int, Operand, Value, multiple_of
 
@@ -58,15 +58,16 @@ class TritonKernel:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {path: [["tt.divisibility", multiple]] for path, multiple in self.multiples}
         source = ASTSource(self.function, signature, dict(self.constants), attributes)
-        target = GPUTarget("cuda", int(arch.removeprefix("sm_").rstrip("a")), WARP)
+        target = GPUTarget("cuda", int(arch.partition(":")[0].removeprefix("sm_").rstrip("a")), WARP)
         options = {"enable_fp_fusion": True, "launch_pdl": self.pdl} | dict(self.options)  # 3.10 would not fuse
         return triton.compile(source, target=target, options=options)
 
     def build(self, arch: str) -> Binary:
         compiled = self.compile(arch)
-        return Binary(
-            compiled.asm["cubin"], compiled.name, WARP * compiled.metadata.num_warps, compiled.metadata.shared
-        )
+        cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
+        if ":" in arch:
+            cubin = cached(self.name, (arch, ptx), lambda: assemble(ptx.encode(), arch))
+        return Binary(cubin, compiled.name, WARP * compiled.metadata.num_warps, compiled.metadata.shared)
 
 
 class Wide:

@@ -41,7 +41,7 @@ def warm_up(*, threads: int | None = None, progress: Callable[[int, int], None] 
         resolved = planned.resolved
         for launch in () if resolved in seen or resolved in _warmed else resolved.chooser.variants():
             if launches.setdefault((launch.kernel, launch.target.device), launch) is launch:
-                builds[pool.submit(compiler.binary_of, launch.kernel, launch.target.gpu.arch)] = launch
+                builds[pool.submit(compiler.binary_of, launch.kernel, launch.target.gpu.target)] = launch
         seen.add(resolved)
         return True
 

@@ -199,7 +199,8 @@ def test_nothing_is_replaced_on_another_gpu(engine, caplog, monkeypatch):
     installed("topk")
     assert engine[0].select(0) == "theirs"
     assert caplog.messages == [
-        "keysieve leaves the topk stage to the engine: the GPU is an A100, and the plugins serve only Hopper"
+        "keysieve leaves the topk stage to the engine: the GPU is an A100, "
+        "on which the plugin does not serve this model"
     ]
 
 

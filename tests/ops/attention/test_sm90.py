@@ -96,7 +96,7 @@ def test_views_of_the_queries_and_the_output(tuned):
     assert same_bits(out.lse, wanted.lse)
 
 
-def test_a_cache_that_is_not_aligned_takes_the_triton_kernel(tuned):
+def test_a_cache_that_is_not_aligned_takes_the_portable_kernel(tuned):
     q, _, slots = problem("656", 1, 8, 64)
     cache = filled(ks.LatentCache(torch.zeros(4, 64 * 656 + 4, dtype=torch.uint8)[:, 4:].view(4, 64, 1, 656)))
     assert "16 bytes" in ks.explain(ks.sparse_attention, q, cache, slots, scale=1.0).declined["sm90"]

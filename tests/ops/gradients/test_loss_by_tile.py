@@ -8,6 +8,7 @@ import torch
 import keysieve as ks
 from keysieve import reference
 from keysieve.kernels.portable.indexer_loss import range_plan as plan
+from tests.conftest import EMULATED
 from tests.helpers import captured, ints, relative_error, replan, same_bits, withhold
 from tests.ops.gradients.problems import assert_same_gradients, gradients_of, randoms
 
@@ -91,6 +92,11 @@ def test_requests_that_share_a_pass(tuned, form, with_lse):
 def test_requests_that_take_several_passes(kernels, monkeypatch):
     replan(monkeypatch, plan, PAIRS=2 * plan.PADDING**2, CHUNK=64)
     Problem("grouped", [(20, 5), (135, 135), (40, 3), (9, 9)]).check(every=3)
+
+
+@pytest.mark.parametrize("kernels", [EMULATED[1]], indirect=True)
+def test_more_index_heads_than_a_small_tile_holds(kernels):
+    Problem("wide", [(40, 18)]).check(every=3)
 
 
 @pytest.mark.parametrize("with_lse", [False, True])

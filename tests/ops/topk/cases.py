@@ -13,6 +13,7 @@ PORTABLE_STRATEGIES = {
     "resident": TopkPlan(512),
     "streamed": TopkPlan(256, 4096, sample_vectors=4),
     "hinted": TopkPlan(512, 8192, sample_vectors=4, hinted=True),
+    "marked": TopkPlan(128, 2048, sample_vectors=4, marked_floor=5000),
     "no guess": TopkPlan(128, 2048, guess=False),
 }
 STRATEGIES = {

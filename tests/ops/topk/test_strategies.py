@@ -68,7 +68,7 @@ def test_persistent_clusters_take_several_outliers_each(kernels, monkeypatch):
 
 
 @forced_plans
-@pytest.mark.parametrize("name", ["streamed", "hinted", "cluster of 2", "cluster of 16"])
+@pytest.mark.parametrize("name", ["streamed", "hinted", "marked", "cluster of 2", "cluster of 16"])
 @pytest.mark.parametrize("boost", [-50.0, 50.0])
 def test_a_row_that_defeats_the_sample(kernels, monkeypatch, name, boost):
     """Moves exactly the sampled scores, so that every guess lets too many entries through, or too few."""

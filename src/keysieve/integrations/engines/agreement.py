@@ -1,4 +1,4 @@
-"""When our results and an engine's count as the same."""
+"""When our results count as the same as an engine's, or as our reference's."""
 
 import dataclasses
 import math
@@ -58,7 +58,7 @@ class Agreement:
         )
 
 
-def of_lists(ours: Tensor, theirs: Tensor, scores: Scores) -> Agreement:
+def of_lists(ours: Tensor, theirs: Tensor, scores: Scores, other: str = "the engine") -> Agreement:
     """For selections [rows, k] or [rows, heads, k], in any order and padded with negative numbers."""
     heads = math.prod(ours.shape[1:-1])
     ours, theirs = (lists.flatten(0, -2).clamp(min=-1).sort().values for lists in (ours, theirs))
@@ -66,25 +66,31 @@ def of_lists(ours: Tensor, theirs: Tensor, scores: Scores) -> Agreement:
     found = Agreement(rows=len(ours), tied_rows=len(differing))
     if not len(differing):
         return found
-    mine, other = ours[differing], theirs[differing]
-    missing = (mine.gather(1, torch.searchsorted(mine, other).clamp_(max=mine.shape[1] - 1)) != other).sum(1)
-    uneven = (mine >= 0).sum(1) != (other >= 0).sum(1)
+    mine, rest = ours[differing], theirs[differing]
+    missing = (mine.gather(1, torch.searchsorted(mine, rest).clamp_(max=mine.shape[1] - 1)) != rest).sum(1)
+    uneven = (mine >= 0).sum(1) != (rest >= 0).sum(1)
     for place in (missing + uneven * mine.shape[1]).argsort(descending=True)[:_MOST_EXAMINED].tolist():
         row, head = divmod(int(differing[place]), heads)
-        if not _only_ties_differ(mine[place], other[place], scores(row)[head]):
-            counts = [int((one[place] >= 0).sum()) for one in (mine, other)]
-            shared = len(set(mine[place].tolist()) & set(other[place].tolist()) - {-1})
-            fault = f"a row selects {counts[0]} keys and the engine {counts[1]}, of which {shared} are the same"
+        if not _only_ties_differ(mine[place], rest[place], scores(row)[head]):
+            counts = [int((one[place] >= 0).sum()) for one in (mine, rest)]
+            shared = len(set(mine[place].tolist()) & set(rest[place].tolist()) - {-1})
+            fault = f"a row selects {counts[0]} keys and {other} {counts[1]}, of which {shared} are the same"
             return Agreement(rows=len(ours), fault=f"{fault}, and ties do not explain it")
     return found
 
 
-def of_vectors(ours: Tensor, theirs: Tensor) -> Agreement:
+def of_vectors(ours: Tensor, theirs: Tensor, other: str = "the engine") -> Agreement:
     """For [rows, ...]. A row where the engine's is not finite, as in its padding, proves nothing."""
     ours, theirs = ours.flatten(1).float(), theirs.flatten(1).float()
     norms = theirs.norm(dim=1)
     errors = ((ours - theirs).norm(dim=1) / norms.clamp(min=torch.finfo().tiny)).nan_to_num(math.inf, math.inf)
     live = norms.isfinite()
     worst, rows = torch.stack([errors.where(live, 0).max(), live.sum()]).tolist()
-    fault = f"a row differs from the engine's by {worst:.2g} of its norm, where {MOST_ERROR:.2g} is allowed"
+    fault = f"a row differs from {other}'s by {worst:.2g} of its norm, where {MOST_ERROR:.2g} is allowed"
     return Agreement(rows=int(rows), worst_error=worst, fault=fault if worst > MOST_ERROR else None)
+
+
+def best_keys(scores: Tensor, k: int) -> Tensor:
+    """The lists [lists, k] that a row's `Scores` call for."""
+    best, positions = torch.nn.functional.pad(scores, (0, k), value=-math.inf).topk(k)
+    return positions.masked_fill(best == -math.inf, -1)

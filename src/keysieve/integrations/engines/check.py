@@ -73,7 +73,7 @@ def _compare(plugin: Plugin, ranks: Ranks, steps: Steps) -> int:
     found = _found(plugin, steps, Trial(STAGES))
     for stage, one in sorted(found.items()):
         if one.fault:
-            plugin.give_up(stage, f"it disagrees with the engine: {one.fault}")
+            plugin.give_up(stage, f"it disagrees with {plugin.judge_of(stage)}: {one.fault}")
     ranks.step_back_together(plugin)
     rows = ranks.gather({stage: one.rows for stage, one in found.items()})
     for stage, reason in plugin.handed_back.items():
@@ -83,7 +83,7 @@ def _compare(plugin: Plugin, ranks: Ranks, steps: Steps) -> int:
     proven = {stage for stage in plugin.handed_back if plugin.is_on(stage)}
     selects = "indexer" if "indexer" in proven else "topk"
     nested = plugin.calls.pop(_TOP_K, 0) if selects == "indexer" else 0  # it may have run only inside the engine's
-    both = {selects, "attention"} <= proven
+    both = {selects, "attention"} <= proven and not plugin.alone
     if both and (fault := _found(plugin, steps, Trial(["attention"]))["attention"].fault):
         plugin.give_up(selects, f"attention disagrees with the engine's after our selection: {fault}")
     ranks.step_back_together(plugin)
@@ -116,6 +116,7 @@ def check(plugin: Plugin, ranks: Ranks, config: Any, most_tokens: int, steps_of:
             length = _length(span_of(config), most_tokens, steps_of)
     if length := min(ranks.gather(length)):
         with or_stepping_back(plugin), (steps := steps_of(length)).leaving_no_trace():
-            found = _compare(plugin, ranks, steps), length, time.perf_counter() - began
-            plugin.log.info("keysieve compared %d rows with the engine's, to %d tokens, in %.1f s", *found)
+            rows = _compare(plugin, ranks, steps)
+            found = rows, plugin.judge_of("attention"), length, time.perf_counter() - began
+            plugin.log.info("keysieve compared %d rows with %s's, to %d tokens, in %.1f s", *found)
     ranks.step_back_together(plugin)

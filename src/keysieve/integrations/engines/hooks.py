@@ -99,15 +99,19 @@ def _replace(plugin: Plugin, hook: Hook, owner: Any, name: str) -> None:
             setattr(module, name, new)
 
 
-def install(plugin: Plugin, hooks: Sequence[Hook]) -> None:
+def install(plugin: Plugin, hooks: Sequence[Hook], on_any_gpu: bool = False) -> None:
     """Replaces a stage's targets: all of them, or if any has moved, none. The process must have chosen its GPU."""
     if plugins.active is not None:
         return
     plugins.active = plugin
-    # Elsewhere the engines use other cache layouts, and their own kernels are faster than our portable path.
-    if torch.cuda.is_initialized() and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+    # Elsewhere the engines use other cache layouts, or have kernels of their own for that GPU.
+    if (
+        not on_any_gpu
+        and torch.cuda.is_initialized()
+        and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0))
+    ):
         for stage in sorted(plugin.settings.stages):
-            reason = f"the GPU is {torch.cuda.get_device_name()}, and the plugins serve only Hopper"
+            reason = f"the GPU is {torch.cuda.get_device_name()}, on which the plugin does not serve this model"
             plugin.give_up(stage, reason, faulty=False)
     found = []
     for hook in hooks:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from keysieve.runtime.observe import without_launching
 from keysieve.runtime.warm_up import warm_up
 
 _MOST_COUNTERS = 64  # each is a series on /metrics, and a reason may quote a size
+_LEFT_OUT = "KEYSIEVE_PLUGIN leaves it out"
 
 Function = Callable[..., Any]
 
@@ -49,6 +50,10 @@ def is_on(stage: str) -> bool:
     return active is not None and active.is_on(stage)
 
 
+def is_alone(stage: str) -> bool:
+    return active is not None and stage in active.alone
+
+
 @contextlib.contextmanager
 def suspended(*stages: str) -> Iterator[None]:
     """Inside, this thread's calls of these stages, or of all, go to the engine."""
@@ -73,6 +78,7 @@ class Plugin:
         calls: how many were "served", "left" by design or "refused", by (stage, outcome, reason).
         given_up: why a stage is now wholly the engine's. `faulty` are those where its set-up is not the cause.
         required: why a stage may hand no call back.
+        alone: those of them for which the engine has no kernel, and which are compared with our reference.
         trial: by which calls are compared with the engine's, for now.
     """
 
@@ -82,6 +88,7 @@ class Plugin:
         self.given_up: dict[str, str] = {}
         self.faulty: set[str] = set()
         self.required: dict[str, str] = {}
+        self.alone: frozenset[str] = frozenset()
         self.trial: Trial | None = None
         self.handed_back: dict[str, str] = {}  # the latest reason, for each stage that has a hook
         self._compiled_at_start = 0
@@ -97,7 +104,18 @@ class Plugin:
     def late_compiles(self) -> int:
         return len(compiler.binaries) - self._compiled_at_start
 
+    def judge_of(self, stage: str) -> str:
+        return "the reference" if stage in self.alone else "the engine"
+
+    def stand_alone(self, stages: Collection[str], needed_by: str) -> None:
+        self.alone, self.required = frozenset(stages), self.required | dict.fromkeys(stages, needed_by)
+        for stage in stages:
+            if not self.is_on(stage):
+                self.give_up(stage, self.given_up.get(stage, _LEFT_OUT))
+
     def give_up(self, stage: str, reason: str, faulty: bool = True) -> None:
+        if stage in self.alone:
+            raise NotServed(f"{self.required[stage]} needs keysieve's {stage} stage, but {reason}")
         if self.is_on(stage):
             self.given_up[stage] = reason.partition("\n")[0]
             self.faulty.update([stage] * faulty)
@@ -123,7 +141,7 @@ class Plugin:
         @functools.wraps(theirs)
         def call(*arguments: Any, **keywords: Any) -> Any:
             nonlocal warned
-            if stage in _thread.suspended or not self.is_on(stage):
+            if (stage in _thread.suspended and stage not in self.alone) or not self.is_on(stage):
                 return theirs(*arguments, **keywords)
             try:
                 if self.trial is None and not self.starting:
@@ -142,7 +160,7 @@ class Plugin:
                 outcome, reason = "refused", str(failure).partition("\n")[0]
                 self.give_up(stage, str(failure))
             except Exception as error:
-                if not self.starting:
+                if not self.starting or isinstance(error, NotServed):
                     raise
                 outcome, reason = "refused", ""
                 self.give_up(stage, f"it raised {type(error).__name__}: {error}")
@@ -171,6 +189,8 @@ class Plugin:
             ours = warm_up(progress=functools.partial(self._compiled, stage))(ours)
         if trial is None or stage not in trial.stages or _is_capturing():
             return ours()
+        if stage in self.alone:
+            return trial.run(stage, ours, None)
         # Where the engine's results are kept, the smaller stages inside its function can have their trial too.
         return trial.run(stage, ours, suspended()(theirs) if trial.keeps_ours else theirs)
 
@@ -193,7 +213,7 @@ class Plugin:
         missing = self.not_served()
         for stage, needed_by in self.required.items():
             if stage not in self.served():
-                why = missing.get(stage, "KEYSIEVE_PLUGIN leaves it out")
+                why = missing.get(stage, _LEFT_OUT)
                 raise NotServed(f"{needed_by} needs keysieve's {stage} stage, but {why}")
         if self.settings.strict and (missing or not self.served()):
             notes = "; ".join(f"{stage}: {why}" for stage, why in missing.items()) or "this model"

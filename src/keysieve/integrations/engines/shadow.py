@@ -25,7 +25,9 @@ class Shadow:
         for stage, found in self.trial.found.items():
             if found.fault and stage not in self._warned:
                 self._warned.add(stage)
-                self._plugin.log.error("keysieve's %s stage disagreed with the engine: %s", stage, found.fault)
+                self._plugin.log.error(
+                    "keysieve's %s stage disagreed with %s: %s", stage, self._plugin.judge_of(stage), found.fault
+                )
         calls, share = self._plugin.calls.total(), self._plugin.settings.shadow
         self._eager_steps, self._calls = self._eager_steps + (calls != self._calls), calls
         return self.trial if int((self._eager_steps + 1) * share) > int(self._eager_steps * share) else None

@@ -6,8 +6,8 @@ import torch
 
 from keysieve.kernels.common.passes import passes, rows_that_fit, scratch_width
 from keysieve.kernels.common.token_scoring import Inputs, Scorer
-from keysieve.kernels.topk.launch import Rows, Selector
-from keysieve.kernels.topk.plan import every_plan, plan_topk
+from keysieve.kernels.topk.launch import Rows, Selector, take_marks
+from keysieve.kernels.topk.plan import every_plan, mark_words, marks_long_rows, plan_topk
 from keysieve.runtime.backends import Call, Prepared
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.memory import Scratch
@@ -38,23 +38,26 @@ class FromMatrix(Prepared):
         self.scores, self.lengths = scores, lengths
         batch = self.inputs.batch
         rows = Rows.of(call, scores, batch.table, page_size=batch.page_size, lengths=lengths, requests=requests)
-        self._selector = Selector(call, rows)
+        self._selector = Selector(call, rows._replace(marks=take_marks(self._scratch)))
 
     def plan(self, sizes: Sizes) -> list[Step]:
         call, inputs = self._call, self.inputs
         rows, capacity = sizes.rows, inputs.batch.capacity(sizes)
         (more_bytes, widths), width = self.more_scratch(capacity), scratch_width(capacity)
-        step = rows_per_pass(rows, capacity, inputs.row_bytes + more_bytes, call.scratch_bytes)
-        steps = self._scratch.steps(step=step, width=width, **widths)
+        marks = {"mark_words": mark_words(capacity) * marks_long_rows(call.gpu, 1, capacity)}
+        step = rows_per_pass(
+            rows, capacity, inputs.row_bytes + more_bytes + 4 * marks["mark_words"], call.scratch_bytes
+        )
+        steps = self._scratch.steps(step=step, width=width, **widths, **marks)
         for offset, count in passes(rows, step):
             steps += inputs.steps(offset, count)
             steps.append(self._scorer.step(sizes, offset, count, width=width))
-            steps += self.select(sizes.hint_rows, rows, capacity, offset=offset, count=count, width=width)
+            steps += self.select(sizes.hint_rows, rows, capacity, offset=offset, count=count, width=width, **marks)
             steps += self.more_steps(offset, count, widths | {"width": width})
         return steps
 
     def select(self, hint_rows: int, rows: int, capacity: int, **values: int) -> list[Step]:
-        """From a pass's scores. `values` are its `offset` and `count`, and the scores' `width`."""
+        """From a pass's scores. `values` are its `offset` and `count`, the scores' `width` and `mark_words`."""
         selector, own = self._selector, self._selector.rows
         plan = plan_topk(self._call.gpu, values["count"], capacity, own.k, own.hint is not None)
         hints = selector.hint_values(hint_rows, rows, values["offset"], values["count"])

@@ -37,9 +37,9 @@ struct Strided {
     return data + i * strides[0] + j * strides[1] + k * strides[2];
   }
 
-  KS_INLINE float real(int i) const {
-    if (type == FP32) return *reinterpret_cast<const float*>(at(i));
-    const u16 bits = *reinterpret_cast<const u16*>(at(i));
+  KS_INLINE float real(int i, int j = 0) const {
+    if (type == FP32) return *reinterpret_cast<const float*>(at(i, j));
+    const u16 bits = *reinterpret_cast<const u16*>(at(i, j));
     return type == BF16 ? __uint_as_float(u32(bits) << 16) : ptx::half_to_float(bits);
   }
 };

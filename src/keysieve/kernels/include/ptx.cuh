@@ -1,5 +1,5 @@
-// Named wrappers for the PTX that the kernels use. Only this file and ptx_hopper.cuh hold inline
-// assembly, so the tests can run the kernels on a CPU by putting their own versions of the two first.
+// Named wrappers for the PTX that the kernels use. Only this file, ptx_ampere.cuh and ptx_hopper.cuh hold inline
+// assembly, so the tests can run the kernels on a CPU by putting their own versions of the three first.
 #pragma once
 
 namespace ptx {

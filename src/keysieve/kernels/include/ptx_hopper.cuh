@@ -1,9 +1,7 @@
 // Named wrappers for the PTX of Hopper's pipelines: asynchronous copies, warpgroup MMA and cluster memory.
 // The tests have their own version of this file, as they have of ptx.cuh.
 #pragma once
-#include "kernels/include/ptx.cuh"
-
-#define KS_PTX __device__ __forceinline__
+#include "kernels/include/ptx_ampere.cuh"
 
 namespace ptx {
 
@@ -17,9 +15,6 @@ KS_PTX void mbarrier_invalidate(Mbarrier* barrier) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
-// A barrier among some of a CTA's warps. `__syncthreads` has id 0.
-KS_PTX void named_barrier(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-
 // Moves registers between warpgroups. All four warps of each must call it.
 template <int COUNT>
 KS_PTX void setmaxnreg_dec() {
@@ -32,35 +27,6 @@ KS_PTX void setmaxnreg_inc() {
 }
 
 // ---- Copies from global to shared memory ----
-
-// An L2 policy for data that is read once, so that it displaces nothing else.
-KS_PTX unsigned long long evict_first() {
-  unsigned long long policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// Copies 16 bytes, or with `live` false writes zeros and reads nothing.
-template <bool READ_ONCE = false>
-KS_PTX void cp_async_16(unsigned to, const void* from, bool live = true) {
-  if constexpr (READ_ONCE) {
-    asm volatile(
-        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(
-            to),
-        "l"(from), "r"(int(live)), "l"(evict_first())
-        : "memory");
-  } else {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
-                 "l"(from), "r"(int(live))
-                 : "memory");
-  }
-}
-
-KS_PTX void cp_async_4(unsigned to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
-KS_PTX void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Keeps `barrier` from opening until this thread's copies so far have landed. It does not count as an arrival.
 KS_PTX void cp_async_mbarrier_arrive(Mbarrier* barrier) {
@@ -196,53 +162,13 @@ KS_PTX void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// A lane's own value. What is derived from it is not hoisted out of a loop, where it would hold registers.
-KS_PTX int recompute(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 KS_PTX void pin(uint4& v) { asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory"); }
-
-// Four 8 × 8 matrices of 16-bit values; lane 8 m + r gives the address of row r of matrix m. Lane 4 g + t gets columns
-// 2 t and 2 t + 1 of row g of each, or if TRANSPOSED those rows of column g.
-template <bool TRANSPOSED>
-KS_PTX uint4 ldmatrix(unsigned address) {
-  uint4 v;
-  if constexpr (TRANSPOSED) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(address)
-                 : "memory");
-  }
-  return v;
-}
 
 // The reverse of `ldmatrix<false>`.
 KS_PTX void stmatrix(unsigned address, uint4 v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
                "r"(v.z), "r"(v.w)
                : "memory");
-}
-
-enum class Input { bf16, fp16, e4m3 };
-
-// One warp's MMA in 16 bits: d [16, 8] += a [16, 16] × b [8, 16]ᵀ. `d` and `a` are laid out as for `wgmma` below, and
-// `b` as the first 8 rows of `a`.
-template <Input INPUT = Input::bf16>
-KS_PTX void mma(float (&d)[4], const uint4& a, const uint2& b) {
-#define KS_WARP_MMA(TYPE)                                                             \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (INPUT == Input::bf16) KS_WARP_MMA("bf16");
-  if constexpr (INPUT == Input::fp16) KS_WARP_MMA("f16");
 }
 
 // clang-format off
@@ -295,8 +221,7 @@ KS_MMA(128, "n256", "%128, %129", "%130", ", %131, %132")
     if constexpr (INPUT == Input::e4m3) KS_WGMMA_HELD(COUNT, N "k32.f32.e4m3.e4m3", AB, ADD, "");                \
   }
 
-// The same with `a` in registers, which must keep their values until the MMA has been waited for. Its words hold
-// bytes 4 t to 4 t + 3 of row g, the same of row g + 8, and then those 16 bytes further on.
+// The same with `a` in registers as for `mma`, which must keep their values until the MMA has been waited for.
 KS_MMA_HELD(4, "n8", "{%4, %5, %6, %7}, %8", "%9", ", %10")
 KS_MMA_HELD(8, "n16", "{%8, %9, %10, %11}, %12", "%13", ", %14")
 KS_MMA_HELD(16, "n32", "{%16, %17, %18, %19}, %20", "%21", ", %22")
@@ -305,38 +230,6 @@ KS_MMA_HELD(64, "n128", "{%64, %65, %66, %67}, %68", "%69", ", %70")
 // clang-format on
 
 // ---- Arithmetic ----
-
-KS_PTX float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// Unlike `fmaxf`, it keeps a NaN.
-KS_PTX float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
-
-// `__byte_perm` for picks that are known to be below 8, which spares masking them.
-KS_PTX unsigned permute(unsigned low, unsigned high, unsigned picks) {
-  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(picks) : "r"(low), "r"(high));
-  return picks;
-}
-
-// Rounds two values to nearest. `low` takes the low half.
-template <Input INPUT>
-KS_PTX unsigned pack(float low, float high) {
-  unsigned pair;
-  if constexpr (INPUT == Input::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if constexpr (INPUT == Input::fp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-// On pairs of fp16, rounding once.
-KS_PTX unsigned fma_fp16(unsigned a, unsigned b, unsigned sum) {
-  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-  return sum;
-}
 
 // Two codes, to nearest and saturating. `low` takes the low byte.
 KS_PTX unsigned to_e4m3(float low, float high) {

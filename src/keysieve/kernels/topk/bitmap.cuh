@@ -7,10 +7,10 @@ struct Bitmap {
   static constexpr int THREAD_BITS = 8 * sizeof(uint4), SPAN = THREADS * THREAD_BITS;  // in position order
 
   // For the tile that starts `offset` scores into the span. Neighbouring lanes' vectors make up a byte.
-  static KS_INLINE void mark(u32 mask, int offset) {
+  static KS_INLINE void mark(u32 mask, int offset, void* bits = smem().histogram) {
     const u32 odd = warp::lane() % 2, theirs = warp::shfl(mask, warp::lane() ^ 1);
     const u32 bytes = odd ? (theirs | mask << 4) >> 16 : mask | theirs << 4;
-    unsigned char* to = reinterpret_cast<unsigned char*>(smem().histogram) + (offset + warp::index() * WARP_SPAN) / 8;
+    unsigned char* to = static_cast<unsigned char*>(bits) + (offset + warp::index() * WARP_SPAN) / 8;
     to[32 * odd + warp::lane() / 2] = bytes, to[32 * odd + 16 + warp::lane() / 2] = bytes >> 8;
   }
 
@@ -20,6 +20,11 @@ struct Bitmap {
     __syncthreads();
     const uint4 bits = smem().histogram[threadIdx.x];
     clear_histogram();
+    return append(cta, first, count, bits);
+  }
+
+  // The same, given this thread's part of the span.
+  static KS_INLINE int append(Cta& cta, int first, int count, uint4 bits) {
     const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
     const u32 mine = __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
     const u32 running = warp::inclusive_scan(mine);

@@ -6,7 +6,8 @@ enum class Format { fp32, bf16, fp16 };
 
 // The rows that a launch takes. Outliers are rows so much longer than the rest that they would finish last.
 // After a filtering scorer, long rows come as lists of survivors, and those that fall back lie in a cluster's buffer.
-enum class Share { all, outliers, others, filtered, fallback };
+// Without clusters, one launch has several CTAs `marking` what passes in each long row, and the next finds it `marked`.
+enum class Share { all, outliers, others, filtered, fallback, marking, marked };
 
 constexpr Format FORMAT = Format::KS_FORMAT;
 constexpr int THREADS = KS_THREADS;

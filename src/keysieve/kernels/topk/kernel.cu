@@ -2,6 +2,7 @@
 // threshold guessed from a sample, unless it fits in registers. A histogram of the survivors finds the bin of the k-th
 // key, and that bin is ranked exactly. All warps have the same role, and a long row may have a cluster of CTAs.
 #include "kernels/topk/filtered.cuh"
+#include "kernels/topk/marks.cuh"
 #include "kernels/topk/resident.cuh"
 #include "kernels/topk/streamed.cuh"
 
@@ -54,12 +55,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, KS_CTAS_PER_SM) keysieve_t
   Cluster cluster{cta};
   if constexpr (SHARE == Share::outliers) {
     select_outliers(p, cluster, cta);
+  } else if constexpr (SHARE == Share::marking) {
+    const Row row(p, blockIdx.x % p.rows);
+    const int segment = blockIdx.x / p.rows;
+    if (row.length > max(int(p.marked_floor), segment * TILE)) mark_segment(p, cta, row, segment);
   } else {
     const Row row(p, blockIdx.x / CLUSTER);
     if (SHARE == Share::others && row.length > p.outlier_floor && row.length > outlier_limit(p)) return;
     if constexpr (SHARE == Share::filtered) {
       if (row.length > p.longest_whole) return select_filtered(p, cta, row);
       if (threadIdx.x == 0) p.to_fallback[row.index] = 0;
+    }
+    if constexpr (SHARE == Share::marked) {
+      if (row.length > p.marked_floor) return select_marked(p, cta, row);
     }
     if constexpr (CLUSTER > 1) {
       select_row(p, cluster, cta, row);

@@ -14,9 +14,10 @@ from keysieve.runtime.checks import MAX_K, MAX_KEYS, MAX_SLOTS
 from keysieve.runtime.compiler import CudaKernel, Program
 from keysieve.runtime.gpu import Needs
 from keysieve.runtime.launch import Launch, Step, Target
+from keysieve.runtime.memory import Scratch
 from keysieve.runtime.params import WORD
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Int, Operand, Sizes, given
+from keysieve.runtime.symbols import COUNT, OFFSET, STEP, Int, Operand, Sizes, given
 
 POSITION_BITS = MAX_KEYS.bit_length() - 1
 _MAX_CTAS_PER_SM = 16
@@ -36,6 +37,9 @@ PARAMS = params.Struct(
     requests=_PER_ROW,
     hint_shifts=_PER_ROW,
     to_fallback=params.pointer("int"),  # written after a filtering scorer
+    marks=params.matrix("u32"),
+    marked_floor=WORD,
+    segments=WORD,  # the CTAs that mark a row
     list_room=WORD,
     longest_whole=WORD,
     outlier_floor=WORD,
@@ -113,6 +117,7 @@ class Rows(NamedTuple):
     """What a launch selects from and writes, for its `COUNT` rows. Matrices are dense along their last axes.
 
     With `to_fallback`, rows longer than the scores' width come as the lists of filtered.cuh, with `list_room` entries.
+    Without `marks`, which `take_marks` gives, no plan's rows are marked.
     """
 
     scores: Operand
@@ -128,6 +133,7 @@ class Rows(NamedTuple):
     hint_shift: int = 0
     to_fallback: Operand | None = None
     list_room: int = 0
+    marks: Operand | None = None
     offsets: Operand | None = None
     release_when_selected: bool = False  # as SGLang's kernels do, in place of the plan's early release
 
@@ -192,6 +198,11 @@ class Rows(NamedTuple):
         return fields
 
 
+def take_marks(scratch: Scratch) -> Operand:
+    """It has `mark_words` for each of `STEP` rows."""
+    return scratch.take(torch.int32, STEP, given("mark_words", 4))
+
+
 class Selector:
     """The kernel, bound to `rows`."""
 
@@ -207,11 +218,14 @@ class Selector:
         if outliers is not None:
             fields.update(outlier_floor=outliers.floor, outlier_divisor=outliers.divisor)
             parts.append((outliers.plan, "outliers", outliers.clusters * outliers.plan.cluster))
+        if plan.marked_floor and rows.marks is not None:
+            fields.update(marks=rows.marks, marked_floor=plan.marked_floor, segments=given("segments"))
+            parts = [(plan, "marking", COUNT * given("segments")), (plan, "marked", COUNT)]
         slots = PARAMS.slots(fields)
         return tuple(
             Launch(
                 self._target,
-                self._stage,
+                "mark" if share == "marking" else self._stage,
                 topk_kernel(one, rows.variant, share),
                 slots,
                 [ctas],
@@ -222,6 +236,7 @@ class Selector:
 
     def steps(self, plan: TopkPlan, offset: int, count: int, capacity: int, **values: int) -> list[Step]:
         """`values` are those that the operands need."""
+        values["segments"] = max(1, min(self._target.gpu.multiprocessors // count, ceil_div(capacity, plan.tile)))
         return [
             (launch.bind(offset=offset, count=count, capacity=capacity, **values), launch, plan)
             for launch in self._launches(plan)
@@ -255,7 +270,8 @@ class _Topk(Prepared):
         per_row["offsets"] = getattr(call, "offsets", None)
         per_row["release_when_selected"] = not getattr(call, "release_early", True)
         rows = Rows.of(call, call.copies.dense(call.scores), call.page_table, page_size=call.page_size, **per_row)
-        self._call, self._selector = call, Selector(call, rows)
+        self._call, self._scratch = call, Scratch(call.device)
+        self._selector = Selector(call, rows._replace(marks=take_marks(self._scratch)))
 
     def plan(self, sizes: Sizes) -> Sequence[Step]:
         call, rows, capacity = self._call, sizes.rows, sizes.width
@@ -265,7 +281,9 @@ class _Topk(Prepared):
         if plan.outliers is None and self._selector.rows.release_when_selected:  # the outliers' kernel never does
             plan = plan._replace(release_early=False)
         hints = self._selector.hint_values(sizes.hint_rows, rows, 0, rows)
-        return self._selector.steps(plan, 0, rows, capacity, **hints)
+        marks = {"mark_words": plans.mark_words(capacity)}
+        steps = self._scratch.steps(step=rows, **marks) if plan.marked_floor else []
+        return steps + self._selector.steps(plan, 0, rows, capacity, **hints, **marks)
 
     def variants(self) -> Iterable[Launch]:
         return self._selector.variants(plans.every_plan(self._call.gpu, self._call.k, self._call.hint is not None))

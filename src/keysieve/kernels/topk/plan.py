@@ -21,6 +21,7 @@ OUTLIER_KEYS_PER_CTA = 98304  # below this, a second launch costs more than it s
 OUTLIER_SHARES = 3  # an outlier would give its CTAs this many times an SM's share of the batch
 OUTLIER_MAX_ROWS = 1024
 OUTLIER_MAX_CLUSTER = 2
+MARKED_FLOOR, MARKED_FROM_WIDTH = 49152, 98304  # the launch costs 1.3 µs even where no row is that long
 
 # A thread's registers are capped so that an SM holds this many.
 STREAMED_THREADS_PER_SM, RESIDENT_THREADS_PER_SM = 1024, 1280
@@ -40,6 +41,7 @@ class TopkPlan(NamedTuple):
     release_early: bool = False
     threads_per_sm: int = STREAMED_THREADS_PER_SM
     outliers: "Outliers | None" = None
+    marked_floor: int = 0  # if given, longer rows are marked by a launch before, as marks.cuh describes
 
     @property
     def tile(self) -> int:
@@ -61,7 +63,7 @@ class TopkPlan(NamedTuple):
         if not self.survivors:
             return f"resident, {self.threads} threads a row"
         scope = f"{self.threads} threads a row" if self.cluster == 1 else f"clusters of {self.cluster}"
-        return f"streamed, {scope}" + (
+        return f"streamed, {scope}{', long ones marked first' * bool(self.marked_floor)}" + (
             f", outliers in clusters of {self.outliers.plan.cluster}" if self.outliers else ""
         )
 
@@ -121,8 +123,18 @@ def _outliers(gpu: Gpu, rows: int, width: int, cluster: int) -> Outliers | None:
     return Outliers(plan, at_once, floor, max(2, gpu.multiprocessors // (OUTLIER_SHARES * cluster)))
 
 
+def marks_long_rows(gpu: Gpu, rows: int, width: int) -> bool:
+    return not gpu.uses("clusters") and 2 * rows <= gpu.multiprocessors and width > MARKED_FROM_WIDTH
+
+
+def mark_words(width: int) -> int:
+    """For a row's `Marks`."""
+    tile = MAX_THREADS * SCORES_PER_THREAD
+    return 4 + ceil_div(width, tile) * tile // 32
+
+
 def _streamed(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool, cluster: int, threads: int) -> TopkPlan:
-    return TopkPlan(
+    plan = TopkPlan(
         threads,
         threads * SCORES_PER_THREAD,
         cluster,
@@ -132,6 +144,8 @@ def _streamed(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool, cluster: 
         pdl=gpu.uses("PDL"),
         release_early=cluster > 1,  # on a GPU about to be full, early CTAs would crowd onto the few free SMs
     )
+    fit = STREAMED_THREADS_PER_SM if gpu.large_smem else threads * gpu.ctas_that_fit(plan.shared_bytes(k))
+    return plan._replace(threads_per_sm=min(fit, STREAMED_THREADS_PER_SM))
 
 
 def longest_list(k: int) -> int:
@@ -154,6 +168,8 @@ def plan_topk(gpu: Gpu, rows: int, width: int, k: int, has_hint: bool = False) -
         few = gpu.uses("PDL") and 2 * rows <= gpu.multiprocessors
         return TopkPlan(one_tile, pdl=gpu.uses("PDL"), release_early=few, threads_per_sm=RESIDENT_THREADS_PER_SM)
     plan = _streamed(gpu, rows, width, k, has_hint, cluster, threads)
+    if marks_long_rows(gpu, rows, width):
+        return plan._replace(marked_floor=MARKED_FLOOR, hinted=False, threads_per_sm=MAX_THREADS)
     outliers = _outliers(gpu, rows, width, cluster)
     return plan if outliers is None else plan._replace(outliers=outliers, release_early=True)
 

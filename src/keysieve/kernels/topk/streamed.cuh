@@ -226,6 +226,17 @@ KS_INLINE Pass<Scope> recover(const Params& p, Scope& scope, Cta& cta, int index
   }
 }
 
+// `pass` counts only if a guess was `tried`.
+template <class Scope>
+KS_INLINE void finish_or_recover(const Params& p, Scope& scope, Cta& cta, const Row& row, Pass<Scope>& pass,
+                                 bool tried) {
+  if (__builtin_expect(!tried || !pass.holds_the_best(p.k), 0)) {
+    constexpr int SAME = 5, LOOSER = 10, TIGHTER = 3;  // fifths
+    pass = recover(p, scope, cta, row.index, !tried ? SAME : pass.too_few(p.k) ? LOOSER : TIGHTER);
+  }
+  Survivors(pass.count).finish(Outputs(p, row), scope, cta, pass.bins(), pass.at);
+}
+
 template <class Scope>
 KS_INLINE void select_streamed(const Params& p, Scope& scope, Cta& cta, const Row& row) {
   Pass<Scope> pass;
@@ -244,9 +255,5 @@ KS_INLINE void select_streamed(const Params& p, Scope& scope, Cta& cta, const Ro
     tried = guess_by_bins(p, cta, drawn, hint, extent, sample.threshold_rank(p.k), pass.guess);
     if (__builtin_expect(tried, 1)) pass.run(p, scope, cta, segment, first);
   }
-  if (__builtin_expect(!tried || !pass.holds_the_best(p.k), 0)) {
-    constexpr int SAME = 5, LOOSER = 10, TIGHTER = 3;  // fifths
-    pass = recover(p, scope, cta, row.index, !tried ? SAME : pass.too_few(p.k) ? LOOSER : TIGHTER);
-  }
-  Survivors(pass.count).finish(Outputs(p, row), scope, cta, pass.bins(), pass.at);
+  finish_or_recover(p, scope, cta, row, pass, tried);
 }

@@ -11,7 +11,8 @@ from keysieve.caches.write import key_cache
 from keysieve.kernels.common.sources import TAILS, dims, sources_of
 from keysieve.kernels.portable.attention_bwd import block as block_bwd
 from keysieve.kernels.portable.attention_bwd import sparse as sparse_bwd
-from keysieve.kernels.portable.attention_fwd import paged_launch as portable
+from keysieve.kernels.portable.attention_fwd import paged_launch as portable_kv
+from keysieve.kernels.portable.attention_fwd.latent import launch as portable_latent
 from keysieve.kernels.sm90.attention_bwd import latent as latent_bwd
 from keysieve.kernels.sm90.attention_bwd.by_key import blocks as sm90_block_bwd
 from keysieve.kernels.sm90.attention_bwd.by_key import ranges as sm90_range_bwd
@@ -60,7 +61,7 @@ def _by_reference(args: Arguments) -> None:
         out.out[row], out.lse[row] = state
 
 
-def _paged(name: str, cache: Group, *faster: Backend) -> Operation:
+def _paged(name: str, cache: Group, portable: Backend, *faster: Backend) -> Operation:
     parameters: dict[str, Leaf | Group] = {
         "q": QUERIES,
         "q_rope": ROPE_QUERIES,
@@ -72,7 +73,7 @@ def _paged(name: str, cache: Group, *faster: Backend) -> Operation:
         "window": Option(int, optional=True),
         **OPTIONS,
     }
-    backends = [*faster, sm90.BACKEND, portable.BACKEND, reference(_by_reference)]
+    backends = [*faster, sm90.BACKEND, portable, reference(_by_reference)]
     return Operation(name, parameters, _check, backends, _check_sizes)
 
 
@@ -81,9 +82,10 @@ def _check_sizes(call: Call, sizes: Sizes) -> None:
 
 
 PAGED_KV = differentiable(
-    _paged("paged_attention", kv_cache(), by_block.BACKEND),
+    _paged("paged_attention", kv_cache(), portable_kv.BACKEND, by_block.BACKEND),
     [sm90_block_bwd.BACKEND, sm90_range_bwd.BACKEND, block_bwd.BACKEND, sparse_bwd.BACKEND],
 )
 PAGED_LATENT = differentiable(
-    _paged("paged_attention_latent", key_cache(LatentCache)), [latent_bwd.BACKEND, sparse_bwd.BACKEND]
+    _paged("paged_attention_latent", key_cache(LatentCache), portable_latent.BACKEND),
+    [latent_bwd.BACKEND, sparse_bwd.BACKEND],
 )

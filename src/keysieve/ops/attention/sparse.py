@@ -9,7 +9,8 @@ from keysieve.caches.latent import LatentCache
 from keysieve.caches.write import key_cache
 from keysieve.kernels.common.sources import FlashMla, dims
 from keysieve.kernels.portable.attention_bwd import sparse as sparse_bwd
-from keysieve.kernels.portable.attention_fwd import sparse_launch as portable
+from keysieve.kernels.portable.attention_fwd import sparse_launch as portable_kv
+from keysieve.kernels.portable.attention_fwd.latent import launch as portable_latent
 from keysieve.kernels.sm90.attention_bwd import latent as latent_bwd
 from keysieve.kernels.sm90.attention_fwd import launch as sm90
 from keysieve.kernels.sm90.attention_fwd.dequant import launch as dequant
@@ -26,7 +27,7 @@ from keysieve.ops.attention.shared import (
     differentiable,
 )
 from keysieve.runtime import checks
-from keysieve.runtime.backends import reference
+from keysieve.runtime.backends import Backend, reference
 from keysieve.runtime.operation import Operation
 from keysieve.runtime.signature import Arguments, Array, Group, Leaf
 
@@ -64,7 +65,7 @@ def _by_reference(args: Arguments) -> None:
                 max_logits[row] = torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(1)
 
 
-def _sparse(name: str, cache: Group, extra_cache: Group, **more: Group) -> Operation:
+def _sparse(name: str, cache: Group, extra_cache: Group, portable: Backend, **more: Group) -> Operation:
     sources: dict[str, Leaf | Group] = {
         "q_rope": ROPE_QUERIES,
         "cache": cache,
@@ -72,16 +73,17 @@ def _sparse(name: str, cache: Group, extra_cache: Group, **more: Group) -> Opera
         "extra_cache": extra_cache,
         "extra_slots": Array("rows _", optional=True, vectors=True),
     }
-    backends = [query_groups.BACKEND, dequant.BACKEND, sm90.BACKEND, portable.BACKEND, reference(_by_reference)]
+    backends = [query_groups.BACKEND, dequant.BACKEND, sm90.BACKEND, portable, reference(_by_reference)]
     return Operation(name, {"q": QUERIES, **sources, **OPTIONS, **more}, _check, backends)
 
 
-_LATENTS = key_cache(LatentCache), key_cache(LatentCache, "extra_pages", optional=True)
+_LATENTS = key_cache(LatentCache), key_cache(LatentCache, "extra_pages", optional=True), portable_latent.BACKEND
 _LENGTHS, _MAX_LOGITS = Array("rows", optional=True), Array("rows _", optional=True, written=True)
 
 SPARSE_LATENT = differentiable(_sparse("sparse_attention_latent", *_LATENTS), [latent_bwd.BACKEND, sparse_bwd.BACKEND])
 SPARSE_KV = differentiable(
-    _sparse("sparse_attention_kv", kv_cache(), kv_cache("extra_pages", optional=True)), [sparse_bwd.BACKEND]
+    _sparse("sparse_attention_kv", kv_cache(), kv_cache("extra_pages", optional=True), portable_kv.BACKEND),
+    [sparse_bwd.BACKEND],
 )
 FLASH_MLA = _sparse(
     "sparse_attention_flash_mla",

@@ -6,7 +6,7 @@ A span is clamped to the keys, and cut where `out` ends.
 import math
 
 from keysieve.batch.reference import keys_at_once
-from keysieve.kernels.portable import span_scores as portable
+from keysieve.kernels.portable.token_scores import spans as portable
 from keysieve.kernels.sm90.token_scores import spans as sm90
 from keysieve.runtime import checks
 from keysieve.runtime.backends import Call, reference

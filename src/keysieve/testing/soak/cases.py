@@ -250,9 +250,10 @@ CASES = [
     Case(queries),
     Case(indexer_projections),
     Case(index_scores, ("fp8_index", "decode")),
-    Case(index_scores, ("fp8_index", "drafts")),
+    Case(index_scores, ("fp8_index", "drafts"), portable_too=True),
     Case(select_tokens, ("fp8_index", "decode"), portable_too=True),
-    *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "mixed", "long prompt", "long turn")),
+    Case(select_tokens, ("fp8_index", "mixed"), portable_too=True),
+    *(Case(select_tokens, ("fp8_index", step)) for step in ("wide decode", "long prompt", "long turn")),
     *(Case(select_tokens, (format, step)) for format in ("bf16", "mxfp4_index") for step in ("decode", "mixed")),
     *(Case(select_with_like_heads, one) for one in (("fp8_index", 64), ("fp8_index", 32), ("e4m3", 16), ("bf16", 32))),
     Case(select_from_packed_keys),
@@ -260,7 +261,7 @@ CASES = [
     Case(select_among_candidates, ("drafts",)),
     Case(contiguous_scores, portable_too=True),
     Case(topk, (2, 1 << 17), portable_too=True),
-    Case(topk, (24, 1 << 20)),  # bitmaps
+    Case(topk, (24, 1 << 20), portable_too=True),  # bitmaps
     Case(topk, (70, 1 << 18)),  # outliers
     Case(topk, (200, 1 << 15, "hinted")),
     Case(topk, (300, 1 << 12)),
@@ -273,13 +274,13 @@ CASES = [
     Case(sparse_attention, ("fp8_v32", 16, 128)),
     Case(sparse_attention, ("fp8_v32", 640, 16, 4096)),  # query groups
     Case(sparse_attention, ("fp8_v32", 640, 64, 8192)),  # dequantised
-    Case(sparse_attention, ("fp8_v4", 6, 64)),
+    Case(sparse_attention, ("fp8_v4", 6, 64), portable_too=True),
     Case(sparse_attention, ("e4m3", 16, 16)),
     Case(sparse_attention, ("bf16", 1, 16)),
     Case(sparse_attention, ("bf16", 8, 64)),
-    Case(sparse_attention, ("bf16", 200, 128)),  # persistent CTAs
+    Case(sparse_attention, ("bf16", 200, 128), portable_too=True),  # persistent CTAs
     Case(sparse_attention, ("bf16", 640, 8, 4096)),
-    Case(grouped_query_attention, (8192,)),
+    Case(grouped_query_attention, (8192,), portable_too=True),
     Case(pooled_attention, ("drafts",)),
     Case(block_attention, (BF16, "decode"), portable_too=True),
     Case(block_attention, (FP8, "wide decode")),

@@ -41,7 +41,7 @@ def launches_of(trials: Sequence[Trial]) -> list[Launch]:
 def compile_side_by_side(launches: Sequence[Launch]) -> Iterator[object]:
     """Yields as each is done."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        builds = {pool.submit(compiler.binary_of, one.kernel, one.target.gpu.arch): one for one in launches}
+        builds = {pool.submit(compiler.binary_of, one.kernel, one.target.gpu.target): one for one in launches}
         yield from (builds[build].loaded for build in as_completed(builds))
 
 

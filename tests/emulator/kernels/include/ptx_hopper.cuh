@@ -2,16 +2,7 @@
 // is waited for, so a buffer that is used too early or released too early shows. ordering.h has the rules that are
 // checked.
 #pragma once
-#include "kernels/include/ptx.cuh"
-
-namespace emulator {
-
-inline unsigned bf16_bits(float value) {
-  const unsigned bits = bit_cast<unsigned>(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-}  // namespace emulator
+#include "kernels/include/ptx_ampere.cuh"
 
 namespace ptx {
 
@@ -19,22 +10,13 @@ inline void mbarrier_arrive(Mbarrier* barrier) { mbarrier_arrive_expect_tx(barri
 
 inline void mbarrier_invalidate(Mbarrier* barrier) { *barrier = 0; }
 
-void named_barrier(int id, int threads);
-
 template <int>
 void setmaxnreg_dec() {}
 template <int>
 void setmaxnreg_inc() {}
 
-void copy(unsigned address, const void* from, int bytes, bool live, bool by_tma = false);
 void copy_bulk(unsigned to, const void* from, int bytes, Mbarrier* barrier);
 
-template <bool = false>
-void cp_async_16(unsigned to, const void* from, bool live = true) {
-  copy(to, from, 16, live);
-}
-inline void cp_async_4(unsigned to, const void* from) { copy(to, from, 4, true); }
-void cp_async_wait_all();
 void cp_async_mbarrier_arrive(Mbarrier* barrier);
 void cp_async_mbarrier_arrive_noinc(Mbarrier* barrier);
 inline void mbarrier_expect_tx(Mbarrier* barrier, int bytes) { fields(barrier).bytes_due += bytes; }
@@ -88,10 +70,6 @@ void wgmma_wait() {
 template <int COUNT>
 void pin(float (&)[COUNT]) {}
 inline void pin(uint4&) {}
-inline int recompute(int value) { return value; }
-
-enum class Input { bf16, fp16, e4m3 };
-
 // The first operand is in the registers `held`, or else at the descriptor `a`.
 struct Product {
   Input input;
@@ -114,37 +92,7 @@ void wgmma(float (&d)[COUNT], const uint4& a, unsigned long long b, bool add) {
   multiply({INPUT, d, COUNT, &a, 0, b, false, B_ACROSS, add});
 }
 
-uint4 load_matrices(unsigned address, bool transposed);
-
-template <bool TRANSPOSED>
-uint4 ldmatrix(unsigned address) {
-  return load_matrices(address, TRANSPOSED);
-}
-
 void stmatrix(unsigned address, uint4 v);
-
-template <Input INPUT = Input::bf16>
-void mma(float (&d)[4], const uint4& a, const uint2& b);
-
-inline unsigned permute(unsigned low, unsigned high, unsigned picks) { return __byte_perm(low, high, picks); }
-inline float relu(float x) { return x <= 0.0f ? 0.0f : x; }
-inline float exp2(float x) { return std::exp2(x); }
-
-template <Input INPUT>
-unsigned pack(float low, float high) {
-  const auto bits = [](float value) -> unsigned {
-    return INPUT == Input::bf16 ? emulator::bf16_bits(value) : emulator::bit_cast<uint16_t>(_Float16(value));
-  };
-  return bits(low) | bits(high) << 16;
-}
-
-inline unsigned fma_fp16(unsigned a, unsigned b, unsigned sum) {
-  const auto half = [&](int shift) -> unsigned {
-    const auto of = [&](unsigned pair) -> double { return half_to_float(pair >> shift); };
-    return emulator::bit_cast<uint16_t>(_Float16(of(a) * of(b) + of(sum)));
-  };
-  return half(0) | half(16) << 16;
-}
 
 unsigned to_e4m3(float low, float high);
 uint2 e4m3_to_fp16(unsigned codes);

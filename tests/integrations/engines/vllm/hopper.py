@@ -59,6 +59,17 @@ def _init_device(worker):
     worker._init_workspace_and_model_runner()
 
 
+def become_ampere():
+    """In a forked process, after `pretend`. The libraries that have no code for such a GPU then raise."""
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from tests.integrations.engines.as_ampere import forbid_hoppers_libraries
+
+    type(current_platform).get_device_capability = classmethod(lambda *_, **__: DeviceCapability(8, 0))
+    forbid_hoppers_libraries()
+
+
 def pretend():
     """Call it before anything imports vLLM's layers. It cannot be undone."""
     os.environ |= _ENVIRONMENT

@@ -9,9 +9,10 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
-from keysieve.integrations.engines.plugin import rehearse
+from keysieve.integrations.engines.plugin import is_alone, rehearse
 from keysieve.integrations.engines.trial import will_write
 from keysieve.integrations.engines.vllm import step as steps
+from keysieve.integrations.engines.vllm import watched
 from keysieve.runtime.sizes import ceil_div
 
 _SELECTED, _ALL_VISIBLE = 4, 128  # the compression of V4's layers that attend to such keys. All of V4.1's select.
@@ -101,7 +102,7 @@ def _attend(self: Any, q: Tensor, positions: Tensor, output: Tensor, owner: Any)
     for decode, rows in ((True, slice(0, decodes)), (False, slice(decodes, decodes + prefills))):
         if rows.start == rows.stop:
             continue
-        if not decode and loses_to_prefill_kernels(prefills, heads):
+        if not decode and not is_alone("attention") and loses_to_prefill_kernels(prefills, heads):
             caches = (None if owner is None else owner.kv_cache, self.swa_cache_layer.kv_cache)
             self._forward_prefill(q[decodes:], positions[decodes:], *caches, output[decodes:], metadata, window)
             continue
@@ -113,6 +114,9 @@ def _attend(self: Any, q: Tensor, positions: Tensor, output: Tensor, owner: Any)
             extra = compressed, step.once((id(metadata), decode), listed)
         recent = (window.decode_swa_indices if decode else window.prefill_swa_indices).flatten(1)
         out = ks.AttentionState(output[rows, :heads], q.new_empty(len(recent), heads, dtype=torch.float32))
-        will_write(out.out)
+        sources = [(cache, recent), *([extra] if extra else [])]
+        will_write(
+            out.out, reference=watched.attention_of([q[rows, :heads]], sources, self.scale, self.attn_sink[:heads])
+        )
         attend(q[rows, :heads], slots=recent, extra=extra, out=out)
     step.selected = None  # V4.1's indexers share their cache's name, so a later layer could take it for its own

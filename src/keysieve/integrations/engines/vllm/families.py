@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from keysieve.integrations.engines.hooks import Hook
 from keysieve.integrations.engines.plugin import Function
-from keysieve.integrations.engines.trial import will_return
 from keysieve.integrations.engines.vllm import (
+    ampere,
     blocks,
     compressed,
     host_cache,
@@ -33,7 +33,6 @@ def _backend(name: str, impl: str) -> Hook:
         register=functools.partial(registry.as_backend, name),
         around_theirs=latent.converting_anew,
         needs=needs.latent(f"{_BACKENDS}.{impl}"),
-        outputs=lambda *_, **__: will_return(lambda result, some: some(result[0])),
     )
 
 
@@ -107,21 +106,28 @@ HOOKS += [_INDEXER_LAYER, *_V4, *_V41, *_GLM_FLASH, *_QWEN, *_MINIMAX]
 
 
 class Family(NamedTuple):
+    """`on_ampere` is given if it is served on Ampere and Ada too."""
+
     hooks: list[Hook]
+    on_ampere: ampere.Preparation | None = None
     can_be_invariant: bool = False
 
 
 def family_of(config: Any, cache_on_the_host: bool = False) -> Family:
     """For a model's text configuration. Any other with `index_topk` is taken for V3.2, and the check decides."""
     if config.model_type.startswith("minimax_m3"):
-        return Family(_MINIMAX)
+        return Family(_MINIMAX, ampere.for_blocks)
     if config.model_type.startswith("qwen4_exp"):
         return Family(_QWEN)
     if config.model_type.startswith("glm5_next"):  # its indexer writes the pools between its other steps
         return Family(_TOP_K + _GLM_FLASH)
+    if config.model_type.startswith("deepseek_v41"):  # for which the engine has Ampere kernels of its own
+        return Family([*_TOP_K, _INDEXER_LAYER, *_V41])
     if config.model_type.startswith("deepseek_v4"):
-        return Family([*_TOP_K, _INDEXER_LAYER, *(_V41 if config.model_type.startswith("deepseek_v41") else _V4)])
+        return Family([*_TOP_K, _INDEXER_LAYER, *_V4], ampere.for_compressed)
     if not hasattr(config, "index_topk"):
         return Family([])
     attention = _V32_FROM_THE_HOST if cache_on_the_host else _V32
-    return Family([*_TOP_K, _INDEXER_FUNCTION, *attention, *_QUERIES], can_be_invariant=not cache_on_the_host)
+    return Family(
+        [*_TOP_K, _INDEXER_FUNCTION, *attention, *_QUERIES], ampere.for_latents, can_be_invariant=not cache_on_the_host
+    )

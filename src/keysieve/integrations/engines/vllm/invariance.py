@@ -9,7 +9,7 @@ _MODE, _PROJECTION = "VLLM_BATCH_INVARIANT", "DeepSeekV2FusedQkvAProjLinear"
 
 
 def is_on() -> bool:
-    return plugins.active is not None and "attention" in plugins.active.required
+    return plugins.active is not None and plugins.active.required.get("attention") == _MODE
 
 
 def declare(backend: Any) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
-from keysieve.integrations.engines.plugin import EnginesTurn, Function, rehearse
-from keysieve.integrations.engines.vllm import invariance
+from keysieve.integrations.engines.plugin import EnginesTurn, Function, is_alone, rehearse
+from keysieve.integrations.engines.trial import will_return
+from keysieve.integrations.engines.vllm import invariance, watched
 from keysieve.integrations.engines.vllm import step as steps
 
 
@@ -74,11 +75,14 @@ def forward_mqa(
     invariant = invariance.is_on()
     attend = functools.partial(ks.sparse_attention, cache=cache, scale=self.scale, batch_invariant=invariant)
     rehearse(lambda: _every_kind(self, layer, attend, q))
-    if widens_keys and not invariant:
+    if widens_keys and not invariant and not is_alone("attention"):
         keys = (attn_metadata.num_decodes + attn_metadata.num_prefills) * attn_metadata.max_seq_len
         if loses_to_prefill_kernels(rows, heads, keys):
             raise EnginesTurn(f"its prefill kernel is the faster for some steps at {heads} heads")
-    return attend(q, q_rope=rope, slots=_slots(self, step, attn_metadata, layer, rows, cache.page_size)).out, None
+    slots = _slots(self, step, attn_metadata, layer, rows, cache.page_size)
+    reference = watched.attention_of([q] if rope is None else [q, rope], [(cache, slots)], self.scale)
+    will_return(lambda result, some: some(result[0]), reference=reference)
+    return attend(q, q_rope=rope, slots=slots).out, None
 
 
 def _every_kind(impl: Any, layer: Any, attend: Function, like: Tensor) -> None:

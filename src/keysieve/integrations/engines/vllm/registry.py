@@ -3,7 +3,7 @@
 from typing import Any
 
 from keysieve.integrations.engines.plugin import Plugin
-from keysieve.integrations.engines.vllm import invariance
+from keysieve.integrations.engines.vllm import ampere, invariance
 
 
 def respect_a_chosen_backend(plugin: Plugin, attention_config: Any) -> None:
@@ -23,6 +23,8 @@ def as_backend(name: str, plugin: Plugin, impl: type) -> None:
     theirs = AttentionBackendEnum[name].get_class()
     members = {"get_impl_cls": staticmethod(lambda: impl), "__module__": __name__}
     ours = globals()[name] = type(name, (theirs,), members)  # the engine finds it again by its qualified name
+    if "attention" in plugin.alone:
+        ampere.declare(ours, impl)
     if invariance.is_on():
         invariance.declare(ours)
     register_backend(AttentionBackendEnum[name], f"{__name__}.{ours.__name__}")

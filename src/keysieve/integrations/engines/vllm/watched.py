@@ -1,12 +1,16 @@
-"""Selections that fill an engine's buffers, and in a trial declare them."""
+"""Calls that fill an engine's buffers, and in a trial declare them."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import keysieve as ks
+from keysieve import reference
 from keysieve.integrations.engines import ties
-from keysieve.integrations.engines.trial import is_watching, will_write
+from keysieve.integrations.engines.trial import Reference, is_watching, will_write
+from keysieve.ops.attention.reference import Source
 
 
 def topk(logits: Tensor, k: int, positions: Tensor, lengths: Tensor, starts: Tensor | None = None) -> None:
@@ -35,3 +39,15 @@ def select_blocks(q: Tensor, cache: ks.IndexCache, batch: ks.Batch, k: int, out:
     if is_watching():
         will_write(out, ties.of_blocks(q, cache, batch, options["block_size"]))
     return ks.select_blocks(q, cache, batch, k, out=out, **options)
+
+
+def attention_of(
+    parts: Sequence[Tensor], sources: Sequence[Source], scale: float, sinks: Tensor | None = None
+) -> Reference:
+    """For queries that come in `parts`, and slots [rows, k]."""
+
+    def attend(row: int) -> Tensor:
+        q = torch.cat([part[row] for part in parts], -1)
+        return reference.attend(q, [(cache, slots[row]) for cache, slots in sources], scale, sinks).out
+
+    return attend

@@ -19,7 +19,7 @@ from keysieve.integrations.engines.report import report_of
 from keysieve.integrations.engines.settings import STAGES
 from keysieve.integrations.engines.shadow import Shadow
 from keysieve.integrations.engines.trial import Trial
-from keysieve.integrations.engines.vllm import invariance, registry
+from keysieve.integrations.engines.vllm import ampere, invariance, registry
 from keysieve.integrations.engines.vllm.families import family_of
 from keysieve.integrations.engines.vllm.synthetic import Steps
 
@@ -59,9 +59,11 @@ class _Follower:
         if on_the_host:
             registry.respect_a_chosen_backend(plugin, wrapper.vllm_config.attention_config)
         with set_current_vllm_config(wrapper.vllm_config):
+            if preparation := ampere.capability() and family.on_ampere:
+                ampere.prepare(plugin, wrapper.vllm_config, preparation)
             if family.can_be_invariant:
                 invariance.offer(plugin, wrapper.vllm_config)
-            install(plugin, family.hooks)
+            install(plugin, family.hooks, on_any_gpu=bool(preparation))
         worker = f"{type(wrapper.worker).__module__}:{type(wrapper.worker).__name__}"
         ranks = None
         with or_stepping_back(plugin):

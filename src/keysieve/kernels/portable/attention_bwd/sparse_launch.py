@@ -64,7 +64,9 @@ class ListLaunches:
     def _add(self, stage: str, function: Any, programs: Int, **arguments: Any) -> None:
         call, shape = self._call, self._shape
         warps = 8 if shape.heads > 32 or function is kernels.bwd_dkv_kernel else 4  # an address for each atomic
-        options: Any = {"num_warps": warps, "num_stages": 3 if call.gpu.large_smem else 2}
+        options: Any = {"num_warps": warps, "num_stages": 3}
+        if not call.gpu.large_smem:  # without a budget, ptxas spills to reach one of its own
+            options |= {"num_stages": 2, "maxnreg": 255}
         arguments |= {"slots": (*strided(call.slots), self._k), "SHAPE": shape}
         self._launches.append(triton_launch(call, stage, function, [self._row_heads * programs], arguments, **options))
 

@@ -51,8 +51,6 @@ def _listed_positions(
 def paged_attention_kernel(
     q: tl.tensor,
     q_strides: tl.tuple,
-    rope: tl.tensor,
-    rope_strides: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
     pages: tl.tensor,
@@ -78,7 +76,6 @@ def paged_attention_kernel(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     ONE_PAGE: tl.constexpr,
-    LAYOUT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     END_TO_END: tl.constexpr,
     TAIL_BACK: tl.constexpr,
@@ -110,10 +107,7 @@ def paged_attention_kernel(
             first, last = share_of(tl.where(end > 0, k * ((BLOCK_SIZE + SHAPE.keys - 1) // SHAPE.keys), 0))
 
     head, real = kv_head * SHAPE.group + member, real & (member < SHAPE.group)
-    q_main, q_tail = load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0
-    if rope is not None:
-        q_tail = load_queries(rope, rope_strides, row, head, real, SHAPE.tail, SHAPE.tail)
-    query, state = (q_main, q_tail), empty_softmax(real, SHAPE)
+    query, state = load_queries(q, q_strides, row, head, real, SHAPE), empty_softmax(real, SHAPE)
     table_row = table + request.to(tl.int64) * table_strides[0]
     scale *= LOG2_E * keys[5]
     for step in range(first, last):
@@ -134,27 +128,10 @@ def paged_attention_kernel(
         allowed = None
         if WIDTH % SHAPE.head_block != 0:
             allowed = live[None, :] & (position[None, :] >= oldest[:, None]) & (position[None, :] < seen[:, None])
-        state = attend_tile(
-            state,
-            query,
-            keys,
-            values,
-            page.to(tl.int64),
-            token,
-            kv_head,
-            live,
-            allowed,
-            scale,
-            PAGE_SIZE,
-            LAYOUT,
-            SHAPE,
-        )
+        state = attend_tile(state, query, keys, values, page.to(tl.int64), token, kv_head, live, allowed, scale, SHAPE)
 
-    if WIDTH % SHAPE.head_block != 0:
-        not_finite = any_not_finite(state[2])
-        if SHAPE.tail_is_value:
-            not_finite |= any_not_finite(state[3])
-        if not_finite:  # perhaps by a value that only some of the rows see
+    if WIDTH % SHAPE.head_block != 0:  # noqa: SIM102 (it is decided at compile time)
+        if any_not_finite(state[2]):  # perhaps by a value that only some of the rows see
             state = empty_softmax(real, SHAPE)
             for step in tl.range(first, last, num_stages=1):
                 start = (earliest // SHAPE.keys + step) * SHAPE.keys
@@ -163,9 +140,7 @@ def paged_attention_kernel(
                 held = (ids >= 0) & (ids < pages) & (at >= earliest)
                 sees = held[None, :] & (at[None, :] >= oldest[:, None]) & (at[None, :] < seen[:, None])
                 ids = ids.to(tl.int64)
-                state = attend_tile(
-                    state, query, keys, values, ids, places, kv_head, held, sees, scale, PAGE_SIZE, LAYOUT, SHAPE, True
-                )
+                state = attend_tile(state, query, keys, values, ids, places, kv_head, held, sees, scale, SHAPE, True)
 
     factor, row_lse = normalise(state, sinks, sink_stride, head, real)
     split, row = tl.program_id(1).to(tl.int64), row - offset

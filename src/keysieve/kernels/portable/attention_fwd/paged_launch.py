@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from keysieve.batch.device import count_tiles
 from keysieve.batch.parameter import PagedBatch
-from keysieve.kernels.common.sources import Reach, rope_of, sources_of
+from keysieve.kernels.common.sources import Reach, sources_of
 from keysieve.kernels.common.splits import Reduction
-from keysieve.kernels.portable.attention_fwd.operands import declines, shape_of, target_arguments, tensors_of
+from keysieve.kernels.portable.attention_fwd.operands import shape_of, target_arguments, tensors_of
 from keysieve.kernels.portable.attention_fwd.paged_kernel import paged_attention_kernel
 from keysieve.kernels.portable.attention_fwd.paged_plan import MAX_BLOCK_M, PagedPlan, plan_paged
 from keysieve.runtime.backends import Backend, Call, Prepared
@@ -19,7 +19,7 @@ from keysieve.runtime.triton_kernels import triton_launch, wide
 
 
 class PortablePaged(Prepared):
-    """A prepared `block_attention` or `paged_attention`."""
+    """A prepared `block_attention` or `paged_attention` over a `KVCache`."""
 
     def __init__(self, call: Call) -> None:
         (self._source,) = sources_of(call)
@@ -36,12 +36,10 @@ class PortablePaged(Prepared):
     def _bind(self, plan: PagedPlan) -> Launch:
         call, source, reach, in_parts = self._call, self._source, self._reach, plan.splits > 1
         keys, values = tensors_of(source)
-        rope = rope_of(call.q, call.q_rope) if values is None else None
         arguments = {
             **self.batch.triton_arguments(),
             **target_arguments(self._reduction.targets(in_parts)),
             "q": call.q,
-            "rope": rope,
             "keys": keys,
             "values": values,
             "pages": wide(source.keys.shape[0]),
@@ -53,7 +51,6 @@ class PortablePaged(Prepared):
             "WIDTH": plan.width,
             "PAGE_SIZE": source.page_size,
             "ONE_PAGE": plan.one_page,
-            "LAYOUT": source.format.layout,
             "BLOCK_SIZE": reach.block_size,
             "END_TO_END": plan.end_to_end,
             "TAIL_BACK": reach.tail_back,
@@ -87,4 +84,4 @@ class PortablePaged(Prepared):
         return set(map(self._launch_for, found)) | self._reduction.variants(range(most + 1))
 
 
-BACKEND = Backend("portable", PortablePaged, declines)
+BACKEND = Backend("portable", PortablePaged)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from keysieve.kernels.common.sources import Reach
 from keysieve.kernels.common.splits import invariant_splits
-from keysieve.runtime.checks import MAX_HEAD_DIM
 from keysieve.runtime.gpu import Gpu
 from keysieve.runtime.sizes import ceil_div, dot_side, power_of_two_above
 
@@ -48,11 +47,10 @@ def plan_paged(
     group, dim = heads // kv_heads, power_of_two_above(max(dims))
     each = min(rows_per_request, rows) if reach.shares_keys(rows_per_request, batch_invariant) else 1
     most = reach.most_keys(capacity, batch_invariant)
-    block_m = min(dot_side(each * group), MAX_BLOCK_M if gpu.large_smem and dim <= 128 else 16)
+    block_m = min(dot_side(each * group), MAX_BLOCK_M if dim <= 128 else 16)
     width = group if each > 1 else ceil_div(group, block_m) * block_m
-    keys = min(max(32, _VALUES_PER_TILE // dim), 128) if gpu.large_smem and block_m == 16 else 32
-    latent = dim > MAX_HEAD_DIM
-    end_to_end = reach.block_size is not None and (latent or reach.tail is not None)
+    keys = min(max(32, _VALUES_PER_TILE // dim), 128 if gpu.large_smem else 64) if block_m == 16 else 32
+    end_to_end = reach.block_size is not None and reach.tail is not None
     if reach.block_size is None or end_to_end:
         steps = ceil_div(most, keys)
     else:
@@ -65,5 +63,5 @@ def plan_paged(
     splits = max(1, min(num_splits, steps, MAX_SPLITS))
     one_page = page_size % keys == 0 and (reach.block_size or 0) % keys == 0
     # With an id for each key, Triton spends half the stages on loading those.
-    stages = (3 if one_page else 5) if gpu.large_smem else 2
-    return PagedPlan(block_m, width, keys, one_page, splits, 4, 1 + gpu.large_smem if latent else stages, end_to_end)
+    stages = 5 if gpu.large_smem and not one_page else 3
+    return PagedPlan(block_m, width, keys, one_page, splits, 4, stages, end_to_end)

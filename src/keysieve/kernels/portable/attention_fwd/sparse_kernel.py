@@ -10,30 +10,26 @@ from keysieve.kernels.portable.attention_fwd.core import (
     normalise,
     store_values,
 )
-from keysieve.kernels.portable.softmax import LN_2, LOG2_E, flash_mla_lse
+from keysieve.kernels.portable.softmax import LOG2_E
 
 
 @triton.jit
 def _accumulate(
     state: tl.tuple,
-    query: tl.tuple,
+    query: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
     lists: tl.tuple,
-    counts: tl.tuple,
     row: tl.tensor,
     kv_head: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
     PAGE_SIZE: tl.constexpr,
-    LAYOUT: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
     """Adds tiles [first, last) of a source to the running softmax."""
     slots, row_stride, column_stride, width, slot_count = lists
-    if counts is not None:
-        width = tl.maximum(tl.minimum(tl.load(counts[0] + row * counts[1]), width), 0).to(tl.int32)
     scale *= keys[5]
     slots += row * row_stride
     for start in range(first * SHAPE.keys, tl.minimum(last * SHAPE.keys, width), SHAPE.keys):
@@ -42,9 +38,7 @@ def _accumulate(
         live = (slot >= 0) & (slot < slot_count)
         slot = slot.to(tl.uint32)
         page, token = (slot // PAGE_SIZE).to(tl.int64), (slot % PAGE_SIZE).to(tl.int32)
-        state = attend_tile(
-            state, query, keys, values, page, token, kv_head, live, None, scale, PAGE_SIZE, LAYOUT, SHAPE
-        )
+        state = attend_tile(state, query, keys, values, page, token, kv_head, live, None, scale, SHAPE)
     return state
 
 
@@ -52,16 +46,12 @@ def _accumulate(
 def sparse_attention_kernel(
     q: tl.tensor,
     q_strides: tl.tuple,
-    rope: tl.tensor,
-    rope_strides: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
     lists: tl.tuple,
-    counts: tl.tuple,
     extra_keys: tl.tuple,
     extra_values: tl.tuple,
     extra_lists: tl.tuple,
-    extra_counts: tl.tuple,
     sinks: tl.tensor,
     sink_stride: tl.tensor,
     scale: tl.tensor,
@@ -70,18 +60,13 @@ def sparse_attention_kernel(
     out_strides: tl.tuple,
     lse: tl.tensor,
     lse_strides: tl.tuple,
-    max_logits: tl.tuple,
     SHAPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    LAYOUT: tl.constexpr,
     EXTRA_PAGE_SIZE: tl.constexpr,
-    EXTRA_LAYOUT: tl.constexpr,
-    FLASH_MLA: tl.constexpr,
 ) -> None:
     """The grid is (rows × KV heads × head blocks, splits), and `out` and `lse` have a leading split axis.
 
     The extra source's tiles follow the first source's. Picks come as (slots, two strides, k, slots in the cache).
-    `counts` and `max_logits` are None, or a pointer and its strides.
     """
     blocks = (SHAPE.group + SHAPE.head_block - 1) // SHAPE.head_block
     program, split = tl.program_id(0), tl.program_id(1)
@@ -89,15 +74,10 @@ def sparse_attention_kernel(
     member = program % blocks * SHAPE.head_block + tl.arange(0, SHAPE.head_block)
     head, real = kv_head * SHAPE.group + member, member < SHAPE.group
 
-    q_main, q_tail = load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0
-    if rope is not None:
-        q_tail = load_queries(rope, rope_strides, row, head, real, SHAPE.tail, SHAPE.tail)
-    query, state = (q_main, q_tail), empty_softmax(real, SHAPE)
+    query, state = load_queries(q, q_strides, row, head, real, SHAPE), empty_softmax(real, SHAPE)
     first = split * steps
     scale *= LOG2_E
-    state = _accumulate(
-        state, query, keys, values, lists, counts, row, kv_head, first, first + steps, scale, PAGE_SIZE, LAYOUT, SHAPE
-    )
+    state = _accumulate(state, query, keys, values, lists, row, kv_head, first, first + steps, scale, PAGE_SIZE, SHAPE)
     if extra_keys is not None:
         first -= tl.cdiv(lists[3], SHAPE.keys)
         state = _accumulate(
@@ -106,22 +86,16 @@ def sparse_attention_kernel(
             extra_keys,
             extra_values,
             extra_lists,
-            extra_counts,
             row,
             kv_head,
             tl.maximum(first, 0),
             first + steps,
             scale,
             EXTRA_PAGE_SIZE,
-            EXTRA_LAYOUT,
             SHAPE,
         )
 
     factor, row_lse = normalise(state, sinks, sink_stride, head, real)
-    if FLASH_MLA:
-        row_lse = flash_mla_lse(state[0] * LN_2, state[1])
-    if max_logits is not None:
-        tl.store(max_logits[0] + row * max_logits[1] + head * max_logits[2], state[0] * LN_2, real)
     part = split.to(tl.int64)
     tl.store(lse + part * lse_strides[0] + row * lse_strides[1] + head * lse_strides[2], row_lse, real)
     out += part * out_strides[0] + row * out_strides[1] + head[:, None] * out_strides[2]

@@ -4,34 +4,30 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from keysieve.kernels.common.sources import Source, is_flash_mla, max_logits_of, rope_of, sources_of
+from keysieve.kernels.common.sources import Source, sources_of
 from keysieve.kernels.common.splits import Reduction
-from keysieve.kernels.portable.attention_fwd.operands import declines, shape_of, target_arguments, tensors_of
+from keysieve.kernels.portable.attention_fwd.operands import shape_of, target_arguments, tensors_of
 from keysieve.kernels.portable.attention_fwd.sparse_kernel import sparse_attention_kernel
 from keysieve.kernels.portable.attention_fwd.sparse_plan import AttentionPlan, plan_attention
 from keysieve.runtime.backends import Backend, Call, Prepared
 from keysieve.runtime.launch import Launch, Step
 from keysieve.runtime.sizes import ceil_div
-from keysieve.runtime.symbols import COUNT, OFFSET, Operand, Sizes, given
+from keysieve.runtime.symbols import COUNT, OFFSET, Sizes, given
 from keysieve.runtime.triton_kernels import strides, triton_launch, wide
 
-_SOURCE_ARGUMENTS = ("keys", "values", "lists", "counts", "PAGE_SIZE", "LAYOUT")
-_EXTRA_ARGUMENTS = ("extra_keys", "extra_values", "extra_lists", "extra_counts", "EXTRA_PAGE_SIZE", "EXTRA_LAYOUT")
-
-
-def _strided(operand: Operand | None) -> tuple[Any, ...] | None:
-    return None if operand is None else (operand.skip(OFFSET), *strides(operand))
+_SOURCE_ARGUMENTS = ("keys", "values", "lists", "PAGE_SIZE")
+_EXTRA_ARGUMENTS = ("extra_keys", "extra_values", "extra_lists", "EXTRA_PAGE_SIZE")
 
 
 def _source_arguments(source: Source) -> tuple[Any, ...]:
     assert source.listed is not None
     slot_count = wide(source.keys.shape[0] * source.page_size)
     lists = (source.listed.skip(OFFSET), *strides(source.listed), source.k, slot_count)
-    return *tensors_of(source), lists, _strided(source.lengths), source.page_size, source.format.layout
+    return *tensors_of(source), lists, source.page_size
 
 
 class PortableSparse(Prepared):
-    """A prepared `sparse_attention`."""
+    """A prepared `sparse_attention` over a `KVCache`."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._sources = call, sources_of(call)
@@ -40,27 +36,21 @@ class PortableSparse(Prepared):
 
     def _plan(self, rows: int) -> AttentionPlan:
         call, first = self._call, self._sources[0]
-        packed = any(source.format.layout is not None for source in self._sources)
         widths = tuple(source.k for source in self._sources)
-        shape = (rows, call.q.shape[1], first.kv_heads, first.value_dim)
-        splits = call.num_splits if max_logits_of(call) is None else 1
-        return plan_attention(call.gpu, *shape, packed, widths, splits, call.batch_invariant)
+        shape = (rows, call.q.shape[1], first.kv_heads, max(first.dim, first.value_dim))
+        return plan_attention(call.gpu, *shape, widths, call.num_splits, call.batch_invariant)
 
     def _bind(self, in_parts: bool) -> Launch:
         call, (first, *extra), plan = self._call, self._sources, self._plan(1)  # its tile does not depend on the rows
         shape = shape_of(call.gpu, first, call.q.shape[1], plan.head_block, plan.keys)
-        rope = rope_of(call.q, call.q_rope) if shape.tail else None
         arguments = {
             **dict(zip(_SOURCE_ARGUMENTS, _source_arguments(first), strict=True)),
-            **dict(zip(_EXTRA_ARGUMENTS, _source_arguments(extra[0]) if extra else [None] * 6, strict=True)),
+            **dict(zip(_EXTRA_ARGUMENTS, _source_arguments(extra[0]) if extra else [None] * 4, strict=True)),
             **target_arguments(self._reduction.targets(in_parts)),
             "q": call.q.skip(OFFSET),
-            "rope": rope and rope.skip(OFFSET),
-            "max_logits": _strided(max_logits_of(call)),
             "scale": call.scale,
             "steps": given("steps"),
             "SHAPE": shape,
-            "FLASH_MLA": is_flash_mla(call),
         }
         grid = (COUNT * (shape.kv_heads * ceil_div(shape.group, plan.head_block)), given("splits"))
         notes = None if in_parts else {"reduce": "none needed"}
@@ -88,4 +78,4 @@ class PortableSparse(Prepared):
         return {self._launch(count > 1) for count in splits} | self._reduction.variants(splits)
 
 
-BACKEND = Backend("portable", PortableSparse, declines)
+BACKEND = Backend("portable", PortableSparse)

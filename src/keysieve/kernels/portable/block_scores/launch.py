@@ -44,7 +44,8 @@ class BlockScorer:
     def _plan(self, rows: int, rows_per_request: int, capacity: int) -> BlockPlan:
         call = self._call
         _, heads, dim = call.q.shape
-        return plan_blocks(call.gpu, rows, rows_per_request, heads, dim, capacity, call.block_size, call.num_splits)
+        options = call.block_size, call.num_splits, call.reduce == "lse"
+        return plan_blocks(call.gpu, rows, rows_per_request, heads, dim, capacity, *options)
 
     def _bind(self, plan: BlockPlan) -> Launch:
         call, cache, forcing, page_size = self._call, self._call.cache, self._forcing, self.batch.page_size
@@ -98,7 +99,7 @@ class BlockScorer:
         return launch.bind(offset=offset, count=count, tiles=tiles, splits=plan.splits, **values), launch, plan
 
     def variants(self) -> Iterable[Launch]:
-        shapes = itertools.product((1, MAX_KEYS), (1, MAX_KEYS))
+        shapes = itertools.product((1 << bits for bits in range(10)), (1, MAX_KEYS))
         return {self._launch(self._plan(rows, rows, capacity)._replace(splits=1)) for rows, capacity in shapes}
 
 

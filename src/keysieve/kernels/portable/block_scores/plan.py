@@ -32,18 +32,22 @@ def plan_blocks(
     capacity: int,
     block_size: int,
     num_splits: int | None = None,
+    lse: bool = False,
 ) -> BlockPlan:
     """A score's bits depend on the MMA instruction and the key tile, so neither depends on the rows.
 
     That is why decode pads its tile to 64 rows, the least that WGMMA takes, and each warp always holds whole rows.
+    With `mma.sync` the warps share a row's keys as the tile's shape has it, which only a maximum does not show.
     """
     dim_block = max(32, power_of_two_above(dim))
-    roomy = gpu.large_smem and dim_block <= 128
-    keys = min(dot_side(block_size), 128 if roomy else 64)
-    each = max(1, min(rows_per_request, rows))
-    block_m = 128 if roomy and each * heads > 64 else 64
-    if roomy and each * heads >= 512 and capacity >= _BEYOND_L2:
-        block_m = 256
+    narrow, each = dim_block <= 128, max(1, min(rows_per_request, rows))
+    keys, queries = min(dot_side(block_size), 128 if narrow else 64), each * heads
+    if gpu.large_smem:
+        block_m = 128 if narrow and queries > 64 else 64
+        if narrow and queries >= 512 and capacity >= _BEYOND_L2:
+            block_m = 256
+    else:
+        block_m = 64 if lse else 16 if queries <= 16 else 128 if narrow and queries >= 512 else 64
     blocks, per_sm = ceil_div(capacity, block_size), 1 if block_m == 256 else 2
     if num_splits is None:
         tiles, wave = ceil_div(rows, each) * ceil_div(each * heads, block_m), per_sm * gpu.multiprocessors
@@ -53,4 +57,5 @@ def plan_blocks(
     splits = max(1, min(num_splits, blocks, MAX_SPLITS))
     # Triton shares the stages between the page's id and its keys: 5 give three buffers, and 3 give two. Up to 128
     # rows, two programs fit on an SM, so that one reduces while the other multiplies.
-    return BlockPlan(block_m, keys, dim_block, splits, 8 // per_sm, (3 if block_m == 128 else 5) if roomy else 2)
+    stages = (5 if gpu.large_smem and block_m != 128 else 3) if narrow else 2
+    return BlockPlan(block_m, keys, dim_block, splits, 8 // per_sm, stages)

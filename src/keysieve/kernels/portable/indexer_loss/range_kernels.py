@@ -150,7 +150,7 @@ def _tile_rows(first: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     The gradients' kernels take contiguous copies of `q` and `weights` with one entry for each, which is zero in a
     padded head and in a row without keys.
     """
-    return tl.cast(first, tl.int64) * SHAPE.head_block + tl.arange(0, SHAPE.rows * SHAPE.head_block)
+    return tl.cast(first, tl.int64) * SHAPE.head_block + tl.arange(0, SHAPE.rows * SHAPE.tile_heads)
 
 
 @triton.jit
@@ -158,7 +158,7 @@ def _for_each_head(d_scores: tl.tuple, first: tl.tensor, column: tl.tensor, SHAP
     """dI as fp32 [tile rows, keys]."""
     row = (first + tl.arange(0, SHAPE.rows)).to(tl.int64)
     own = tl.load(d_scores[0] + row[:, None, None] * d_scores[1] + column[None, None, :]).to(tl.float32)
-    return own.broadcast_to(SHAPE.rows, SHAPE.head_block, SHAPE.keys).reshape(SHAPE.rows * SHAPE.head_block, SHAPE.keys)
+    return own.broadcast_to(SHAPE.rows, SHAPE.tile_heads, SHAPE.keys).reshape(SHAPE.rows * SHAPE.tile_heads, SHAPE.keys)
 
 
 @triton.jit
@@ -173,9 +173,11 @@ def range_bwd_dq_kernel(
     d_weights: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The grid is the tiles of rows, from the last, which in a prompt has the most keys."""
+    """The grid is (tiles of rows, tiles of heads), from the last rows, which in a prompt have the most keys."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * SHAPE.rows
     m = _tile_rows(first, SHAPE)
+    if SHAPE.tile_heads < SHAPE.head_block:
+        m += tl.program_id(1) * SHAPE.tile_heads
     row, head, queries = m // SHAPE.head_block, m % SHAPE.head_block, _load_rows(q, m, SHAPE)
     start, end = tl.load(ranges + 2 * row), tl.load(ranges + 2 * row + 1)
     latest = tl.max(end)

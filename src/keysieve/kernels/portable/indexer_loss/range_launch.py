@@ -65,7 +65,8 @@ def _gradients(call: Call) -> FixedLaunches:
     dq, dk = plan.gradient_shapes(call.gpu, heads, dim, call.relu)
     both = {"q": call.q, "weights": call.weights, "index_keys": call.index_keys, "d_scores": strided(call.d_scores, 1)}
     more = {"rows": rows, "d_q": strided(call.d_q, 2), "d_weights": strided(call.d_weights, 1)}
-    launches = [_launch(call, "dQ", kernels.range_bwd_dq_kernel, [padded // dq.rows], dq, **both, **more)]
+    tiles = padded // dq.rows, dq.head_block // dq.tile_heads
+    launches = [_launch(call, "dQ", kernels.range_bwd_dq_kernel, tiles, dq, **both, **more)]
     if call.d_keys is not None:
         grid = call.index_keys.shape[0] // dk.keys, call.d_keys.shape[0]
         more = {"padded_rows": padded, "d_keys": call.d_keys, "CHUNK": plan.CHUNK}

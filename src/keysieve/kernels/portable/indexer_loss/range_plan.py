@@ -18,7 +18,10 @@ CHUNK = 256  # rows whose part of dK one program sums
 
 
 class Shape(NamedTuple):
-    """A tile has `rows` × `keys`. In the gradients' kernels each of those rows takes `head_block` tile rows."""
+    """A tile has `rows` × `keys`. In the gradients' kernels each of those rows takes `tile_heads` tile rows.
+
+    That is all of its `head_block` padded heads, unless the tile has one row.
+    """
 
     heads: int
     dim: int
@@ -28,6 +31,7 @@ class Shape(NamedTuple):
     warps: int
     stages: int
     head_block: int = 1
+    tile_heads: int = 1
     relu: bool = True
     group: int = 1
     page_size: int = 1
@@ -57,13 +61,13 @@ def gradient_shapes(gpu: Gpu, heads: int, dim: int, relu: bool) -> tuple[Shape, 
     """For dQ and for dK."""
     head_block, halvings = power_of_two_above(heads), (dim > 128) + (not gpu.large_smem)
 
-    def shape(tile_rows: int, keys: int) -> Shape:
-        rows = max(1, tile_rows // head_block)
-        return Shape(
-            heads, dim, dot_side(dim), rows, keys, 8 if halvings else 4, 2 if halvings else 3, head_block, relu
-        )
+    def shape(tile_rows: int, keys: int, tile_heads: int) -> Shape:
+        tile = max(1, tile_rows // head_block), keys, 8 if halvings else 4, 2 if halvings else 3
+        return Shape(heads, dim, dot_side(dim), *tile, head_block, tile_heads, relu)
 
-    return shape(128 if halvings else 64, 64 >> halvings), shape(64 >> halvings, 32 if halvings > 1 else 64)
+    dq_heads = min(head_block, 64) if halvings > 1 else head_block  # more would spill
+    dq = shape(128 if halvings and gpu.large_smem else 64, 64 >> halvings, dq_heads)
+    return dq, shape(64 >> halvings, 32 if halvings > 1 else 64, head_block)
 
 
 def passes(request: Tensor, seen: Tensor) -> Iterator[tuple[slice, int]]:

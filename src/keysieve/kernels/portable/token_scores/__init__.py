@@ -1,1 +1,1 @@
-"""Token scoring in Triton."""
+"""Token scoring by `mma.sync`."""

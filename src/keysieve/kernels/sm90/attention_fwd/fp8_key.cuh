@@ -1,6 +1,6 @@
 // Packed latents to bf16, by eight lanes for each key.
 #pragma once
-#include "kernels/sm90/attention_fwd/keys.cuh"
+#include "kernels/sm90/attention_fwd/config.cuh"
 
 // Eight codes, times their scale.
 KS_INLINE uint4 dequantize(u32 low, u32 high, float scale) {

@@ -1,6 +1,6 @@
 // The shared memory of a CTA of kernel.cu, and how its warps agree on the number of tiles.
 #pragma once
-#include "kernels/sm90/attention_fwd/keys.cuh"
+#include "kernels/sm90/attention_fwd/config.cuh"
 
 constexpr int CONSUMER_BARRIER = 1, COUNT_BARRIER = 2, WORK_BARRIER = 3;
 constexpr int PRODUCER_WARPS = WARPGROUP / 32, CONSUMER_WARPS = CONSUMER_THREADS / 32;

@@ -31,7 +31,7 @@ struct Folder : Heads {
 
   KS_INLINE void find_active(const Octet& key_sums) {
     each_head(positives & -16, HEADS, key_sums, [&](int head, const float* x) {
-      const bool active = quad_sum(x[0] + x[1]) > 0.0f;
+      const bool active = sum_of_quad(x[0] + x[1]) > 0.0f;
       if (lane % 4 == 0) s.active[head] = active;
     });
   }

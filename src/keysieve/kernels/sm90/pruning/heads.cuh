@@ -32,7 +32,7 @@ KS_INLINE float mma_error(const Octet& vectors) {
   const float own = vectors.squares, other = shfl_xor(own, 1), far = shfl_xor(own + other, 2);
   const float before = (warp::lane() & 1 ? other : 0.0f) + (warp::lane() & 2 ? far : 0.0f);
   const float largest = root(fmaxf(before, fminf(own, LARGEST * LARGEST)));
-  return 0x1p-13f * ((FP8 ? 33.0f * quad_sum(largest) : 0.0f) + 5.0f * root(own + other + far));
+  return 0x1p-13f * ((FP8 ? 33.0f * sum_of_quad(largest) : 0.0f) + 5.0f * root(own + other + far));
 }
 
 struct Heads {
@@ -74,7 +74,7 @@ struct Heads {
   KS_INLINE bool are_alike() const {
     const Octet both[] = {heads(0), heads(8)};
     const Products x(both, both[0]);
-    const float squares[] = {quad_sum(both[0].squares), quad_sum(both[1].squares)};
+    const float squares[] = {sum_of_quad(both[0].squares), sum_of_quad(both[1].squares)};
     float explained = 0.0f;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
@@ -98,7 +98,7 @@ struct Heads {
 #pragma unroll(FP8 ? 8 : 2)
     for (int first = 0; first < HEADS; first += 8) {
       const Octet own = heads(first);
-      const float weight = fabsf(given_weight(s.order[first + quad])) * own.unit, norm = root(quad_sum(own.squares));
+      const float weight = fabsf(given_weight(s.order[first + quad])) * own.unit, norm = root(sum_of_quad(own.squares));
       error += weight * mma_error(own), sum += weight * fminf(norm, LARGEST);
       if (lane % 4 == 0) s.units[first + quad] = own.unit, s.norms[first + quad] = norm;
     }

@@ -37,8 +37,8 @@ struct Probes {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         const float a = x.with[n][0], b = x.with[n][1], scale = scales[first + n] * both[n].unit;
-        const float sum = quad_sum(warp::lane() % 4 < FOLDED / 2 ? fabsf(a) + fabsf(b) : a + b);
-        const float bound = scale * fmaf(margin, root(quad_sum(both[n].squares)), sum);
+        const float sum = sum_of_quad(warp::lane() % 4 < FOLDED / 2 ? fabsf(a) + fabsf(b) : a + b);
+        const float bound = scale * fmaf(margin, root(sum_of_quad(both[n].squares)), sum);
         passed += __popc(warp::ballot(scale < 0.0f || bound >= threshold)) / 4;
       }
     }

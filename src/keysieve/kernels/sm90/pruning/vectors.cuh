@@ -131,5 +131,3 @@ KS_INLINE float sum_over_lanes(float value) {
   for (int mask = FIRST; mask < END; mask *= 2) value += shfl_xor(value, mask);
   return value;
 }
-
-KS_INLINE float quad_sum(float value) { return sum_over_lanes<1, 4>(value); }

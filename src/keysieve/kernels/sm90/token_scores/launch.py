@@ -144,7 +144,7 @@ def score_defines(tiling: Tiling, variant: Variant) -> dict[str, int | str]:
         "ROWS": tiling.rows,
         "STAGED": tiling.staged,
         "STORED": tiling.keys.stored,
-        "MAGNITUDES": ", ".join(f"{{{low}u, {high}u}}" for low, high in magnitude_tables()),
+        "MAGNITUDES": magnitude_tables(),
     }
 
 

@@ -6,13 +6,15 @@ from collections.abc import Iterable
 import torch
 
 from keysieve.batch.parameter import PagedBatch
+from keysieve.kernels.common import attention as common
+from keysieve.kernels.common.attention import Lookup
 from keysieve.kernels.common.passes import passes
 from keysieve.kernels.common.sources import sources_of
 from keysieve.kernels.sm90.attention_fwd import launch as attention
 from keysieve.kernels.sm90.attention_fwd.by_block import plan as plans
 from keysieve.kernels.sm90.attention_fwd.by_block import sort
 from keysieve.kernels.sm90.attention_fwd.by_block.plan import BINS_AT_ONCE, PICKS_AT_ONCE, REDUCE_THREADS, Shape
-from keysieve.kernels.sm90.attention_fwd.launch import NEEDS, HopperAttention, Lookup, declines_sharing
+from keysieve.kernels.sm90.attention_fwd.launch import NEEDS, HopperAttention, declines_sharing
 from keysieve.kernels.sm90.attention_fwd.plan import ATOM_DIMS, Entries, Tiling
 from keysieve.runtime import params
 from keysieve.runtime.backends import Backend, Call
@@ -25,7 +27,7 @@ from keysieve.runtime.triton_kernels import triton_launch, wide
 
 PARAMS = params.Struct(
     "PASS",
-    attention=attention.PARAMS.as_field("Params"),
+    attention=common.PARAMS.as_field("Params"),
     ordered=params.pointer("const Pick"),
     live_picks=params.pointer("const int"),
     acc=params.pointer("uint4"),

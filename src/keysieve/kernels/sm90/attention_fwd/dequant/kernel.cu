@@ -2,7 +2,7 @@
 //   workspace[rank of slot among the listed runs] = bf16(code · scale)
 // It is launched three times: to clear a bitmap, to mark the listed runs of slots in it, and to copy those in order.
 #include "kernels/sm90/attention_fwd/fp8_key.cuh"
-#include "kernels/sm90/attention_fwd/keys.cuh"
+#include "kernels/sm90/attention_fwd/config.cuh"
 
 enum Step { CLEAR, MARK, COPY };
 

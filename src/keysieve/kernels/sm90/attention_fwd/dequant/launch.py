@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from keysieve import formats
+from keysieve.kernels.common import attention as common
+from keysieve.kernels.common.attention import Lookup, source_fields
 from keysieve.kernels.common.sources import Source, sources_of
 from keysieve.kernels.sm90.attention_fwd import launch as attention
 from keysieve.kernels.sm90.attention_fwd.dequant import plan as plans
@@ -14,10 +16,8 @@ from keysieve.kernels.sm90.attention_fwd.dequant.plan import PAGE_SIZE, Workspac
 from keysieve.kernels.sm90.attention_fwd.launch import (
     NEEDS,
     HopperAttention,
-    Lookup,
     declines_sharing,
     entries_of,
-    source_fields,
 )
 from keysieve.kernels.sm90.attention_fwd.plan import ONLY_PROMPTS, WIDE, Entries, HopperPlan, Tiling, rows_at_once
 from keysieve.runtime import params
@@ -33,7 +33,7 @@ _CLEAR, _MARK, _COPY = range(3)
 
 PARAMS = params.Struct(
     "DEQUANT",
-    attention=attention.PARAMS.as_field("Params"),  # its sources, its rows and `dequantized`
+    attention=common.PARAMS.as_field("Params"),  # its sources, its rows and `dequantized`
     marks=params.pointer("u32"),  # a bit for each run of slots
     keys_out=params.pointer("uint4"),
     relisted=params.matrix("int"),

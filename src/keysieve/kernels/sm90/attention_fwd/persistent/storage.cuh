@@ -1,6 +1,6 @@
 // A CTA's shared memory. Each of its rows takes one pipeline stage for its queries, and one for each tile of keys.
 #pragma once
-#include "kernels/sm90/attention_fwd/keys.cuh"
+#include "kernels/sm90/attention_fwd/config.cuh"
 
 static_assert(WIDE && KS_LATENT && !QUANTIZED && VALUE_ATOMS == 8, "a warpgroup has four atoms of values");
 

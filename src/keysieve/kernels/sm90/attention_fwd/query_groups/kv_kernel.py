@@ -46,7 +46,7 @@ def attention_by_group_kernel(
         return
     m, column, each = tl.arange(0, SHAPE.head_block), tl.arange(0, SHAPE.keys), SHAPE.head_block // Q_GROUP
     row, head, real = q_group * Q_GROUP + m // each, kv_head * SHAPE.group + m % each, m % each < SHAPE.group
-    query = load_queries(q, q_strides, row, head, real, SHAPE.main, SHAPE.main_block), 0.0
+    query = load_queries(q, q_strides, row, head, real, SHAPE)
     slots, words = unions[0] + q_group * unions[1], masks[0] + q_group * masks[1] + 2 * (m * MASKS // SHAPE.head_block)
     state = empty_softmax(real, SHAPE)
     scale *= LOG2_E
@@ -56,20 +56,7 @@ def attention_by_group_kernel(
         allowed = word[:, None] & (1 << column)[None, :] != 0
         page, token = (slot.to(tl.uint32) // PAGE_SIZE).to(tl.int64), (slot.to(tl.uint32) % PAGE_SIZE).to(tl.int32)
         state = attend_tile(
-            state,
-            query,
-            keys,
-            values,
-            page,
-            token,
-            kv_head,
-            slot >= 0,
-            allowed,
-            scale,
-            PAGE_SIZE,
-            None,
-            SHAPE,
-            UNSCALED=True,
+            state, query, keys, values, page, token, kv_head, slot >= 0, allowed, scale, SHAPE, UNSCALED=True
         )
 
     if any_not_finite(state[2]):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from keysieve.kernels.common.attention import Lookup, source_fields
 from keysieve.kernels.common.sources import Source, sources_of
 from keysieve.kernels.portable.attention_fwd.operands import shape_of, target_arguments, tensors_of
 from keysieve.kernels.sm90.attention_fwd.dequant.launch import Dequantizer
@@ -12,10 +13,8 @@ from keysieve.kernels.sm90.attention_fwd.dequant.plan import GROUPED_READS
 from keysieve.kernels.sm90.attention_fwd.launch import (
     NEEDS,
     HopperAttention,
-    Lookup,
     declines_sharing,
     entries_of,
-    source_fields,
 )
 from keysieve.kernels.sm90.attention_fwd.plan import (
     GROUPS_PER_CTA,

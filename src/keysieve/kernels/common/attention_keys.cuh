@@ -3,14 +3,15 @@
 // A row's tiles go to its splits round-robin. So a CTA can start on its first tile before it knows how many the row
 // has, and trailing padding spares all splits alike.
 #pragma once
-#include "kernels/sm90/attention_fwd/config.cuh"
+#include "kernels/common/attention.cuh"
 
 // Where a key lies in `Source::keys` and in `Source::second`. A key that must not be read has a null `first`.
 struct Key {
   const char *first, *second;
 };
 
-struct KeyFinder {
+template <int KEYS>
+struct KeysInTiles {
   static constexpr int LISTS = EXTRA_PAGE_SIZE ? 2 : 1;
 
   const Params& p;
@@ -18,7 +19,7 @@ struct KeyFinder {
   int request = 0, seen = 0;
   Integer lengths[LISTS];
 
-  KS_INLINE KeyFinder(const Params& p_, const WorkTile& work_) : p(p_), work(work_) {
+  KS_INLINE KeysInTiles(const Params& p_, const WorkTile& work_) : p(p_), work(work_) {
     if constexpr (REACH != Reach::slots) {
       request = p.batch.request_of(work.row);
       seen = p.batch.keys_seen(work.row, request);

@@ -1,0 +1,1 @@
+"""Attention over latents, by `mma.sync`."""
