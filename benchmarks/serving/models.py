@@ -1,6 +1,7 @@
 """Random models for vLLM, with the released attention shapes and small MLPs. Heads are those of one GPU in eight."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -12,6 +13,10 @@ _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_
 _LATENT = {"intermediate_size": 1024, "first_k_dense_replace": 999, "max_position_embeddings": 163840}
 _V32 = _LATENT | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
 _V4_LAYERS = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+# The released checkpoints' FP8 in blocks. With it, V4's experts are in MXFP4.
+QUANTIZATION = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_FP8_SCALE = 2**-9
+_FP4_RMS, _FP4_GROUP = 2.9, 32  # over all of e2m1's codes; the values that share an e8m0 scale
 
 
 def _heads(count: int) -> dict:
@@ -104,7 +109,16 @@ def randomise(model: torch.nn.Module) -> None:
         if weight.is_meta:  # of a vision tower that is left out
             continue
         generator = torch.Generator(weight.device).manual_seed(number)
-        if not weight.is_floating_point():
+        if weight.dtype == torch.float8_e4m3fn:
+            values = torch.randn(weight.shape, generator=generator, device=weight.device)
+            weight.copy_(values * weight.shape[-1] ** -0.5 / _FP8_SCALE)
+        elif name.endswith("weight_scale_inv"):
+            weight.copy_(torch.full(weight.shape, _FP8_SCALE))
+        elif weight.dtype == torch.uint8 and name.endswith("weight_scale"):
+            weight.fill_(127 - round(math.log2(_FP4_RMS * math.sqrt(_FP4_GROUP * weight.shape[-1]))))
+        elif weight.dtype == torch.uint8:
+            weight.random_(generator=generator)
+        elif not weight.is_floating_point():
             weight.zero_()
         elif "norm" in name:
             weight.fill_(0.0 if name.endswith("bias") else 1.0)

@@ -51,7 +51,7 @@ def test_ampere_gets_them_and_ada_keeps_its_own(capability, installed, expected)
 
 def compare_with_the_hardware():
     """Every value of 16 bits, with its neighbours in fp32; and every code."""
-    from tests.integrations.engines.as_ampere import compile_triton_for_sm_80
+    from tests.integrations.engines.as_ampere import compile_triton_for
 
     upper = torch.arange(1 << 16, dtype=torch.int32, device="cuda") << 16
     values = torch.cat([upper + low for low in (0, 1, 0x8000, 0xFFFF)]).view(torch.float32)
@@ -65,7 +65,7 @@ def compare_with_the_hardware():
 
     native = both_ways()
     software_fp8.install()
-    compile_triton_for_sm_80()
+    compile_triton_for(80)
     ours = both_ways()
     print(native[0], ours[0], torch.equal(native[1], ours[1]), torch.equal(native[2], ours[2]))
 

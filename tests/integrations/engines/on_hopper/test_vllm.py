@@ -48,9 +48,9 @@ SET_UPS = {
 }
 
 
-def verify(folder, model, layers, options):
+def verify(folder, model, layers, options, **changes):
     drafter = {"num_nextn_predict_layers": 1} if "speculative_config" in options else {}
-    models.write_config(folder, model, layers, **drafter)
+    models.write_config(folder, model, layers, **drafter, **changes)
     flags = ["--skip-tokenizer-init", "--json", "--lengths=1024,9000,33000", *server.flags(OPTIONS | _SERVER | options)]
     done = subprocess.run([sys.executable, "-m", "keysieve", "verify", folder, *flags], stdout=subprocess.PIPE)
     assert done.returncode in (0, 1)
