@@ -10,7 +10,8 @@ CUDA_SOURCES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 KEYSIEVE_TEST_CASES=10 compute-sanitizer --error-exitcode 1 \
   --report-api-errors no --tool
 SANITIZED = tests/ops/topk/test_strategies.py tests/ops/select_tokens/test_sm90.py tests/ops/attention/test_sm90.py
-PORTABLE = tests/ops/select_tokens/test_tokens.py tests/ops/attention/test_sparse.py -m "gpu and not large" -k portable
+# Without the caching allocator no graph can be captured.
+PORTABLE = tests/ops/select_tokens/test_tokens.py tests/ops/attention/test_sparse.py -m "gpu and not large" -k "portable and not graph"
 FOR_RACECHECK = -m "gpu and not large and not falls_back"
 
 .PHONY: run soak test test-oldest test-engines lint format bench sanitize docs

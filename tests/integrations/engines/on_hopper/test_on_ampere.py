@@ -41,7 +41,7 @@ def test_without_the_plugin_it_refuses_v32(tmp_path):
 
 @pytest.mark.parametrize(("sm", "name", "weights"), CASES)
 def test_verify_passes(tmp_path, name, weights):
-    """With the engine's own warm-up, which compiles kernels that these prompts do not reach, and its own MoE kernels."""
+    """With the engine's own MoE kernels, and its warm-up, which compiles kernels that these prompts do not reach."""
     model, layers, options, stages = SET_UPS[name]
     options = options | {"kernel_config": {}, "moe_backend": "auto"}
     status, found = verify(tmp_path, model, layers, options, **WEIGHTS[weights])
