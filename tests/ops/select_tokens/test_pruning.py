@@ -15,7 +15,7 @@ from keysieve import reference
 from keysieve.kernels.sm90.fused_select import plan as fused
 from keysieve.kernels.sm90.pruning import launch, plan
 from keysieve.testing.trace_file import index_of, load_trace
-from tests.helpers import FP8, REAL_LAYER, assert_same_selection, batch_of, captured, replan, scratch_at
+from tests.helpers import FP8, REAL_LAYER, assert_same_selection, batch_of, captured, replan, scratch_at, write_anywhere
 from tests.ops.select_tokens import tensor_cores
 from tests.ops.select_tokens.test_sm90 import check_selection, sampled_positions, topk_of_scores
 
@@ -98,7 +98,7 @@ def problem(requests, heads, page_size=64, format="fp8_index", **options):
     cache = ks.IndexCache.empty(batch.page_table.numel(), page_size, format=format)
     for pages, (length, _) in zip(batch.page_table, requests, strict=True):
         keys = (torch.randn(length, 128) + torch.eye(128)[0]) * torch.rand(length, 1) ** 4
-        cache.write(reference.slots_of(pages, page_size, torch.arange(length)), keys)
+        write_anywhere(cache, reference.slots_of(pages, page_size, torch.arange(length)), keys)
     q, weights = like_trained(rows, heads)
     return in_bf16(q) if format == "bf16" else q, weights, cache, batch
 
