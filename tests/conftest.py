@@ -61,6 +61,9 @@ def pytest_collection_modifyitems(items):
         "test_docs.py",
     }
     items.sort(key=lambda item: (BEYOND_SAMPLE in item.stash, item.path.name not in long))
+    if CHANGED:  # xdist gives each worker one stretch of the list, and each must begin with its part of the sample
+        workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        items[:] = [item for first in range(workers) for item in items[first::workers]]
 
 
 def pytest_runtest_setup(item):
