@@ -129,15 +129,16 @@ class PortableScorer(Scorer):
         inputs, batch = self._inputs, self._inputs.batch
         paging = batch.page_size, batch.entry_keys, batch.compression, batch.even
         keys, variant = _keys_of(inputs.cache, Variant("plain", params.integer_type(*batch.operands), *paging))
+        batch_fields = batch.cuda_fields()
         fields = {
             "q": inputs.q,
             "weights": inputs.weights,
             "out": self._out,
             "keys": keys,
-            "batch": batch.cuda_fields(),
+            "batch": batch_fields,
             "row_requests": self._found[0],
             "row_lengths": self._found[1],
-            "width": batch.cuda_fields()["capacity"],
+            "width": batch_fields["capacity"],
             "pages": keys.shape[0],
             "offset": OFFSET,
             "skip_up_to": self._skip_up_to,

@@ -100,9 +100,8 @@ class HopperAttention(CudaAttention):
         super().__init__(call)
         self._entries, self._launch = entries_of(self._sources[0]), functools.cache(self._bind)
         self._fields["row_step"], self._listed_keys = given("at_once"), self._most_keys(0, KEYS)
-        if (
-            self._reach and not self._entries.latent
-        ):  # whose heads fill a tile, so that rows gain nothing by sharing one
+        # A latent's heads fill a tile, so its rows have nothing to gain from sharing one.
+        if self._reach and not self._entries.latent:
             self.takes_every_size = not self._reach.shares_keys(2, call.batch_invariant)
 
     def _plan(self, rows: int, capacity: int, entries: Entries | None = None) -> HopperPlan:
