@@ -32,14 +32,17 @@ PORTABLE = {
 }
 
 
+def mean_and_range(speeds: list[float]) -> list[str]:
+    return [f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
+
+
 def summary() -> str:
     lines = []
     for suite, operation in OPERATIONS.items():
         rows = compared(suite)
         speeds = [speed(row) for row in rows]
         peers = ", ".join(sorted({PEERS[best_peer(row)] for row in rows}))
-        figures = [f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
-        lines.append([operation, peers, len(rows), *figures])
+        lines.append([operation, peers, len(rows), *mean_and_range(speeds)])
     return table(["Operation", "Fastest peers", "Shapes", "Our speed, geometric mean", "Range"], lines)
 
 
@@ -147,10 +150,7 @@ def portable_summary() -> str:
         suite, shape = row["shape"].split(": ")
         phase = "".join(f", {one}" for one in ("decode", "prefill") if one in shape)
         groups.setdefault(PORTABLE[suite] + phase, []).append(row["keysieve_tuned"] / row["keysieve"])
-    lines = [
-        [name, len(speeds), f"**{geometric_mean(speeds):.2f}×**", f"{min(speeds):.2f}× to {max(speeds):.2f}×"]
-        for name, speeds in groups.items()
-    ]
+    lines = [[name, len(speeds), *mean_and_range(speeds)] for name, speeds in groups.items()]
     return table(["Operation", "Shapes", "Of the tuned speed, geometric mean", "Range"], lines)
 
 
