@@ -10,7 +10,7 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import is_alone, rehearse
-from keysieve.integrations.engines.trial import will_write
+from keysieve.integrations.engines.trial import is_watching, will_write
 from keysieve.integrations.engines.vllm import step as steps
 from keysieve.integrations.engines.vllm import watched
 from keysieve.runtime.sizes import ceil_div
@@ -114,9 +114,9 @@ def _attend(self: Any, q: Tensor, positions: Tensor, output: Tensor, owner: Any)
             extra = compressed, step.once((id(metadata), decode), listed)
         recent = (window.decode_swa_indices if decode else window.prefill_swa_indices).flatten(1)
         out = ks.AttentionState(output[rows, :heads], q.new_empty(len(recent), heads, dtype=torch.float32))
-        sources = [(cache, recent), *([extra] if extra else [])]
-        will_write(
-            out.out, reference=watched.attention_of([q[rows, :heads]], sources, self.scale, self.attn_sink[:heads])
-        )
+        if is_watching():
+            sources = [(cache, recent), *([extra] if extra else [])]
+            reference = watched.attention_of([q[rows, :heads]], sources, self.scale, self.attn_sink[:heads])
+            will_write(out.out, reference=reference)
         attend(q[rows, :heads], slots=recent, extra=extra, out=out)
     step.selected = None  # V4.1's indexers share their cache's name, so a later layer could take it for its own

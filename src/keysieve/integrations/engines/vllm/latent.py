@@ -10,7 +10,7 @@ import keysieve as ks
 from keysieve.compat._shared import only
 from keysieve.integrations.engines.crossover import loses_to_prefill_kernels
 from keysieve.integrations.engines.plugin import EnginesTurn, Function, is_alone, rehearse
-from keysieve.integrations.engines.trial import will_return
+from keysieve.integrations.engines.trial import is_watching, will_return
 from keysieve.integrations.engines.vllm import invariance, watched
 from keysieve.integrations.engines.vllm import step as steps
 
@@ -80,8 +80,9 @@ def forward_mqa(
         if loses_to_prefill_kernels(rows, heads, keys):
             raise EnginesTurn(f"its prefill kernel is the faster for some steps at {heads} heads")
     slots = _slots(self, step, attn_metadata, layer, rows, cache.page_size)
-    reference = watched.attention_of([q] if rope is None else [q, rope], [(cache, slots)], self.scale)
-    will_return(lambda result, some: some(result[0]), reference=reference)
+    if is_watching():
+        reference = watched.attention_of([q] if rope is None else [q, rope], [(cache, slots)], self.scale)
+        will_return(lambda result, some: some(result[0]), reference=reference)
     return attend(q, q_rope=rope, slots=slots).out, None
 
 
