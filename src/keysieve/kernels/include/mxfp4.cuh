@@ -1,5 +1,6 @@
 // MXFP4 codes as e4m3 with one scale for a key, as `to_e4m3` in formats/mxfp4_index.py has them.
 #pragma once
+#include "kernels/include/e8m0.cuh"
 #include "kernels/include/ptx_ampere.cuh"
 #include "kernels/include/warp.cuh"
 
@@ -20,5 +21,5 @@ KS_INLINE uint2 upcast(u32 codes, uint2 table) {
 KS_INLINE u32 largest_exponent(u32 all) { return max(max(all & 255, all >> 8 & 255), max(all >> 16 & 255, all >> 24)); }
 
 KS_INLINE float upcast_scale(u32 top) {
-  return top == 255 ? __uint_as_float(0x7fc00000u) : __uint_as_float(max(top << 23, 1u << 22)) * 0x1p-6f;
+  return top == 255 ? __uint_as_float(0x7fc00000u) : __uint_as_float(scale_bits(top)) * 0x1p-6f;
 }

@@ -1,6 +1,7 @@
 // What plan.py fixes at compile time, and arithmetic that all methods share.
 #pragma once
 #include "kernels/common/attention_keys.cuh"
+#include "kernels/include/e8m0.cuh"
 #include "kernels/sm90/attention_fwd/query_groups/status.cuh"
 #include "kernels/include/pipeline.cuh"
 
@@ -40,5 +41,5 @@ KS_INLINE float scale_from(uint4 bytes, int group) {
   if (!EXPONENT_SCALES)
     return __uint_as_float(group == 0 ? bytes.x : group == 1 ? bytes.y : group == 2 ? bytes.z : bytes.w);
   const u32 exponent = (group < 4 ? bytes.x : bytes.y) >> group % 4 * 8 & 255;
-  return __uint_as_float(max(exponent << 23, 1u << 22));  // 2^-127 is subnormal
+  return __uint_as_float(scale_bits(exponent));
 }

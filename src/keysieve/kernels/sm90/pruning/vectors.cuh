@@ -124,10 +124,10 @@ struct Products {
   }
 };
 
-// Over the lanes whose numbers differ only in the bits of [FIRST, END).
-template <int FIRST = 1, int END = 32>
+// Over the lanes whose numbers differ only in the bits from FIRST on.
+template <int FIRST = 1>
 KS_INLINE float sum_over_lanes(float value) {
 #pragma unroll
-  for (int mask = FIRST; mask < END; mask *= 2) value += shfl_xor(value, mask);
+  for (int mask = FIRST; mask < 32; mask *= 2) value += shfl_xor(value, mask);
   return value;
 }

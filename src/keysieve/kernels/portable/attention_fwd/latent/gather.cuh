@@ -1,6 +1,7 @@
 // Gathering a tile of keys by `cp.async`, and dequantising it. Eight lanes take a key, so a warp takes four at a time.
 #pragma once
 #include "kernels/include/e4m3.cuh"
+#include "kernels/include/e8m0.cuh"
 #include "kernels/portable/attention_fwd/latent/storage.cuh"
 
 // A scale as the sum of two bf16 values, with which a product is rounded to 16 bits as good as once.
@@ -99,7 +100,7 @@ class Gather {
       for (int unit = 0; unit < UNITS; ++unit) {
         const int group = 64 * unit / S.group + (S.group < 64 ? 8 * part / S.group : 0);
         const u32 exponent = words[group / 4] >> group % 4 * 8 & 255;
-        scales[unit] = __uint_as_float(S.exponent_scales ? max(exponent << 23, 1u << 22) : words[group]);
+        scales[unit] = __uint_as_float(S.exponent_scales ? scale_bits(exponent) : words[group]);
         codes[unit] = reinterpret_cast<const uint2*>(raw)[8 * unit + part];
       }
 #pragma unroll
