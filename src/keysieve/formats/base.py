@@ -33,6 +33,10 @@ class Layout(NamedTuple):
     exponent_scales: bool = False  # a byte b means 2 ** (b - 127); otherwise scales are fp32
     bits: int = 8  # of a value: e4m3, or e2m1
 
+    def scales_at(self, page_size: int) -> int:
+        """Where a page's first token has its scales."""
+        return self.scale_plane * page_size + self.scale_at
+
 
 class Format(ABC):
     """A named way to store keys, with its layout, its quantiser and its reference.

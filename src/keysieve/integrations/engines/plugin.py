@@ -113,9 +113,12 @@ class Plugin:
             if not self.is_on(stage):
                 self.give_up(stage, self.given_up.get(stage, _LEFT_OUT))
 
+    def _lacking(self, stage: str, reason: str) -> NotServed:
+        return NotServed(f"{self.required[stage]} needs keysieve's {stage} stage, but {reason}")
+
     def give_up(self, stage: str, reason: str, faulty: bool = True) -> None:
         if stage in self.alone:
-            raise NotServed(f"{self.required[stage]} needs keysieve's {stage} stage, but {reason}")
+            raise self._lacking(stage, reason)
         if self.is_on(stage):
             self.given_up[stage] = reason.partition("\n")[0]
             self.faulty.update([stage] * faulty)
@@ -211,10 +214,9 @@ class Plugin:
     def insist(self) -> None:
         """Stops the start-up, if a stage that must be served is not."""
         missing = self.not_served()
-        for stage, needed_by in self.required.items():
+        for stage in self.required:
             if stage not in self.served():
-                why = missing.get(stage, _LEFT_OUT)
-                raise NotServed(f"{needed_by} needs keysieve's {stage} stage, but {why}")
+                raise self._lacking(stage, missing.get(stage, _LEFT_OUT))
         if self.settings.strict and (missing or not self.served()):
             notes = "; ".join(f"{stage}: {why}" for stage, why in missing.items()) or "this model"
             raise NotServed(f"KEYSIEVE_STRICT is set, and keysieve does not serve {notes}")

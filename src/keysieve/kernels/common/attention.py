@@ -81,7 +81,7 @@ class Lookup(NamedTuple):
 def source_fields(source: Source) -> dict[str, Any]:
     keys, second, layout = source.keys, source.values or source.keys, source.format.layout
     if layout is not None:
-        scales = keys.address + layout.scale_plane * source.page_size + layout.scale_at
+        scales = keys.address + layout.scales_at(source.page_size)
         second = Operand(keys.dtype, scales, keys.shape[:2], (keys.strides[0], layout.scale_stride))
         keys = Operand(keys.dtype, keys.address, keys.shape[:2], (keys.strides[0], layout.record))
     elif source.is_plain_fp8_latent:

@@ -116,7 +116,7 @@ def _keys_of(cache: Any, variant: Variant) -> tuple[Operand, Variant]:
     shape = (*buffer.shape[:2], layout.quantized * layout.bits // 8)
     return Operand(torch.uint8, buffer.address, shape, (buffer.strides[0], layout.record, 1)), variant._replace(
         stored="mxfp4" if format is MXFP4_INDEX else "scaled",
-        scales_at=layout.scale_plane * variant.page_size + layout.scale_at,
+        scales_at=layout.scales_at(variant.page_size),
         scale_stride=layout.scale_stride,
     )
 
