@@ -123,7 +123,7 @@ def test_attention_splits_cover_the_keys(gpu, rows, heads, widths, wanted):
     plan = plan_attention(gpu, rows, heads, 1, 128, tuple(widths), wanted)
     tiles = sum(-(-width // plan.keys) for width in widths)
     assert (plan.splits - 1) * plan.steps < max(tiles, 1) <= plan.splits * plan.steps
-    assert plan.splits <= (wanted or max(1, 8 * gpu.multiprocessors // rows))
+    assert plan.splits <= (wanted or max(1, (8 if plan.warps == 1 else 2) * gpu.multiprocessors // rows))
 
 
 @given(ROWS, st.integers(1, 128), st.integers(2, 256))
